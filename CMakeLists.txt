@@ -55,19 +55,19 @@ set(wg_cuda_flags -std=c++20 --expt-relaxed-constexpr -Xcompiler=-Wno-stringop-o
 target_compile_options(widegrad_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${wg_cxx_flags}>"
                                                   "$<$<COMPILE_LANGUAGE:CUDA>:${wg_cuda_flags}>")
 
-# wg_layer(NAME [FOLDERS ...] [LIBRARIES ...]) makes the object library widegrad_NAME from
-# the .cpp files of this folder and FOLDERS, and from those in cuda/ when that backend is built.
+# wg_layer(NAME [PART_OF CLI] [FOLDERS ...] [LIBRARIES ...]) makes the object library widegrad_NAME, for libwidegrad
+# or libwidegrad_cli, from the .cpp files of this folder and FOLDERS, and those in cuda/ when that backend is built.
 # A .cu file beside them serves both devices and is plain C++ in a CPU-only build. With CUDA, every .cu file
 # goes to widegrad_device instead, which is the part that tests/emu compiles a second time.
 function(wg_layer name)
-  cmake_parse_arguments(arg "" "" "FOLDERS;LIBRARIES" ${ARGN})
+  cmake_parse_arguments(arg "" PART_OF "FOLDERS;LIBRARIES" PART_OF HOST ${ARGN})
   list(TRANSFORM arg_FOLDERS APPEND /*.cpp)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp ${arg_FOLDERS})
   file(GLOB portable CONFIGURE_DEPENDS *.cu)
   add_library(widegrad_${name} OBJECT ${sources})
   target_link_libraries(widegrad_${name} PRIVATE widegrad_options ${arg_LIBRARIES})
-  set_property(GLOBAL APPEND PROPERTY WG_HOST_OBJECTS $<TARGET_OBJECTS:widegrad_${name}>)
-  set_property(GLOBAL APPEND PROPERTY WG_HOST_LIBRARIES ${arg_LIBRARIES})
+  set_property(GLOBAL APPEND PROPERTY WG_${arg_PART_OF}_OBJECTS $<TARGET_OBJECTS:widegrad_${name}>)
+  set_property(GLOBAL APPEND PROPERTY WG_${arg_PART_OF}_LIBRARIES ${arg_LIBRARIES})
   if(WG_WITH_CUDA)
     file(GLOB host CONFIGURE_DEPENDS cuda/*.cpp)
     file(GLOB device CONFIGURE_DEPENDS cuda/*.cu)

@@ -1,13 +1,26 @@
 add_subdirectory(data)
 add_subdirectory(train)
-if(WIDEGRAD_PROGRAM)
-  # What only the command needs.
-  add_subdirectory(check)
-  add_subdirectory(report)
-  add_subdirectory(study)
-  add_subdirectory(cli)
-  # None of it is hot, so optimising it fully would cost more build time than it saves.
-  foreach(part check report study cli)
-    target_compile_options(widegrad_${part} PRIVATE $<$<CONFIG:Release>:-O1>)
-  endforeach()
+if(NOT WIDEGRAD_PROGRAM)
+  return()
 endif()
+
+# What only the command needs is a library of its own. None of it is hot, and optimising it would cost more
+# build time than it saves; the op table's references get a little.
+foreach(part check report study cli)
+  add_subdirectory(${part})
+endforeach()
+target_compile_options(widegrad_check PRIVATE $<$<CONFIG:Release>:-O1>)
+foreach(part report study commands)
+  target_compile_options(widegrad_${part} PRIVATE -O0)
+endforeach()
+
+get_property(objects GLOBAL PROPERTY WG_CLI_OBJECTS)
+get_property(libraries GLOBAL PROPERTY WG_CLI_LIBRARIES)
+add_library(widegrad_cli SHARED ${objects})
+add_library(widegrad::cli ALIAS widegrad_cli)
+target_link_libraries(widegrad_cli PUBLIC widegrad PRIVATE ${libraries} ${WG_CUDA_LIBRARIES})
+set_target_properties(widegrad_cli PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 EXPORT_NAME cli LINKER_LANGUAGE CXX)
+
+add_executable(widegrad_program cli/program/widegrad.cpp)
+target_link_libraries(widegrad_program PRIVATE widegrad_cli widegrad_options)
+set_target_properties(widegrad_program PROPERTIES OUTPUT_NAME widegrad)

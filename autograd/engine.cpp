@@ -1,6 +1,8 @@
 // The backward pass.
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
+#include <mutex>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -20,10 +22,36 @@ void call_hooks(Node& node) {
   for (const auto& hook : std::vector(node.hooks.begin(), node.hooks.end())) (*hook)(node.grad);
 }
 
-/// Lists the nodes of a pass and seeds it, refusing before any gradient has been touched.
-std::vector<std::shared_ptr<Node>> start_pass(const std::shared_ptr<Node>& root, const Tensor& seed,
-                                              uint64_t since) {
-  auto nodes = nodes_behind(root, since);
+using Nodes = std::vector<std::shared_ptr<Node>>;
+
+/// Keeps other threads' passes away from these leaves. It takes all or none, so two cannot block each other.
+class LeafClaim {
+ public:
+  explicit LeafClaim(const Nodes& leaves) {
+    const std::thread::id self = std::this_thread::get_id(), nobody;
+    std::unique_lock lock(mutex_);
+    released_.wait(lock, [&] {
+      return std::ranges::all_of(
+          leaves, [&](const auto& leaf) { return leaf->claimant == nobody || leaf->claimant == self; });
+    });
+    for (const auto& leaf : leaves) {
+      if (std::exchange(leaf->claimant, self) == nobody) claimed_.push_back(leaf);
+    }
+  }
+  ~LeafClaim() {
+    const std::lock_guard lock(mutex_);
+    for (const auto& leaf : claimed_) leaf->claimant = {};
+    released_.notify_all();
+  }
+
+ private:
+  static inline std::mutex mutex_;
+  static inline std::condition_variable released_;
+  Nodes claimed_;
+};
+
+/// Seeds a pass over `nodes`, refusing before any gradient has been touched.
+void start_pass(const Nodes& nodes, Node& root, const Tensor& seed) {
   for (const auto& node : nodes) {
     WG_REQUIRE(node->kind != Node::Kind::op || node->backward,
                "backward: the graph behind '{}' was freed by an earlier backward pass; run the forward pass "
@@ -36,8 +64,7 @@ std::vector<std::shared_ptr<Node>> start_pass(const std::shared_ptr<Node>& root,
     node->grad = {};  // left over if an earlier pass threw
     node->has_grad = node->borrowed = false;
   }
-  root->receive(seed);
-  return nodes;
+  root.receive(seed);
 }
 
 }  // namespace
@@ -106,30 +133,43 @@ std::vector<std::shared_ptr<Node>> nodes_behind(const std::shared_ptr<Node>& roo
 
 void run_backward(const std::shared_ptr<Node>& root, const Tensor& seed) {
   const NoGrad no_grad;
-  const auto nodes = start_pass(root, seed, 0);
-  if (root->kind == Node::Kind::leaf) return call_hooks(*root);
-
+  const Nodes nodes = nodes_behind(root, 0);
   const auto is_leaf = [](const std::shared_ptr<Node>& node) {
     return node && node->kind == Node::Kind::leaf;
   };
+  Nodes leaves(is_leaf(root) ? 1 : 0, root);
   std::unordered_map<const Node*, int> uses_left;
   for (const auto& node : nodes) {
     for (const auto& input : node->inputs) {
-      if (is_leaf(input)) ++uses_left[input.get()];
+      if (is_leaf(input) && uses_left[input.get()]++ == 0) leaves.push_back(input);
     }
   }
-  for (const auto& node : nodes) {
-    node->propagate();
-    // A leaf's gradient is complete after its last use. Data parallelism hangs on this signal alone.
-    for (const auto& input : node->inputs) {
-      if (is_leaf(input) && --uses_left[input.get()] == 0) call_hooks(*input);
+  const LeafClaim claim(leaves);
+  start_pass(nodes, *root, seed);
+  // A pass that threw before it had added anything may simply be run again.
+  if (std::ranges::none_of(leaves, &Node::has_grad)) {
+    for (const auto& leaf : leaves) leaf->partial = false;
+  }
+  try {
+    if (is_leaf(root)) call_hooks(*root);
+    for (const auto& node : nodes) {
+      node->propagate();
+      // A leaf's gradient is complete after its last use. Data parallelism hangs on this signal alone.
+      for (const auto& input : node->inputs) {
+        if (is_leaf(input) && --uses_left[input.get()] == 0) call_hooks(*input);
+      }
+      if (node->kind == Node::Kind::op) node->inputs.clear();
     }
-    if (node->kind == Node::Kind::op) node->inputs.clear();
+  } catch (...) {
+    for (const auto& leaf : leaves) leaf->partial = true;
+    throw;
   }
 }
 
 void run_nested_backward(const std::shared_ptr<Node>& root, const Tensor& seed, uint64_t since) {
-  for (const auto& node : start_pass(root, seed, since)) node->propagate();
+  const Nodes nodes = nodes_behind(root, since);
+  start_pass(nodes, *root, seed);
+  for (const auto& node : nodes) node->propagate();
 }
 
 void check_anomaly(const char* op, const char* what, const Tensor& x) {

@@ -3,6 +3,7 @@
 
 #include <list>
 #include <string>
+#include <thread>
 
 #include <widegrad/autograd/record.h>
 
@@ -44,6 +45,8 @@ struct Node {
 
   // Leaves.
   bool frozen = false, bound = false, own_grad_dtype = false;
+  bool partial = false;      ///< A backward pass that was to add to the gradient threw.
+  std::thread::id claimant;  ///< The thread whose backward pass is adding to it, if any.
 
   /// A view sends gradients on to its source, unless a hook wants to see them.
   bool is_routed() const { return kind == Kind::view && hooks.empty(); }
@@ -75,12 +78,19 @@ struct VariableAccess {
     const auto& node = leaf.state().node;
     return node && node->bound ? node->grad : Tensor();
   }
+  static bool has_partial_grad(const Variable& leaf) {
+    return leaf.state().node && leaf.state().node->partial;
+  }
   static Variable make(const Tensor& value, std::shared_ptr<Node> node) {
     Variable result(value);
     result.state_->node = std::move(node);
     return result;
   }
 };
+
+/// Refuses an undefined variable, such as `{}`, for an argument that is not optional.
+void require_defined(const char* op,
+                     std::initializer_list<std::pair<const char*, const Variable&>> arguments);
 
 /// record() for a `value` that is a + b, whichever kernel made it.
 Variable record_add(const Tensor& value, const Variable& a, const Variable& b);

@@ -20,6 +20,7 @@ Tensor value_or_none(const Variable& x) { return x.defined() ? x.value() : Tenso
 Tensor as_matrices(const Tensor& x) { return x.rank() == 1 ? x.unsqueeze(0) : x; }
 
 Shape linear_shape(const Variable& x, const Variable& weight) {
+  detail::require_defined("linear", {{"x", x}, {"the weight", weight}});
   WG_REQUIRE(x.rank() >= 1 && weight.rank() == 2 && x.size(-1) == weight.size(1),
              "linear: needs x [..., in] and weight [out, in], got {} and {}", x.shape(), weight.shape());
   return x.shape().with(-1, weight.size(0));
@@ -79,6 +80,7 @@ Variable linear_activate(Activation kind, const Variable& x, const Variable& wei
 }
 
 Variable embedding(const Variable& table, const Tensor& ids, const Variable& positions) {
+  detail::require_defined("embedding", {{"the table", table}});
   return record("embedding", kernels::embedding(table.value(), ids, value_or_none(positions)),
                 {table, positions, ids}, [ids](const Tensor& dy, Sinks& grad) {
                   if (grad[0]) kernels::embedding_backward(grad[0], dy, ids);
@@ -88,14 +90,16 @@ Variable embedding(const Variable& table, const Tensor& ids, const Variable& pos
 
 AddNormResult add_norm(NormKind kind, const Variable& x, const Variable& branch, const Variable& gain,
                        const Variable& bias, float epsilon) {
-  const kernels::NormResult out =
-      kernels::norm({kind, epsilon, x.value(), value_or_none(branch), gain.value(), value_or_none(bias)});
+  const char* const op = kind == NormKind::layer ? "layer_norm" : "rms_norm";
+  detail::require_defined(op, {{"x", x}});
+  const kernels::NormResult out = kernels::norm(
+      {kind, epsilon, x.value(), value_or_none(branch), value_or_none(gain), value_or_none(bias)});
   // Two nodes, one kernel each way: the norm's backward adds into the sum's gradient, which the add then
   // hands to both of its inputs without a copy.
   const Variable sum = branch.defined() ? detail::record_add(out.input, x, branch) : x;
-  return {sum, record(kind == NormKind::layer ? "layer_norm" : "rms_norm", out.y, {sum, gain, bias},
-                      [kind, input = out.input, stats = out.stats, gain = gain.value()](const Tensor& dy,
-                                                                                        Sinks& grad) {
+  return {sum, record(op, out.y, {sum, gain, bias},
+                      [kind, input = out.input, stats = out.stats, gain = value_or_none(gain)](
+                          const Tensor& dy, Sinks& grad) {
                         kernels::norm_backward({kind, dy, input, gain, stats, grad[0], grad[1], grad[2]});
                       })};
 }

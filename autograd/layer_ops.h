@@ -27,9 +27,10 @@ Variable linear_activate(Activation kind, const Variable& x, const Variable& wei
 /// it is added at position t.
 Variable embedding(const Variable& table, const Tensor& ids, const Variable& positions = {});
 
-Variable layer_norm(const Variable& x, const Variable& gain, const Variable& bias = {},
+/// A gain or a bias may be left out, as `{}`.
+Variable layer_norm(const Variable& x, const Variable& gain = {}, const Variable& bias = {},
                     float epsilon = 1e-5F);
-Variable rms_norm(const Variable& x, const Variable& gain, float epsilon = 1e-6F);
+Variable rms_norm(const Variable& x, const Variable& gain = {}, float epsilon = 1e-6F);
 
 struct AddNormResult {
   Variable sum;         ///< x + branch

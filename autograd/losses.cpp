@@ -1,8 +1,8 @@
 #include <limits>
 
+#include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/modes.h>
-#include <widegrad/autograd/record.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/elementwise.h>
@@ -31,6 +31,13 @@ class LossReducer {
   void reduce(const Tensor& loss, const Tensor& losses) const {
     kernels::sum_into(loss, losses);
     if (count_.defined()) kernels::binary_into(loss, Binary::divide, loss, count_);
+  }
+
+  Variable noted(const Variable& loss) const {
+    detail::Totals* totals = detail::modes().totals;
+    if (totals && count_.defined()) *totals = {totals->summed, loss, count_, true};
+    if (totals && !count_.defined()) totals->summed = true;
+    return loss;
   }
 
   Tensor row_scale(const Tensor& dloss) const {
@@ -103,11 +110,12 @@ Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction 
   const Tensor loss = Tensor::empty({}, DType::fp32, rows.device());
   kernels::cross_entropy({rows, flat, losses});
   reducer.reduce(loss, losses);
-  return record("cross_entropy", loss, {logits, targets}, [=](const Tensor& dloss, Sinks& grad) {
-    const kernels::StagedSink dlogits(grad[0], rows.shape());
-    kernels::cross_entropy({rows, flat, {}, dlogits.sink(), reducer.row_scale(dloss)});
-    dlogits.commit();
-  });
+  return reducer.noted(
+      record("cross_entropy", loss, {logits, targets}, [=](const Tensor& dloss, Sinks& grad) {
+        const kernels::StagedSink dlogits(grad[0], rows.shape());
+        kernels::cross_entropy({rows, flat, {}, dlogits.sink(), reducer.row_scale(dloss)});
+        dlogits.commit();
+      }));
 }
 
 int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device) {
@@ -120,6 +128,7 @@ int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device) {
 Variable linear_cross_entropy(const Variable& x, const Variable& weight, const Tensor& targets,
                               Reduction reduction) {
   constexpr const char* op = "linear_cross_entropy";
+  detail::require_defined(op, {{"x", x}, {"the weight", weight}});
   const Tensor flat = flat_targets(op, x.shape(), targets, x.device());
   WG_REQUIRE(weight.rank() == 2 && weight.size(0) > 0 && weight.size(1) == x.size(-1),
              "{}: needs x [..., width] and weight [classes, width], got {} and {}", op, x.shape(),
@@ -156,7 +165,7 @@ Variable linear_cross_entropy(const Variable& x, const Variable& weight, const T
     unread->reset();
   });
   result.before_next_read(fill);
-  return result;
+  return head->reducer.noted(result);
 }
 
 }  // namespace wg

@@ -1,6 +1,10 @@
 // Arithmetic, reductions and matmul. view_ops.cpp has the ops that only move elements.
+#include <mutex>
+
 #include <widegrad/autograd/graph.h>
+#include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
+#include <widegrad/core/log.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/matmul.h>
@@ -14,26 +18,27 @@ using kernels::Binary;
 using kernels::Unary;
 
 Variable unary_op(const char* name, Unary op, const Variable& x) {
+  detail::require_defined(name, {{"x", x}});
   return record(name, kernels::unary(op, x.value()), {x}, [op, x = x.value()](const Tensor& dy, Sinks& grad) {
     kernels::unary_backward(op, grad[0], dy, x);
   });
 }
 
-Tensor binary_value(const char* name, Binary op, const Variable& a, const Variable& b, DType dtype) {
-  Tensor y = Tensor::empty(broadcast(a.shape(), b.shape(), name), dtype, a.device());
+Tensor binary_value(const char* name, Binary op, const Variable& a, const Variable& b,
+                    std::optional<DType> dtype = {}) {
+  detail::require_defined(name, {{"the first operand", a}, {"the second operand", b}});
+  Tensor y = Tensor::empty(broadcast(a.shape(), b.shape(), name),
+                           dtype.value_or(promote(a.dtype(), b.dtype())), a.device());
   kernels::binary_into(y, op, a.value(), b.value());
   return y;
 }
 
-Variable binary_op(const char* name, Binary op, const Variable& a, const Variable& b, DType dtype) {
+Variable binary_op(const char* name, Binary op, const Variable& a, const Variable& b,
+                   std::optional<DType> dtype = {}) {
   return record(name, binary_value(name, op, a, b, dtype), {a, b},
                 [op, a = a.value(), b = b.value()](const Tensor& dy, Sinks& grad) {
                   kernels::binary_backward(op, grad[0], grad[1], dy, a, b);
                 });
-}
-
-Variable binary_op(const char* name, Binary op, const Variable& a, const Variable& b) {
-  return binary_op(name, op, a, b, promote(a.dtype(), b.dtype()));
 }
 
 Variable scalar_beside(const Variable& x, float value) {
@@ -69,12 +74,12 @@ float reciprocal(int64_t count) { return static_cast<float>(1.0 / static_cast<do
 }  // namespace
 
 Variable operator+(const Variable& a, const Variable& b) {
-  return detail::record_add(binary_value("add", Binary::add, a, b, promote(a.dtype(), b.dtype())), a, b);
+  return detail::record_add(binary_value("add", Binary::add, a, b), a, b);
 }
 
 Variable operator-(const Variable& a, const Variable& b) {
-  return record("subtract", binary_value("subtract", Binary::subtract, a, b, promote(a.dtype(), b.dtype())),
-                {a, b}, [](const Tensor& dy, Sinks& grad) {
+  return record("subtract", binary_value("subtract", Binary::subtract, a, b), {a, b},
+                [](const Tensor& dy, Sinks& grad) {
                   grad.pass(0, dy);
                   if (grad[1]) kernels::sum_into(grad[1], dy, -1);
                 });
@@ -105,6 +110,18 @@ Variable pow(const Variable& x, float exponent) {
   return binary_op("pow", Binary::power, x, scalar_beside(x, exponent), x.dtype());
 }
 
+Variable& detail::assign(Variable& a, Variable result) {
+  if (!grad_enabled() && a.defined() && a.is_leaf() && a.requires_grad()) {
+    static std::once_flag warned;
+    std::call_once(warned, [] {
+      logging::warning(
+          "+= and its like leave a parameter as it was; to update one, use kernels::copy_into on its "
+          "value()");
+    });
+  }
+  return a = std::move(result);
+}
+
 Variable exp(const Variable& x) { return unary_op("exp", Unary::exp, x); }
 Variable log(const Variable& x) { return unary_op("log", Unary::log, x); }
 Variable sqrt(const Variable& x) { return unary_op("sqrt", Unary::sqrt, x); }
@@ -117,8 +134,18 @@ Variable abs(const Variable& x) { return unary_op("abs", Unary::abs, x); }
 Variable sin(const Variable& x) { return unary_op("sin", Unary::sin, x); }
 Variable cos(const Variable& x) { return unary_op("cos", Unary::cos, x); }
 
-Variable sum(const Variable& x) { return sum_op("sum", x, {}, {}, DType::fp32, 1); }
-Variable mean(const Variable& x) { return sum_op("mean", x, {}, {}, DType::fp32, reciprocal(x.numel())); }
+Variable sum(const Variable& x) {
+  if (detail::Totals* totals = detail::modes().totals) totals->summed = true;
+  return sum_op("sum", x, {}, {}, DType::fp32, 1);
+}
+Variable mean(const Variable& x) {
+  Variable result = sum_op("mean", x, {}, {}, DType::fp32, reciprocal(x.numel()));
+  if (detail::Totals* totals = detail::modes().totals) {
+    totals->mean = result;
+    totals->count = scalar_beside(x, static_cast<float>(x.numel())).value();
+  }
+  return result;
+}
 Variable sum(const Variable& x, int dim, bool keep_dim) { return sum_along("sum", x, dim, keep_dim, 1); }
 Variable mean(const Variable& x, int dim, bool keep_dim) {
   return sum_along("mean", x, dim, keep_dim, reciprocal(x.size(dim)));

@@ -23,6 +23,16 @@ Variable operator+(float a, const Variable& b);
 Variable operator-(float a, const Variable& b);
 Variable operator*(float a, const Variable& b);
 Variable operator/(float a, const Variable& b);
+
+namespace detail {
+Variable& assign(Variable& a, Variable result);
+}
+// `a += b` is `a = a + b`. Nothing is written in place, so other handles to `a` keep the old value.
+Variable& operator+=(Variable& a, const auto& b) { return detail::assign(a, a + b); }
+Variable& operator-=(Variable& a, const auto& b) { return detail::assign(a, a - b); }
+Variable& operator*=(Variable& a, const auto& b) { return detail::assign(a, a * b); }
+Variable& operator/=(Variable& a, const auto& b) { return detail::assign(a, a / b); }
+
 /// Where the operands tie, each gets half of the gradient.
 Variable maximum(const Variable& a, const Variable& b);
 Variable minimum(const Variable& a, const Variable& b);

@@ -39,6 +39,12 @@ Variable record(const char* op, const Tensor& value, const std::vector<Variable>
   return VariableAccess::make(value, std::move(node));
 }
 
+void detail::require_defined(const char* op,
+                             std::initializer_list<std::pair<const char*, const Variable&>> arguments) {
+  for (const auto& [name, variable] : arguments)
+    WG_REQUIRE(variable.defined(), "{}: {} is undefined", op, name);
+}
+
 Variable detail::record_add(const Tensor& value, const Variable& a, const Variable& b) {
   return record("add", value, {a, b}, [](const Tensor& dy, Sinks& grad) {
     grad.pass(0, dy);

@@ -12,12 +12,20 @@ namespace {
 
 /// The part of its owner's gradient that is this node's.
 Tensor routed_gradient(const Node& node) {
-  return node.is_routed() ? node.map(routed_gradient(*node.inputs[0])) : node.grad;
+  std::vector<const Node*> chain = {&node};
+  while (chain.back()->is_routed()) chain.push_back(chain.back()->inputs[0].get());
+  Tensor gradient = chain.back()->grad;
+  for (auto view = chain.rbegin() + 1; view != chain.rend(); ++view) gradient = (*view)->map(gradient);
+  return gradient;
 }
 
 }  // namespace
 
-Node& Node::owner() { return is_routed() ? inputs[0]->owner() : *this; }
+Node& Node::owner() {
+  Node* node = this;
+  while (node->is_routed()) node = node->inputs[0].get();
+  return *node;
+}
 
 void Node::unshare() {
   if (borrowed && !grad.is_sole_owner()) grad = kernels::clone(grad);

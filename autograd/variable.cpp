@@ -117,7 +117,7 @@ Tensor Variable::grad() const {
 void Variable::zero_grad() const {
   if (!state().node) return;
   Node& node = leaf("zero_grad");
-  node.has_grad = false;
+  node.has_grad = node.partial = false;
   if (node.bound) return;
   node.grad = {};  // whoever still holds the old gradient keeps its values
   if (!node.own_grad_dtype) node.grad_dtype = DType::fp32;  // a recipe's ends with its optimizer

@@ -61,7 +61,8 @@ class Variable {
   Variable detach() const { return value(); }
 
   /// Runs the backward pass, adding to the gradient of each leaf that this variable depends on, and frees the
-  /// graph. `seed` is this variable's own gradient; it may be left out for a single element.
+  /// graph. `seed` is this variable's own gradient; it may be left out for a single element. Passes on
+  /// several threads that reach the same leaf take turns.
   void backward(const Tensor& seed = {}) const;
 
   /// Calls `hook` with this variable's gradient, once per backward pass, when it is complete. For a leaf that

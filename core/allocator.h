@@ -10,7 +10,9 @@ namespace wg {
 /// Every allocation starts on a multiple of this, which is what cuBLASLt's fastest kernels assume.
 inline constexpr int64_t kAlignment = 256;
 
-constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return value / divisor + (value % divisor > 0 ? 1 : 0);
+}
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
 
 struct MemoryStats {

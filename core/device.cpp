@@ -1,12 +1,15 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
+#include <cstring>
 #include <fstream>
 #include <map>
 #include <mutex>
 #include <ostream>
+#include <vector>
 
 #include <omp.h>
+#include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -70,6 +73,27 @@ DeviceInfo describe_cpu() {
       info.memory_bytes = std::min(info.memory_bytes, limit);
   }
   return info;
+}
+
+/// OpenMP ends the process when it cannot start a thread, so that many are tried first.
+void require_threads_start(int threads) {
+  std::mutex gate;
+  std::vector<pthread_t> started;
+  started.reserve(threads);
+  const auto pass = [](void* closed) -> void* {
+    const std::lock_guard lock(*static_cast<std::mutex*>(closed));
+    return nullptr;
+  };
+  int error = 0;
+  gate.lock();
+  for (pthread_t thread{};
+       std::ssize(started) + 1 < threads && (error = pthread_create(&thread, nullptr, pass, &gate)) == 0;)
+    started.push_back(thread);
+  gate.unlock();
+  for (const pthread_t thread : started) pthread_join(thread, nullptr);
+  WG_REQUIRE(error == 0,
+             "only {} of {} threads could start ({}); lower --threads, or raise `ulimit -v` and `ulimit -u`",
+             started.size() + 1, threads, std::strerror(error));
 }
 
 }  // namespace
@@ -146,6 +170,7 @@ void set_num_threads(int threads) {
   constexpr int kMaxThreads = 1024;
   WG_REQUIRE(threads >= 1 && threads <= kMaxThreads, "the number of threads must be 1 to {}, got {}",
              kMaxThreads, threads);
+  if (threads > chosen_threads) require_threads_start(threads);
   chosen_threads = threads;
   omp_set_num_threads(threads);
 }

@@ -8,7 +8,13 @@ constexpr std::string_view kDTypeNames[] = {"fp32",  "bf16",  "fp16",  "fp64",
                                             "int64", "int32", "int16", "uint8"};
 }
 
-std::string to_string(DType dtype) { return std::string(kDTypeNames[static_cast<int>(dtype)]); }
+std::string to_string(DType dtype) {
+  const auto index = static_cast<size_t>(dtype);
+  return index < std::size(kDTypeNames) ? std::string(kDTypeNames[index])
+                                        : fmt::format("dtype number {}", index);
+}
+
+void detail::refuse_dtype(const char* who, DType dtype) { refuse("{} does not take {}", who, dtype); }
 
 DType parse_dtype(std::string_view name) {
   for (size_t i = 0; i < std::size(kDTypeNames); ++i) {

@@ -15,6 +15,11 @@ namespace wg {
 /// copied and cast.
 enum class DType : uint8_t { fp32, bf16, fp16, fp64, int64, int32, int16, uint8 };
 
+namespace detail {
+/// Ends a switch over dtypes. Those have no default, so that the compiler finds each when a dtype is added.
+[[noreturn]] void refuse_dtype(const char* who, DType dtype);
+}  // namespace detail
+
 /// Calls `f` with a value of the C++ type that `dtype` names.
 template <class F>
 constexpr decltype(auto) visit_dtype(DType dtype, F&& f) {
@@ -34,9 +39,10 @@ constexpr decltype(auto) visit_dtype(DType dtype, F&& f) {
       return f(int32_t{});
     case DType::int16:
       return f(int16_t{});
-    default:
+    case DType::uint8:
       return f(uint8_t{});
   }
+  detail::refuse_dtype("visit_dtype", dtype);
   // NOLINTEND(bugprone-branch-clone)
 }
 
@@ -73,6 +79,20 @@ constexpr int64_t size_of(DType dtype) {
 /// True for the dtypes that kernels compute on: fp32, bf16 and fp16.
 constexpr bool is_float(DType dtype) {
   return dtype == DType::fp32 || dtype == DType::bf16 || dtype == DType::fp16;
+}
+
+/// Picks by a float dtype, and refuses any other in the name of `who`.
+template <class T>
+constexpr T for_float(const char* who, DType dtype, T fp32, T bf16, T fp16) {
+  if (dtype == DType::fp32) return fp32;
+  if (dtype == DType::bf16) return bf16;
+  if (dtype == DType::fp16) return fp16;
+  detail::refuse_dtype(who, dtype);
+}
+
+/// `dtype`, for code that handles exactly the three floats.
+constexpr DType require_float(const char* who, DType dtype) {
+  return for_float(who, dtype, dtype, dtype, dtype);
 }
 
 /// The dtype of a result made from two floats: theirs if they agree, otherwise fp32.

@@ -1,4 +1,4 @@
-// Files: reading them whole or mapped, replacing them atomically, locking a folder, and checksums.
+// Files: reading or mapping them, replacing them atomically, holding and locking a folder, and checksums.
 #pragma once
 
 #include <cstddef>
@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <widegrad/core/error.h>
 
@@ -18,10 +19,52 @@ inline std::string_view as_text(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-/// A read-only map of a regular file. Copies share the map, which holds no file descriptor.
+/// An owned file descriptor, or -1.
+class Descriptor {
+ public:
+  explicit Descriptor(int descriptor = -1) : descriptor_(descriptor) {}
+  Descriptor(Descriptor&& other) noexcept : descriptor_(other.release()) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(descriptor_, other.descriptor_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int descriptor() const { return descriptor_; }
+  bool is_open() const { return descriptor_ >= 0; }
+  int release() { return std::exchange(descriptor_, -1); }
+
+ private:
+  int descriptor_;
+};
+
+/// A regular file, read from its start.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
+
+  /// The size when it was opened.
+  int64_t size() const { return size_; }
+  /// The next `count` bytes, or as many as are left.
+  std::string read(int64_t count);
+  /// Refuses a file that was written to or cut short since it was opened.
+  void require_unchanged() const;
+
+ private:
+  friend class MappedFile;
+  std::filesystem::path path_, absolute_path_;
+  Descriptor file_;
+  int64_t size_;
+  std::pair<uint64_t, uint64_t> identity_;  // device and inode
+  std::pair<int64_t, int64_t> modified_;    // seconds and nanoseconds
+};
+
+/// A read-only map of a regular file, for tokens and weights. Copies share the map, which holds no file
+/// descriptor.
 ///
-/// Touching a part that has since been cut off the file reads zeros instead of raising SIGBUS, so call
-/// require_unchanged() between reading bytes() and trusting them.
+/// Touching a part that has since been cut off the file reads zeros, so call require_unchanged() between
+/// reading bytes() and trusting them. That takes a SIGBUS handler, which is installed only while a map
+/// exists.
 class MappedFile {
  public:
   explicit MappedFile(const std::filesystem::path& path);
@@ -47,12 +90,16 @@ bool path_exists(const std::filesystem::path& path);
 std::string read_file(const std::filesystem::path& path, int64_t limit = INT64_MAX);
 
 /// Writes a file that appears whole or not at all. The bytes go to a hidden temporary file beside `path`,
-/// which commit() syncs and renames, and which is removed if commit() is never reached.
+/// which commit() syncs and renames, and which is removed if commit() is never reached. What a killed process
+/// left is removed by the next writer of `path`.
 ///
 /// A missing or read-only folder throws InputError; a full disk or a failed device throws Error.
 class AtomicFile {
  public:
   explicit AtomicFile(std::filesystem::path path);
+  /// Another file in the folder of `first`, which stays open until all are written. The next writer of
+  /// `first` removes what a killed process left of the whole set.
+  AtomicFile(std::filesystem::path path, const AtomicFile& first);
   ~AtomicFile();
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
@@ -64,14 +111,16 @@ class AtomicFile {
   void overwrite(int64_t offset, std::span<const std::byte> bytes);
   int64_t size() const { return size_; }
 
-  /// Ends the writing and gives the descriptor back, for a file that is to appear later, with others.
+  /// Ends the writing and gives the descriptor back, for a later file of a set.
   void close();
   /// Once this returns, the file and its name survive a power cut.
   void commit();
 
  private:
+  void create(const std::string& prefix, std::string_view suffix);
+
   std::filesystem::path path_, temporary_;
-  int descriptor_ = -1;
+  Descriptor file_;
   int64_t size_ = 0;
 };
 
@@ -87,17 +136,34 @@ void sync_folder(const std::filesystem::path& folder);
 /// Throws what `error`, an errno value, means for someone who tried to write `path`, as AtomicFile does.
 [[noreturn]] void throw_write_error(const std::filesystem::path& path, int error);
 
+/// Holds on to a folder, whatever happens to its name.
+class OpenFolder {
+ public:
+  explicit OpenFolder(const std::filesystem::path& folder);
+
+  /// Leads to this folder wherever it has been moved, and never to another that has taken its name. It is
+  /// valid in this process, while this object lives.
+  std::filesystem::path path() const;
+
+ private:
+  Descriptor folder_;
+};
+
+/// `path` for a message: one that goes through an OpenFolder is given by its present name.
+std::string shown_path(const std::filesystem::path& path);
+
 /// Keeps other FolderLocks, in any process, out of an existing folder, through its file ".lock". The system
 /// releases the lock when its holder dies. Refuses a folder that is locked, and names the holder.
 class FolderLock {
  public:
   explicit FolderLock(const std::filesystem::path& folder);
-  ~FolderLock();
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
+
+  /// False once the lock's file has been removed or replaced, after which it keeps nobody out.
+  bool held() const;
 
  private:
-  int descriptor_ = -1;
+  std::filesystem::path path_;
+  Descriptor file_;
 };
 
 /// The 64-bit XXH3 hash, as `xxhsum -H3` prints it. It detects damage, not tampering.
@@ -115,8 +181,6 @@ class Checksum {
 
 std::string checksum(std::span<const std::byte> bytes);
 std::string file_checksum(const MappedFile& file);
-inline std::string file_checksum(const std::filesystem::path& path) {
-  return file_checksum(MappedFile(path));
-}
+std::string file_checksum(const std::filesystem::path& path);
 
 }  // namespace wg

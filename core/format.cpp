@@ -28,4 +28,8 @@ std::string format_count(int64_t count) {
   return digits;
 }
 
+std::string format_count(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", format_count(count), noun, count == 1 ? "" : "s");
+}
+
 }  // namespace wg

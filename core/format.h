@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace wg {
 
@@ -12,5 +13,7 @@ std::string format_duration(double seconds);
 std::string format_bytes(int64_t bytes);
 /// Such as "124,439,808".
 std::string format_count(int64_t count);
+/// Such as "1 step" or "2,000 steps".
+std::string format_count(int64_t count, std::string_view noun);
 
 }  // namespace wg

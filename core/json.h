@@ -1,10 +1,13 @@
-// The one place that parses JSON, within limits, and typed access whose errors name the file and the key.
-// Internal: it is not part of the stable API.
+// JSON values: parsed within limits, read with errors that name the file and the key, built, and written.
+// nlohmann's tree holds them, and stays out of this header. Internal: it is not part of the stable API.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -18,9 +21,30 @@ inline constexpr int64_t kMaxJsonBytes = 100'000'000;
 inline constexpr int64_t kMaxJsonValues = 4'000'000;
 inline constexpr int kMaxJsonDepth = 64;
 
-/// A cheap handle to a value in a parsed document. Whatever is missing or of another type is refused.
+/// A cheap handle to a value that never changes. Whatever is missing or of another type is refused.
 class Json {
  public:
+  using Members = std::vector<std::pair<std::string, Json>>;
+
+  Json(std::nullptr_t = nullptr);
+  Json(std::string_view text);
+  Json(const std::string& text) : Json(std::string_view(text)) {}
+  Json(const char* text) : Json(std::string_view(text)) {}
+  /// A number that is not finite is written as null.
+  template <class T>
+  requires std::is_arithmetic_v<T> Json(T value)
+      : Json(scalar<std::conditional_t<std::floating_point<T>, double,
+                                       std::conditional_t<std::is_signed_v<T>, int64_t, T>>>(value)) {}
+  template <class T>
+  Json(const std::optional<T>& value) : Json(value ? Json(*value) : Json()) {}
+  template <class T>
+  Json(const std::map<std::string, T>& values) : Json(object({values.begin(), values.end()})) {}
+  template <class T>
+  Json(const std::vector<T>& values) : Json(array({values.begin(), values.end()})) {}
+  static Json array(const std::vector<Json>& elements);
+  /// The keys are distinct, and are written in this order.
+  static Json object(const Members& members);
+
   /// Parses UTF-8. `source` names it in messages. A key that an object repeats is refused.
   static Json parse(std::string_view text, std::string source);
   /// Parses a file, which may have a byte-order mark or be UTF-16.
@@ -52,11 +76,13 @@ class Json {
 
   /// An array's elements.
   std::vector<Json> elements() const;
-  /// An object's members, sorted by key.
-  std::vector<std::pair<std::string, Json>> members() const;
+  /// An object's members. Those of a parsed one are sorted by key.
+  Members members() const;
 
-  /// This value as JSON: on one line, or indented by that many spaces.
+  /// This value as JSON: compact, or indented by that many spaces. Malformed UTF-8 becomes U+FFFD.
   std::string dump(int indent = -1) const;
+  /// The same on one line, with a space after each comma and colon.
+  std::string line() const;
   /// Such as "config.json: rope_scaling.factor". It searches the document, so call it only to report.
   std::string where() const;
   /// Throws InputError with where(), a space and `problem`, such as "must be even".
@@ -64,16 +90,16 @@ class Json {
 
  private:
   struct Document;
-  struct Node;
-  Json(std::shared_ptr<const Document> document, const Node* node)
+  Json(std::shared_ptr<const Document> document, const void* node)
       : document_(std::move(document)), node_(node) {}
-  const Node* find(std::string_view key) const;
+  explicit Json(Document&& document);
+  template <class T>
+  static Json scalar(T value);
 
   std::shared_ptr<const Document> document_;
-  const Node* node_;
+  const void* node_;  // in the document's tree
 };
 
-/// `text` as a JSON string, with its quotes. Malformed UTF-8 becomes U+FFFD.
-std::string json_quote(std::string_view text);
+inline std::string json_quote(std::string_view text) { return Json(text).dump(); }
 
 }  // namespace wg

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 
 namespace wg::logging {
 namespace {
@@ -36,6 +37,16 @@ LogState& log_state() {
   return state;
 }
 
+/// A message holds users' text, which must neither steer the terminal nor pass for a line of the log. Only a
+/// table, which follows a blank line, keeps its line ends, and it is set off by a margin.
+std::string safe_message(std::string_view message) {
+  const size_t table = std::min(message.find("\n\n"), message.size());
+  std::string text = printable(message.substr(0, table));
+  for (const char c : printable(message.substr(table), "\n"))
+    text += c == '\n' ? "\n  | " : std::string(1, c);
+  return text;
+}
+
 }  // namespace
 
 void set_level(Level level) {
@@ -57,12 +68,12 @@ void write(Level level, std::string_view line) {
   LogState& state = log_state();
   const std::lock_guard lock(state.mutex);
   if (level < state.level || level == Level::off) return;
-  if (state.handler) return state.handler(level, line);
+  if (state.handler) return state.handler(level, safe_message(line));
   constexpr spdlog::level::level_enum kLevels[] = {spdlog::level::debug, spdlog::level::info,
                                                    spdlog::level::warn, spdlog::level::err};
   constexpr const char* kLabels[] = {"debug: ", "", "warning: ", "error: "};
   const auto index = static_cast<int>(level);
-  state.logger.log(kLevels[index], spdlog::string_view_t(state.prefix + kLabels[index] + std::string(line)));
+  state.logger.log(kLevels[index], spdlog::string_view_t(state.prefix + kLabels[index] + safe_message(line)));
 }
 
 }  // namespace wg::logging

@@ -3,8 +3,6 @@
 #include <cstring>
 #include <set>
 
-#include <fmt/ranges.h>
-
 #include <widegrad/core/json.h>
 #include <widegrad/core/safetensors.h>
 #include <widegrad/core/text.h>
@@ -174,22 +172,21 @@ void SafetensorsReader::read_into(const Tensor& out, const std::string& name, in
 SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vector<TensorSpec> specs,
                                      const Metadata& metadata)
     : file_(path), specs_(std::move(specs)) {
-  std::vector<std::string> members;
-  for (const auto& [key, value] : metadata) members.push_back(json_quote(key) + ":" + json_quote(value));
-  if (!members.empty()) members = {fmt::format("\"{}\":{{{}}}", kMetadataKey, fmt::join(members, ","))};
+  Json::Members members;
+  if (!metadata.empty()) members.emplace_back(kMetadataKey, metadata);
   std::set<std::string_view> names = {kMetadataKey};
   int64_t offset = 0;
   for (const auto& [name, dtype, shape] : specs_) {
     WG_REQUIRE(names.insert(name).second && !find_invalid_utf8(name),
                "{}: the tensor name \"{}\" is used twice or is not UTF-8", path.string(), excerpt(name));
     const int64_t end = offset + shape.numel() * size_of(dtype);
-    members.push_back(fmt::format(R"({}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                                  json_quote(name),
-                                  std::ranges::find(kStoredTypes, dtype, &StoredType::dtype)->name,
-                                  fmt::join(shape.begin(), shape.end(), ","), offset, end));
+    members.emplace_back(
+        name, Json::object({{"dtype", std::ranges::find(kStoredTypes, dtype, &StoredType::dtype)->name},
+                            {"shape", Json::array({shape.begin(), shape.end()})},
+                            {"data_offsets", std::vector{offset, end}}}));
     offset = end;
   }
-  std::string header = fmt::format("{{{}}}", fmt::join(members, ","));
+  std::string header = Json::object(members).dump();
   header.resize((header.size() + 7) / 8 * 8, ' ');
   const uint64_t header_size = header.size();
   WG_REQUIRE(header_size <= kMaxJsonBytes, "{}: its header would be over the limit of {} bytes",

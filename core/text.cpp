@@ -1,5 +1,8 @@
 #include <algorithm>
-#include <cstring>
+
+#include <magic.h>
+#include <unicode/ucnv.h>
+#include <unicode/utf8.h>
 
 #include <widegrad/core/file.h>
 #include <widegrad/core/text.h>
@@ -7,189 +10,164 @@
 namespace wg {
 namespace {
 
-struct Utf8Prefix {
-  int matched;  // bytes that are well-formed so far
-  int length;   // bytes that the character needs; 0 when the first starts none
-};
-
-/// Follows the Unicode Standard's table of well-formed byte sequences. `text` is not empty.
-Utf8Prefix match_utf8(std::string_view text) {
-  const auto lead = static_cast<uint8_t>(text[0]);
-  if (lead < 0x80) return {1, 1};
-  if (lead < 0xC2 || lead > 0xF4) return {1, 0};
-  const int length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  // The second byte rules out overlong forms, surrogates and values past U+10FFFF.
-  int low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  int high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  int matched = 1;
-  for (; matched < length && matched < std::ssize(text); ++matched) {
-    const auto byte = static_cast<uint8_t>(text[matched]);
-    if (byte < low || byte > high) break;
-    low = 0x80;
-    high = 0xBF;
-  }
-  return {matched, length};
+/// Takes a character off the front of `text`, or the malformed bytes that one U+FFFD stands for, which give
+/// -1.
+UChar32 take_character(std::string_view& text) {
+  UChar32 code = 0;
+  size_t length = 0;
+  U8_NEXT(text.data(), length, text.size(), code);
+  text.remove_prefix(length);
+  return code;
 }
 
-void append_utf8(std::string& out, uint32_t code) {
-  const int tail = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  constexpr uint8_t kLead[] = {0, 0xC0, 0xE0, 0xF0};
-  out += static_cast<char>(kLead[tail] | code >> 6 * tail);
-  for (int i = tail - 1; i >= 0; --i) out += static_cast<char>(0x80 | (code >> 6 * i & 0x3F));
-}
-
-/// Converts UTF-16 or UTF-32 whose first unit is the byte-order mark.
-std::string wide_to_utf8(std::string_view bytes, int width, bool big_endian, std::string_view source) {
-  WG_REQUIRE(bytes.size() % width == 0,
-             "{}: is UTF-{} that ends inside a character, at byte {}: it is cut short", source, 8 * width,
-             bytes.size());
-  const auto unit = [&](size_t at) {
-    uint32_t value = 0;
-    for (int i = 0; i < width; ++i) {
-      value = value << 8 | static_cast<uint8_t>(bytes[at + (big_endian ? i : width - 1 - i)]);
-    }
-    return value;
-  };
-  std::string text;
-  text.reserve(bytes.size() / width);
-  for (size_t at = width; at < bytes.size(); at += width) {
-    uint32_t code = unit(at);
-    if (width == 2 && code >> 10 == 0xD800 >> 10 && at + 2 < bytes.size() &&
-        unit(at + 2) >> 10 == 0xDC00 >> 10) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at) & 0x3FF));
-    }
-    WG_REQUIRE(code < 0xD800 || (code > 0xDFFF && code <= 0x10FFFF),
-               "{}: line {} (byte {}) is not valid UTF-{}; save the file as UTF-8", source,
-               std::ranges::count(text, '\n') + 1, at, 8 * width);
-    append_utf8(text, code);
-  }
-  return text;
-}
-
-/// In UTF-16, Latin letters, digits and spaces put zeros at offsets of one parity.
-bool looks_like_utf16(std::string_view bytes) {
-  bytes = bytes.substr(0, 4096);
-  size_t zeros[2] = {};
-  for (size_t i = 0; i < bytes.size(); ++i) zeros[i % 2] += bytes[i] == 0;
-  const auto [few, many] = std::minmax(zeros[0], zeros[1]);
-  return many >= 2 && many * 20 > bytes.size() && few * 8 < many;
+/// Such as "gzip compressed data", without the details that follow.
+std::string file_kind(std::string_view bytes) {
+  thread_local const std::unique_ptr<magic_set, decltype(&magic_close)> magic(magic_open(MAGIC_NO_CHECK_TEXT),
+                                                                              magic_close);
+  thread_local const bool loaded = magic_load(magic.get(), nullptr) == 0;
+  WG_ENSURE(loaded, "libmagic cannot load its database; install it, or set MAGIC to the path of magic.mgc");
+  const char* found = magic_buffer(magic.get(), bytes.data(), bytes.size());
+  const std::string kind = found != nullptr ? found : "";
+  // libmagic takes any file for gzip that has its first two bytes, which are also a token id.
+  return kind.find("reserved method") == kind.npos ? kind.substr(0, kind.find_first_of(",(")) : "";
 }
 
 }  // namespace
 
 void require_unpacked(std::string_view bytes, std::string_view source) {
-  using namespace std::string_view_literals;
-  struct Signature {
-    size_t offset;
-    std::string_view magic, kind, fix;
-  };
-  // Each is long or odd enough that neither text nor bare token ids are likely to start so.
-  static constexpr Signature kSignatures[] = {
-      {0, "\x1F\x8B\x08", "compressed with gzip", "unpack it with gunzip"},
-      {0, "\x28\xB5\x2F\xFD", "compressed with Zstandard", "unpack it with unzstd"},
-      {0, "\xFD\x37zXZ\0"sv, "compressed with xz", "unpack it with unxz"},
-      {4, "1AY&SY", "compressed with bzip2", "unpack it with bunzip2"},
-      {0, "\x04\x22\x4D\x18", "compressed with LZ4", "unpack it with unlz4"},
-      {0, "7z\xBC\xAF\x27\x1C", "a 7-Zip archive", "unpack it"},
-      {0, "PK\x03\x04", "a zip archive, such as torch.save writes", "unpack or convert it"},
-      {257, "ustar\0"sv, "a tar archive", "unpack it"},
-      {257, "ustar  \0"sv, "a tar archive", "unpack it"},
-      {0, "PAR1\x15", "a Parquet file", "convert it to JSON Lines"},
-      {0, "ARROW1\0"sv, "an Arrow file", "convert it to JSON Lines"},
-      {0, "\x93NUMPY", "a NumPy file", "write the bare array with tofile()"},
-      {0, "%PDF-1.", "a PDF file", "extract its text"},
-      {0, "version https://git-lfs.github.com/spec/", "a Git LFS pointer",
-       "fetch the file with `git lfs pull`"},
-  };
-  for (const auto& [offset, magic, kind, fix] : kSignatures) {
-    WG_REQUIRE(bytes.size() < offset || !bytes.substr(offset).starts_with(magic), "{}: is {}; {} first",
-               source, kind, fix);
+  bytes = bytes.substr(0, 512);
+  WG_REQUIRE(!bytes.starts_with("version https://git-lfs.github.com/spec/"),
+             "{}: is a Git LFS pointer; fetch the file with `git lfs pull` first", source);
+  if (bytes.find('\0') == bytes.npos && utf8_length(bytes.substr(find_invalid_utf8(bytes).value_or(0))) != 0)
+    return;
+  // The other kinds that libmagic knows have signatures so short that token ids match them.
+  const std::string kind = file_kind(bytes);
+  for (const char* packed : {"gzip", "Zstandard", "XZ", "bzip2", "LZ4", "7-zip", "Zip", "POSIX tar",
+                             "Apache Parquet", "NumPy", "PDF"}) {
+    WG_REQUIRE(!kind.starts_with(packed), "{}: cannot be read as it is ({}); unpack or convert it first",
+               source, kind.substr(0, kind.find_last_not_of(' ') + 1));
   }
 }
 
 int utf8_length(std::string_view text) {
+  std::string_view rest = text;
   if (text.empty()) return -1;
-  const auto [matched, length] = match_utf8(text);
-  if (matched == length) return length;
-  return length > 0 && matched == std::ssize(text) ? -1 : 0;
+  if (take_character(rest) >= 0) return static_cast<int>(text.size() - rest.size());
+  return rest.empty() && U8_IS_LEAD(text[0]) ? -1 : 0;
 }
 
 std::optional<int64_t> find_invalid_utf8(std::string_view text) {
-  for (size_t at = 0; at < text.size();) {
-    if (uint64_t word = 0; text.size() - at >= sizeof word) {
-      std::memcpy(&word, text.data() + at, sizeof word);
-      if ((word & 0x8080808080808080) == 0) {
-        at += sizeof word;
-        continue;
-      }
-    }
-    const auto [matched, length] = match_utf8(text.substr(at));
-    if (matched != length) return at;
-    at += length;
+  for (std::string_view rest = text; !rest.empty();) {
+    const size_t at = text.size() - rest.size();
+    if (take_character(rest) < 0) return at;
   }
   return std::nullopt;
 }
 
-void require_utf8(std::string_view text, std::string_view source) {
+void require_utf8(std::string_view text, std::string_view source, int64_t first_line, int64_t first_byte) {
   if (const auto at = find_invalid_utf8(text)) {
     refuse(
         "{}: line {} is not valid UTF-8 (0x{:02X} at byte {}); convert it, as with `iconv -f CP1252 -t "
         "UTF-8`",
-        source, std::ranges::count(text.substr(0, *at), '\n') + 1, static_cast<uint8_t>(text[*at]), *at);
+        source, first_line + std::ranges::count(text.substr(0, *at), '\n'), static_cast<uint8_t>(text[*at]),
+        first_byte + *at);
   }
 }
 
 std::string replace_invalid_utf8(std::string_view bytes) {
   std::string text;
-  while (const auto at = find_invalid_utf8(bytes)) {
-    text.append(bytes.substr(0, *at)).append("\xEF\xBF\xBD");
-    bytes.remove_prefix(*at + match_utf8(bytes.substr(*at)).matched);
+  while (!bytes.empty()) {
+    const std::string_view before = bytes;
+    text += take_character(bytes) < 0 ? "\uFFFD" : before.substr(0, before.size() - bytes.size());
   }
-  return text.append(bytes);
+  return text;
+}
+
+bool has_byte_order_mark(std::string_view bytes) {
+  UErrorCode status = U_ZERO_ERROR;
+  return ucnv_detectUnicodeSignature(bytes.data(), std::min<size_t>(bytes.size(), 8), nullptr, &status) !=
+         nullptr;
+}
+
+struct TextDecoder::Converter {
+  explicit Converter(const char* name)
+      : encoding(name), from(ucnv_open(name, &status)), to(ucnv_open("UTF-8", &status)) {
+    ucnv_setToUCallBack(from.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
+  }
+
+  const char* encoding;
+  UErrorCode status = U_ZERO_ERROR;
+  icu::LocalUConverterPointer from, to;
+  UChar pivot[1024], *pivot_begin = pivot, *pivot_end = pivot;
+  int64_t line = 1;
+};
+
+void TextDecoder::decode(std::string_view bytes, std::string& text) {
+  const bool last = bytes.empty();
+  if (!std::exchange(started_, true) && !last) {
+    UErrorCode status = U_ZERO_ERROR;
+    int mark = 0;
+    const char* encoding =
+        ucnv_detectUnicodeSignature(bytes.data(), std::min<size_t>(bytes.size(), 8), &mark, &status);
+    if (encoding != nullptr && encoding != std::string_view("UTF-8"))
+      converter_ = std::make_shared<Converter>(encoding);
+    if (encoding == nullptr) require_unpacked(bytes, source_);
+    WG_REQUIRE(encoding != nullptr || bytes.substr(0, 2).find('\0') == bytes.npos,
+               "{}: starts with a zero byte; if it is UTF-16 with no byte-order mark, save it as UTF-8",
+               source_);
+    bytes.remove_prefix(mark);
+  }
+  if (!converter_) return void(text += bytes);
+  Converter& c = *converter_;
+  std::string out(2 * bytes.size() + 8, '\0');
+  char* end = out.data();
+  const char* in = last ? "" : bytes.data();
+  ucnv_convertEx(c.to.getAlias(), c.from.getAlias(), &end, end + out.size(), &in, in + bytes.size(), c.pivot,
+                 &c.pivot_begin, &c.pivot_end, std::end(c.pivot), false, static_cast<UBool>(last), &c.status);
+  c.line += std::count(out.data(), end, '\n') + std::count(c.pivot_begin, c.pivot_end, u'\n');
+  WG_REQUIRE(U_SUCCESS(c.status), "{}: line {} is not valid {}{}; save the file as UTF-8", source_, c.line,
+             c.encoding, last ? ": it is cut short" : "");
+  text.append(out.data(), end);
 }
 
 std::string_view decode_text(std::string_view bytes, std::string_view source, std::string& buffer) {
-  using namespace std::string_view_literals;
-  require_unpacked(bytes, source);
-  if (bytes.starts_with("\xEF\xBB\xBF")) return bytes.substr(3);
-  for (const std::string_view mark : {"\xFF\xFE\0\0"sv, "\0\0\xFE\xFF"sv, "\xFF\xFE"sv, "\xFE\xFF"sv}) {
-    if (!bytes.starts_with(mark)) continue;
-    buffer = wide_to_utf8(bytes, static_cast<int>(mark.size()), mark[0] != '\xFF', source);
-    return buffer;
-  }
-  WG_REQUIRE(!looks_like_utf16(bytes),
-             "{}: holds 16-bit values; if it is UTF-16 with no byte-order mark, save it as UTF-8", source);
-  return bytes;
+  constexpr size_t kBlock = size_t{1} << 20;
+  TextDecoder decoder{std::string(source)};
+  buffer.clear();
+  for (size_t at = 0; at < bytes.size(); at += kBlock) decoder.decode(bytes.substr(at, kBlock), buffer);
+  decoder.decode("", buffer);
+  return buffer;
 }
 
 std::string read_text(const std::filesystem::path& path, int64_t limit) {
-  const std::string bytes = read_file(path, limit);
-  std::string buffer;
-  const std::string_view text = decode_text(bytes, path.string(), buffer);
-  require_utf8(text, path.string());
-  return std::string(text);
+  std::string text;
+  require_utf8(decode_text(read_file(path, limit), path.string(), text), path.string());
+  return text;
+}
+
+std::string printable(std::string_view text, std::string_view kept) {
+  std::string shown;
+  while (!text.empty()) {
+    const std::string_view before = text;
+    const UChar32 code = take_character(text);
+    const std::string_view bytes = before.substr(0, before.size() - text.size());
+    if ((code >= ' ' && (code < 0x7F || code > 0x9F)) || kept.find(bytes) != kept.npos) {
+      shown += bytes;
+    } else if (code == '\n' || code == '\t' || code == '\r') {
+      shown += code == '\n' ? "\\n" : code == '\t' ? "\\t" : "\\r";
+    } else if (code >= 0x7F) {
+      shown += fmt::format("\\u{:04X}", code);  // JSON leaves these as they are, and stays valid with this
+    } else {
+      for (const char byte : bytes) shown += fmt::format("\\x{:02X}", static_cast<uint8_t>(byte));
+    }
+  }
+  return shown;
 }
 
 std::string excerpt(std::string_view text, int64_t limit) {
-  std::string shown;
-  while (!text.empty() && std::ssize(shown) < limit) {
-    const int length = utf8_length(text);
-    const auto byte = static_cast<uint8_t>(text[0]);
-    const bool control =
-        byte < 0x20 || byte == 0x7F || (length == 2 && byte == 0xC2 && static_cast<uint8_t>(text[1]) < 0xA0);
-    const bool plain = length > 0 && !control;
-    if (plain) {
-      shown += text.substr(0, length);
-    } else {
-      shown += byte == '\n'   ? "\\n"
-               : byte == '\t' ? "\\t"
-               : byte == '\r' ? "\\r"
-                              : fmt::format("\\x{:02X}", byte);
-    }
-    text.remove_prefix(plain ? length : 1);
-  }
-  return text.empty() ? shown : shown + "...";
+  std::string_view rest = text;
+  while (!rest.empty() && std::ssize(text) - std::ssize(rest) < limit) take_character(rest);
+  return printable(text.substr(0, text.size() - rest.size())) + (rest.empty() ? "" : "...");
 }
 
 }  // namespace wg

@@ -59,7 +59,7 @@ Reducer::~Reducer() {
   for (HookHandle& hook : hooks_) hook.remove();
   for (size_t p = 0; p < parameters_.size(); ++p) {
     if (!is_bound(p)) continue;
-    // A gradient that carries this reducer's seeds or sums means nothing to anyone else.
+    // The gradient may be scaled, or hold partial sums from other ranks, so it is not handed on.
     if (seeded_ || started_ > 0) parameters_[p].zero_grad();
     parameters_[p].bind_grad({});
   }
@@ -152,7 +152,7 @@ void Reducer::require_sound_gradients() const {
         "hook, or drop the whole step with the optimizer's zero_grad()",
         layout_.parameters[p].name);
   }
-  WG_REQUIRE(!failed_,
+  WG_REQUIRE(!failed_ && std::ranges::none_of(parameters_, wg::detail::VariableAccess::has_partial_grad),
              "optimizer: a backward() of this step failed, so its gradients may be partial; call zero_grad() "
              "and run the step again");
   WG_REQUIRE(!stray_,

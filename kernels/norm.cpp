@@ -9,7 +9,7 @@ const char* norm_name(NormKind kind) { return kind == NormKind::layer ? "layer_n
 NormResult norm(const NormForward& args) {
   const std::string_view op = norm_name(args.kind);
   const Tensor& x = args.x;
-  const Device device = check_floats(op, {x, args.gain}, {args.branch, args.bias});
+  const Device device = check_floats(op, {x}, {args.gain, args.branch, args.bias});
   WG_REQUIRE(x.rank() >= 1 && x.size(-1) > 0, "{}: the input must be [..., width], got {}", op, x.shape());
   check_shape(op, "the gain", args.gain, {x.size(-1)});
   check_shape(op, "the bias", args.bias, {x.size(-1)});
@@ -33,8 +33,8 @@ NormResult norm(const NormForward& args) {
 
 void norm_backward(const NormBackward& args) {
   const std::string_view op = norm_name(args.kind);
-  const Device device = check_floats(op, {args.input, args.dy, args.gain, args.stats},
-                                     {args.dx.tensor, args.dgain.tensor, args.dbias.tensor});
+  const Device device = check_floats(op, {args.input, args.dy, args.stats},
+                                     {args.gain, args.dx.tensor, args.dgain.tensor, args.dbias.tensor});
   const Shape shape = rows_shape(args.input.shape());
   check_shape(op, "dy", args.dy, args.input.shape());
   check_shape(op, "dx", args.dx.tensor, args.input.shape());

@@ -13,7 +13,7 @@ struct NormForward {
   float epsilon = 1e-5F;
   Tensor x;       ///< [..., width]
   Tensor branch;  ///< Optional, shaped like x: the input is then x + branch, rounded to x's dtype.
-  Tensor gain;    ///< [width]
+  Tensor gain;    ///< Optional [width]
   Tensor bias;    ///< Optional [width]
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 
 #include <widegrad/kernels/attention.h>
 #include <widegrad/kernels/copy.h>
@@ -64,6 +65,8 @@ std::string CausalSelfAttention::details() const {
 }
 
 Tensor RotaryTable::rows(int64_t begin, int64_t end, Device device) {
+  static std::mutex mutex;  // several threads may run one model
+  const std::lock_guard lock(mutex);
   if (!tables_.empty() && tables_.back().device() != device) tables_.clear();
   const int64_t known = tables_.empty() ? 0 : tables_.back().size(0);
   if (tables_.empty() || end > known) {

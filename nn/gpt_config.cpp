@@ -4,6 +4,7 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/gpt_config.h>
@@ -74,7 +75,7 @@ void visit_stored_fields(Llama3Scaling& s, F&& f) {
 }
 
 template <class Enum>
-using Spellings = std::vector<std::pair<Enum, std::string_view>>;
+using Spellings = std::map<Enum, std::string_view>;
 
 Spellings<NormKind> spellings(NormKind /*type*/) {
   return {{NormKind::layer, "layer"}, {NormKind::rms, "rms"}};
@@ -86,26 +87,25 @@ Spellings<Positions> spellings(Positions /*type*/) {
   return {{Positions::learned, "learned"}, {Positions::rotary, "rotary"}};
 }
 
-/// Appends each field to an object that has a member already.
-struct ConfigFieldWriter {
-  std::string& out;
-
-  template <class T>
-  void operator()(const char* key, T value) const {
-    out += fmt::format(", \"{}\": ", key);
-    if constexpr (std::is_arithmetic_v<T>) {
-      out += fmt::to_string(value);
+/// An object of `first` and then the fields.
+template <class Fields>
+Json stored_fields(Fields fields, Json::Members::value_type first) {
+  Json::Members members = {std::move(first)};
+  visit_stored_fields(fields, [&]<class T>(const char* key, const T& value) {
+    if constexpr (std::is_same_v<T, double>) {
+      // Checkpoints compare this text, in which a whole number has no point.
+      members.emplace_back(key,
+                           value == std::trunc(value) && value < 1e16 ? Json(int64_t(value)) : Json(value));
+    } else if constexpr (std::is_arithmetic_v<T>) {
+      members.emplace_back(key, value);
     } else if constexpr (std::is_enum_v<T>) {
-      for (const auto& [choice, name] : spellings(value)) out += choice == value ? json_quote(name) : "";
-    } else if (value) {
-      out += R"({"type": "llama3")";
-      visit_stored_fields(*value, *this);
-      out += "}";
+      members.emplace_back(key, spellings(value).at(value));
     } else {
-      out += "null";
+      members.emplace_back(key, value ? stored_fields(*value, {"type", "llama3"}) : Json());
     }
-  }
-};
+  });
+  return Json::object(members);
+}
 
 template <class Fields>
 void read_stored_fields(const Json& object, Fields& fields, const char* tag);
@@ -120,19 +120,20 @@ void read_stored_field(const Json& value, T& field) {
       if (name == value.as<std::string>()) return;
     }
     value.reject(fmt::format("is {}, which this release does not know", excerpt(value.dump())));
-  } else if (!value.is_null()) {
+  } else {
     if (value.get<std::string>("type") != "llama3") value["type"].reject("must be \"llama3\"");
     read_stored_fields(value, field.emplace(), "type");
   }
 }
 
-/// An unknown key may change the mathematics, so every one but `tag` is refused.
+/// A field that is absent keeps its default, as it had in the release that did not store it yet. An unknown
+/// key may change the mathematics, so every one but `tag` is refused.
 template <class Fields>
 void read_stored_fields(const Json& object, Fields& fields, const char* tag) {
   std::vector<std::string_view> known = {tag};
   visit_stored_fields(fields, [&](const char* key, auto& field) {
     known.emplace_back(key);
-    read_stored_field(object[key], field);
+    if (object.has(key)) read_stored_field(object[key], field);
   });
   for (const auto& [key, value] : object.members()) {
     if (std::find(known.begin(), known.end(), key) == known.end()) {
@@ -228,15 +229,12 @@ std::vector<double> GptConfig::rotary_frequencies() const {
 }
 
 std::string GptConfig::to_json() const {
-  GptConfig config = resolved();
-  std::string out = fmt::format("{{\"version\": {}", kGptConfigVersion);
-  visit_stored_fields(config, ConfigFieldWriter{out});
-  return out + "}";
+  return stored_fields(resolved(), {"version", kGptConfigVersion}).line();
 }
 
 GptConfig GptConfig::from_json(std::string_view text, std::string_view source) {
   const Json json = Json::parse(text, std::string(source));
-  if (const auto version = json.get<int64_t>("version"); version != kGptConfigVersion) {
+  if (const auto version = json.get<int64_t>("version", kGptConfigVersion); version != kGptConfigVersion) {
     json["version"].reject(fmt::format("is {}, and this release reads version {}; use a newer Widegrad",
                                        version, kGptConfigVersion));
   }
@@ -250,8 +248,9 @@ GptConfig GptConfig::from_json(std::string_view text, std::string_view source) {
 }
 
 std::string describe(const GptConfig& config) {
-  return fmt::format("{} layers, width {}, {} heads, vocabulary {}, context {}", config.layers, config.width,
-                     config.heads, config.vocab_size, config.context_length);
+  return fmt::format("{}, width {}, {}, vocabulary {}, context {}", format_count(config.layers, "layer"),
+                     config.width, format_count(config.heads, "head"), config.vocab_size,
+                     config.context_length);
 }
 
 }  // namespace wg::nn

@@ -167,51 +167,44 @@ GptConfig read_llama_fields(const Json& json, HfFamily family, std::string_view 
   return c;
 }
 
-/// A number that Python reads as a float, as transformers' type checks demand.
-std::string hf_float(double value) {
-  const std::string text = fmt::to_string(value);
-  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
-}
-
-using HfFields = std::map<std::string, std::string>;
+using HfFields = std::map<std::string, Json>;
 
 HfFields gpt2_fields(const GptConfig& c) {
-  return {{"n_positions", fmt::to_string(c.context_length)},
-          {"n_layer", fmt::to_string(c.layers)},
-          {"n_embd", fmt::to_string(c.width)},
-          {"n_head", fmt::to_string(c.heads)},
-          {"n_inner", fmt::to_string(c.mlp_width)},
-          {"activation_function", json_quote("gelu_new")},
-          {"layer_norm_epsilon", hf_float(c.norm_epsilon)},
-          {"attn_pdrop", "0.0"},
-          {"embd_pdrop", "0.0"},
-          {"resid_pdrop", "0.0"}};
+  return {{"n_positions", c.context_length},
+          {"n_layer", c.layers},
+          {"n_embd", c.width},
+          {"n_head", c.heads},
+          {"n_inner", c.mlp_width},
+          {"activation_function", "gelu_new"},
+          {"layer_norm_epsilon", c.norm_epsilon},
+          {"attn_pdrop", 0.0},
+          {"embd_pdrop", 0.0},
+          {"resid_pdrop", 0.0}};
 }
 
 HfFields llama_fields(const GptConfig& c, HfFamily family) {
-  std::string rope = R"("rope_type": "default")";
+  HfFields fields = {{"max_position_embeddings", c.context_length},
+                     {"num_hidden_layers", c.layers},
+                     {"hidden_size", c.width},
+                     {"num_attention_heads", c.heads},
+                     {"num_key_value_heads", c.kv_heads},
+                     {"head_dim", c.head_dim},
+                     {"intermediate_size", c.mlp_width},
+                     {"hidden_act", "silu"},
+                     {"rms_norm_eps", c.norm_epsilon},
+                     {"rope_theta", c.rope_theta}};
+  HfFields rope = {{"rope_type", "default"}};
   if (const auto& s = c.rope_scaling) {
-    rope =
-        fmt::format(R"("rope_type": "llama3", "factor": {}, "low_freq_factor": {}, "high_freq_factor": {}, )"
-                    R"("original_max_position_embeddings": {})",
-                    hf_float(s->factor), hf_float(s->low_frequency_factor),
-                    hf_float(s->high_frequency_factor), s->original_context_length);
+    fields["rope_scaling"] = rope = {{"rope_type", "llama3"},
+                                     {"factor", s->factor},
+                                     {"low_freq_factor", s->low_frequency_factor},
+                                     {"high_freq_factor", s->high_frequency_factor},
+                                     {"original_max_position_embeddings", s->original_context_length}};
   }
-  HfFields fields = {
-      {"max_position_embeddings", fmt::to_string(c.context_length)},
-      {"num_hidden_layers", fmt::to_string(c.layers)},
-      {"hidden_size", fmt::to_string(c.width)},
-      {"num_attention_heads", fmt::to_string(c.heads)},
-      {"num_key_value_heads", fmt::to_string(c.kv_heads)},
-      {"head_dim", fmt::to_string(c.head_dim)},
-      {"intermediate_size", fmt::to_string(c.mlp_width)},
-      {"hidden_act", json_quote("silu")},
-      {"rms_norm_eps", hf_float(c.norm_epsilon)},
-      {"rope_theta", hf_float(c.rope_theta)},
-      {"rope_parameters", fmt::format(R"({{{}, "rope_theta": {}}})", rope, hf_float(c.rope_theta))}};
-  if (c.rope_scaling) fields["rope_scaling"] = fmt::format("{{{}}}", rope);
-  if (family != HfFamily::qwen2) fields["attention_bias"] = fmt::to_string(c.out_bias);
-  if (family == HfFamily::llama) fields["mlp_bias"] = fmt::to_string(c.mlp_bias);
+  rope["rope_theta"] = c.rope_theta;
+  fields["rope_parameters"] = rope;
+  if (family != HfFamily::qwen2) fields["attention_bias"] = c.out_bias;
+  if (family == HfFamily::llama) fields["mlp_bias"] = c.mlp_bias;
   return fields;
 }
 
@@ -245,20 +238,14 @@ std::string detail::hf_config_text(const GptConfig& config, DType dtype, HfField
   const HfFamily family = hf_family(config);
   const HfFamilyNames& names = kHfFamilyNames[static_cast<size_t>(family)];
   HfFields fields = family == HfFamily::gpt2 ? gpt2_fields(config) : llama_fields(config, family);
-  fields["model_type"] = json_quote(names.model_type);
-  fields["architectures"] = fmt::format(R"(["{}"])", names.architecture);
-  fields["vocab_size"] = fmt::to_string(config.vocab_size);
-  fields["tie_word_embeddings"] = fmt::to_string(config.tie_embeddings);
-  fields["initializer_range"] = hf_float(config.init_stddev);
-  fields["dtype"] = fields["torch_dtype"] =
-      json_quote(dtype == DType::fp32 ? "float32" : (dtype == DType::bf16 ? "bfloat16" : "float16"));
+  fields["model_type"] = names.model_type;
+  fields["architectures"] = std::vector{names.architecture};
+  fields["vocab_size"] = config.vocab_size;
+  fields["tie_word_embeddings"] = config.tie_embeddings;
+  fields["initializer_range"] = config.init_stddev;
+  fields["dtype"] = fields["torch_dtype"] = for_float("config.json", dtype, "float32", "bfloat16", "float16");
   fields.merge(extra);
-
-  std::string text;
-  for (const auto& [key, value] : fields) {
-    text += fmt::format("{}\n  \"{}\": {}", text.empty() ? "{" : ",", key, value);
-  }
-  return text + "\n}\n";
+  return Json(fields).dump(2) + "\n";
 }
 
 }  // namespace wg::nn

@@ -1,8 +1,6 @@
 #include <algorithm>
 #include <typeinfo>
 
-#include <fmt/ranges.h>
-
 #include <widegrad/core/json.h>
 #include <widegrad/core/safetensors.h>
 #include <widegrad/kernels/copy.h>
@@ -32,12 +30,12 @@ NamedFiles read_companion_files(const fs::path& folder) {
 }
 
 /// An id that the source lacks is written as null, or transformers would fill in that of its own tokenizer.
-NamedFiles special_token_ids(const fs::path& source) {
+std::map<std::string, Json> special_token_ids(const fs::path& source) {
   const bool known = !source.empty() && path_exists(source / detail::kHfConfig);
-  const Json config = known ? Json::read(source / detail::kHfConfig) : Json::parse("{}", "");
-  NamedFiles ids;
+  const Json config = known ? Json::read(source / detail::kHfConfig) : Json::object({});
+  std::map<std::string, Json> ids;
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    ids[key] = config.has(key) ? config[key].dump() : "null";
+    ids[key] = config.has(key) ? config[key] : Json();
   }
   return ids;
 }
@@ -100,19 +98,15 @@ std::vector<fs::path> check_export_folder(const fs::path& folder, const NamedFil
 
 void write_hf_weights(const Gpt& model, const fs::path& path, DType dtype, const NamedFiles& files,
                       const std::string& origin) {
-  std::vector<std::string> sums;
-  for (const auto& [name, bytes] : files) {
-    sums.push_back(fmt::format(R"("{}": "{}")", name, checksum(as_bytes(bytes))));
-  }
+  NamedFiles sums;
+  for (const auto& [name, bytes] : files) sums[name] = checksum(as_bytes(bytes));
   const std::vector<detail::HfTensor> tensors = detail::hf_tensors(model);
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
   for (const auto& [name, view] : tensors) specs.push_back({name, dtype, view.shape()});
 
   SafetensorsWriter writer(path, specs,
-                           {{"format", "pt"},
-                            {kOriginKey, origin},
-                            {kExportedFilesKey, fmt::format("{{{}}}", fmt::join(sums, ", "))}});
+                           {{"format", "pt"}, {kOriginKey, origin}, {kExportedFilesKey, Json(sums).line()}});
   for (const auto& [name, view] : tensors) {
     const Tensor piece = kernels::contiguous(kernels::cast(view, dtype));
     WG_REQUIRE(kernels::count_non_finite(piece) == 0,

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include <widegrad/core/json.h>
 #include <widegrad/nn/gpt.h>
 
 namespace wg::nn::detail {
@@ -31,8 +32,8 @@ enum class HfFamily { gpt2, llama, qwen2, qwen3 };
 /// The model type that can express a resolved config. Refuses a mix of features that none has.
 HfFamily hf_family(const GptConfig& config);
 
-/// The text of config.json. `extra` maps further keys to JSON values.
-std::string hf_config_text(const GptConfig& config, DType dtype, std::map<std::string, std::string> extra);
+/// The text of config.json. `extra` holds further keys.
+std::string hf_config_text(const GptConfig& config, DType dtype, std::map<std::string, Json> extra);
 
 /// What the names of all tensors but the head start with, unless the model was saved without its head.
 std::string hf_prefix(HfFamily family);

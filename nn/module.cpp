@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstdlib>
+#include <mutex>
 #include <ostream>
 #include <typeinfo>
 #include <utility>
@@ -15,6 +16,7 @@ namespace wg::nn {
 namespace {
 
 thread_local BuildOptions current_build_options;
+std::mutex eval_scope_mutex;
 
 /// The class's name, without its namespaces.
 std::string module_type_name(const Module& module) {
@@ -167,19 +169,23 @@ std::string to_string(const Module& module) {
 
 std::ostream& operator<<(std::ostream& out, const Module& module) { return out << to_string(module); }
 
-EvalScope::EvalScope(Module& module) {
-  remember(module);
-  module.eval();
+// A mode is written only when it changes, because other threads in such scopes are reading it.
+EvalScope::EvalScope(Module& module) : modules_{&module} {
+  const std::lock_guard lock(eval_scope_mutex);
+  for (size_t i = 0; i < modules_.size(); ++i) {
+    Module& next = *modules_[i];
+    next.earlier_modes_.push_back(next.training_);
+    if (next.training_) next.training_ = false;
+    for (const Module::Child& child : next.children()) modules_.push_back(child.module.get());
+  }
 }
 
 EvalScope::~EvalScope() {
-  // Parents come first, so that each child has the last word on its own mode.
-  for (const auto& [module, training] : modes_) module->train(training);
-}
-
-void EvalScope::remember(Module& module) {
-  modes_.emplace_back(&module, module.is_training());
-  for (const Module::Child& child : module.children()) remember(*child.module);
+  const std::lock_guard lock(eval_scope_mutex);
+  for (Module* module : modules_) {
+    if (module->training_ != module->earlier_modes_.back()) module->training_ = module->earlier_modes_.back();
+    module->earlier_modes_.pop_back();
+  }
 }
 
 }  // namespace wg::nn

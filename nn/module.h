@@ -106,6 +106,15 @@ class Module {
   T& add_module(const std::string& name, Args&&... args) {
     return adopt_module(name, std::make_unique<T>(std::forward<Args>(args)...));
   }
+  /// The same with the child's Options in braces, as in add_module<Linear>("a", 4, 4, {.bias = false}).
+  template <class T, class A>
+  T& add_module(const std::string& name, A&& a, const typename T::Options& options) {
+    return adopt_module(name, std::make_unique<T>(std::forward<A>(a), options));
+  }
+  template <class T, class A, class B>
+  T& add_module(const std::string& name, A&& a, B&& b, const typename T::Options& options) {
+    return adopt_module(name, std::make_unique<T>(std::forward<A>(a), std::forward<B>(b), options));
+  }
   /// Takes over a child that was constructed elsewhere.
   template <class T>
   T& adopt_module(const std::string& name, std::unique_ptr<T> module) {
@@ -115,6 +124,7 @@ class Module {
   }
 
  private:
+  friend class EvalScope;
   friend std::string to_string(const Module& module);
   void add_child(std::string name, std::unique_ptr<Module> module);
   void require_free_name(const std::string& name) const;
@@ -125,6 +135,7 @@ class Module {
   std::vector<Child> children_;
   std::list<Tensor> buffers_;
   bool training_ = true;
+  std::vector<bool> earlier_modes_;  // one for each EvalScope that is open
 };
 
 /// A module with one input and one result.
@@ -134,7 +145,8 @@ class Layer : public Module {
   Variable operator()(const Variable& x) { return forward(x); }
 };
 
-/// Puts a module in evaluation mode for a scope, and then each of its parts back in the mode it had.
+/// Puts a module in evaluation mode for a scope, and then each of its parts back in the mode it had. Scopes
+/// on several threads may overlap: the last to end restores the modes.
 class [[nodiscard]] EvalScope {
  public:
   explicit EvalScope(Module& module);
@@ -143,8 +155,7 @@ class [[nodiscard]] EvalScope {
   EvalScope& operator=(const EvalScope&) = delete;
 
  private:
-  void remember(Module& module);
-  std::vector<std::pair<Module*, bool>> modes_;
+  std::vector<Module*> modules_;
 };
 
 /// Writes parameters() as a safetensors file, which appears whole or not at all.

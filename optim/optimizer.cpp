@@ -181,7 +181,7 @@ PendingStep Optimizer::step(double lr) {
 
 void Optimizer::begin_step(double lr) {
   WG_REQUIRE(lr >= 0 && std::isfinite(static_cast<float>(lr)),
-             "optimizer: the learning rate is {}; it must be finite and at least 0", lr);
+             "optimizer: the learning rate is {}; it must be from 0 to 3.4e38, the most that fp32 holds", lr);
   impl().shards.require_unchanged();
   impl().shards.wait();
   kernels::fill(impl().lr, lr);

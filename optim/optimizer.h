@@ -123,7 +123,9 @@ class Optimizer {
   std::unique_ptr<Impl> impl_;
 };
 
-/// The weights that Optimizer::save() left in `folder`, by name, at their best precision, in fp32 on the CPU.
+/// The weights that Optimizer::save() left in `folder`, or those of a run's newest intact checkpoint: by
+/// name, at their best precision, in fp32 on the CPU. It is defined with the run's other readers, in
+/// apps/train.
 std::map<std::string, Tensor> load_weights(const std::filesystem::path& folder);
 
 }  // namespace wg::optim

@@ -7,7 +7,6 @@
 #include <widegrad/core/json.h>
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/update.h>
-#include <widegrad/optim/optimizer.h>
 #include <widegrad/optim/saved_state.h>
 
 namespace wg::optim {
@@ -100,19 +99,26 @@ std::vector<std::string> StateHeader::kinds() const {
 }
 
 std::string to_json(const StateHeader& header) {
-  std::vector<std::string> moments, parameters;
-  for (const std::string& moment : header.moments) moments.push_back(json_quote(moment));
-  for (const dist::ParameterSpec& spec : header.parameters) {
-    parameters.push_back(fmt::format(R"({{"name":{},"shape":[{}],"grad_dtype":"{}","frozen":{}}})",
-                                     json_quote(spec.name), fmt::join(spec.shape, ","), spec.grad_dtype,
-                                     spec.frozen));
+  std::vector<Json> parameters;
+  for (const auto& [name, shape, grad_dtype, frozen] : header.parameters) {
+    parameters.push_back(Json::object({{"name", name},
+                                       {"shape", Json::array({shape.begin(), shape.end()})},
+                                       {"grad_dtype", to_string(grad_dtype)},
+                                       {"frozen", frozen}}));
   }
-  return fmt::format(
-      R"({{"version":{},"recipe":"{}","rule":{},"moments":[{}],"ranks":{},"bucket_elements":{},"updates":{},)"
-      R"("skipped_steps":{},"skipped_in_row":{},"steps_at_scale":{},"loss_scale":{},"parameters":[{}]}})",
-      kStateVersion, header.recipe, json_quote(header.rule), fmt::join(moments, ","), header.ranks,
-      header.bucket_elements, header.updates, header.skipped_steps, header.skipped_in_row,
-      header.steps_at_scale, double{header.loss_scale}, fmt::join(parameters, ","));
+  return Json::object({{"version", kStateVersion},
+                       {"recipe", to_string(header.recipe)},
+                       {"rule", header.rule},
+                       {"moments", header.moments},
+                       {"ranks", header.ranks},
+                       {"bucket_elements", header.bucket_elements},
+                       {"updates", header.updates},
+                       {"skipped_steps", header.skipped_steps},
+                       {"skipped_in_row", header.skipped_in_row},
+                       {"steps_at_scale", header.steps_at_scale},
+                       {"loss_scale", header.loss_scale},
+                       {"parameters", parameters}})
+      .dump();
 }
 
 std::string state_file_name(int rank) { return fmt::format("rank-{:05}.safetensors", rank); }
@@ -243,14 +249,6 @@ Tensor SavedState::weight(const std::string& parameter) const {
                         values);
   require_unchanged();
   return values.view(spec->shape);
-}
-
-std::map<std::string, Tensor> load_weights(const std::filesystem::path& folder) {
-  const SavedState state(folder);
-  std::map<std::string, Tensor> weights;
-  for (const dist::ParameterSpec& spec : state.header().parameters)
-    weights[spec.name] = state.weight(spec.name);
-  return weights;
 }
 
 }  // namespace wg::optim

@@ -18,6 +18,7 @@ struct NormCase {
   bool branch, bias;
   std::optional<Form> dx, dgain, dbias;
   double mean = 0.5;
+  bool no_gain = false;
 };
 
 struct ExactNorm {
@@ -26,7 +27,7 @@ struct ExactNorm {
   double magnification = 1;
 };
 
-ExactNorm exact_norm(const NormCase& c, const std::vector<double>& x, const Operand& gain,
+ExactNorm exact_norm(const NormCase& c, const std::vector<double>& x, const std::vector<double>& gain,
                      const Operand& bias, const Operand& dy) {
   ExactNorm exact = {.dgain = std::vector<double>(c.width), .dbias = std::vector<double>(c.width)};
   const auto n = static_cast<double>(c.width);
@@ -56,10 +57,11 @@ ExactNorm exact_norm(const NormCase& c, const std::vector<double>& x, const Oper
 
 void add_norm(Table& table, const NormCase& c) {
   const auto text = [](const std::optional<Form>& form) { return form ? to_string(*form) : "none"; };
-  const std::string name = fmt::format(
-      "{} norm [{}, {}] {} of mean {}{}, gain {}{}, dx {}, dgain {}, dbias {}",
-      c.kind == NormKind::layer ? "layer" : "rms", c.rows, c.width, c.x, c.mean, c.branch ? " + branch" : "",
-      c.gain, c.bias ? " and bias" : "", text(c.dx), text(c.dgain), text(c.dbias));
+  const std::string name =
+      fmt::format("{} norm [{}, {}] {} of mean {}{}, gain {}{}, dx {}, dgain {}, dbias {}",
+                  c.kind == NormKind::layer ? "layer" : "rms", c.rows, c.width, c.x, c.mean,
+                  c.branch ? " + branch" : "", c.no_gain ? "none" : to_string(c.gain),
+                  c.bias ? " and bias" : "", text(c.dx), text(c.dgain), text(c.dbias));
   table.add(name, [c](Trial& trial) {
     const Shape shape = {c.rows, c.width};
     const Operand x = trial.input(shape, c.x, trial.dice.values(shape.numel(), 1, c.mean));
@@ -67,10 +69,12 @@ void add_norm(Table& table, const NormCase& c) {
     const Operand gain = trial.input({c.width}, c.gain), bias = trial.input({c.width}, c.gain);
     std::vector<double> input = x.values;
     for (int64_t i = 0; c.branch && i < shape.numel(); ++i) input[i] = round_to(c.x.dtype, x[i] + branch[i]);
-    const ExactNorm exact = exact_norm(c, input, gain, bias, dy);
+    const ExactNorm exact =
+        exact_norm(c, input, c.no_gain ? std::vector<double>(c.width, 1) : gain.values, bias, dy);
+    const Tensor gains = c.no_gain ? Tensor() : gain.tensor;
 
     const kernels::NormResult result =
-        kernels::norm({c.kind, kNormEpsilon, x.tensor, c.branch ? branch.tensor : Tensor(), gain.tensor,
+        kernels::norm({c.kind, kNormEpsilon, x.tensor, c.branch ? branch.tensor : Tensor(), gains,
                        c.bias ? bias.tensor : Tensor()});
     const Noise noise = {exact.magnification};
     trial.expect("y", result.y, shape, c.x.dtype, exact.y, noise);
@@ -81,7 +85,7 @@ void add_norm(Table& table, const NormCase& c) {
     const Operand dgain = c.dgain ? trial.output({c.width}, *c.dgain) : Operand();
     const Operand dbias = c.dbias ? trial.output({c.width}, *c.dbias) : Operand();
     kernels::norm_backward(
-        {c.kind, dy.tensor, result.input, gain.tensor, result.stats, dx.sink(), dgain.sink(), dbias.sink()});
+        {c.kind, dy.tensor, result.input, gains, result.stats, dx.sink(), dgain.sink(), dbias.sink()});
     if (c.dx) trial.expect("dx", dx, exact.dx, noise);
     if (c.dgain) trial.expect("dgain", dgain, exact.dgain, {exact.magnification * std::sqrt(c.rows)});
     if (c.dbias) trial.expect("dbias", dbias, exact.dbias, {std::sqrt(c.rows)});
@@ -104,6 +108,8 @@ void add_fixed_norms(Table& table) {
     add_norm(table, {kind, 2, 9001, {bf16}, {bf16}, true, true, Form{bf16}, Form{fp32}, Form{fp32}});
     add_norm(table, {kind, 3, 2056, {bf16}, {bf16}, true, true, adding(bf16), Form{fp32}, Form{fp32}});
     add_norm(table, {kind, 3, 8192, {bf16}, {bf16}, false, false, Form{bf16}, Form{fp32}, {}});
+    for (const int64_t width : {13, 768, 9001})
+      add_norm(table, {kind, 3, width, {bf16}, {bf16}, true, false, Form{bf16}, {}, {}, 0.5, true});
     // A variance taken as E[x^2] - E[x]^2 cancels here.
     add_norm(table, {kind, 7, 96, {fp32}, {fp32}, false, true, Form{fp32}, Form{fp32}, Form{fp32}, 1000});
   }

@@ -2,7 +2,10 @@
 #include <cstdio>
 #include <cstring>
 
+#include <unistd.h>
+
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/core/text.h>
 
 namespace wg::cli {
 
@@ -11,12 +14,12 @@ std::vector<CommandInfo>& commands() {
   return registered;
 }
 
-std::vector<std::string>& command_line() {
-  static std::vector<std::string> words;
-  return words;
-}
-
-void print(std::string_view text) {
+void print(std::string_view results) {
+  std::string text(results);
+  if (isatty(STDOUT_FILENO) != 0) {
+    std::erase(text, '\r');  // what a model has learnt from CRLF
+    text = printable(text, "\n\t");
+  }
   const bool written =
       std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0;
   WG_ENSURE(written, "cannot write to standard output: {}", std::strerror(errno));

@@ -1,10 +1,8 @@
 // A subcommand of `widegrad`. Each is one file that ends with its registration:
 //
-//   const Registration<Hello> kHello({.name = "hello", .position = 120, .summary = "Greet", .examples =
-//   "..."});
+//   const Registration<Hello> kHello({.name = "hello", .position = 120, .summary = "Hi", .examples = ""});
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -42,10 +40,8 @@ struct Registration {
   }
 };
 
-/// This process's command line, with the program's name first.
-std::vector<std::string>& command_line();
-
-/// Writes results to standard output, and flushes. Throws when they cannot be written.
+/// Writes results to standard output, and flushes. A terminal gets control characters escaped, and anything
+/// else the exact bytes. Throws when they cannot be written.
 void print(std::string_view text);
 
 }  // namespace wg::cli

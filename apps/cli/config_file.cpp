@@ -22,9 +22,8 @@ std::string config_word(const toml::node& node, const std::string& where) {
   refuse("{}: needs a number, true or false, text in quotes, or a list of those", where);
 }
 
-}  // namespace
-
-void Flags::read_config(const std::filesystem::path& file) {
+/// Fills in the flags that the command line left out. CLI11's own reader takes only a part of TOML.
+void read_config(CLI::App& command, const std::filesystem::path& file) {
   const std::string text = read_text(file, kMaxConfigBytes);
   WG_REQUIRE(std::ranges::count(text, '.') <= kMaxConfigDots,
              "--config {}: has more than {} dots; in place of that many files, name their folder",
@@ -38,8 +37,8 @@ void Flags::read_config(const std::filesystem::path& file) {
         file.string(), error.source().begin.line, error.description());
   }
   std::vector<std::string> keys, seen;
-  for (const Flag& flag : flags_) {
-    if (!flag.is_positional() && flag.name != "--config") keys.push_back(flag.name.substr(2));
+  for (const std::string& name : known_words(command)) {
+    if (name != "--config" && name != "--help") keys.push_back(name.substr(2));
   }
   for (const auto& [spelling, node] : table) {
     const std::string where =
@@ -53,16 +52,33 @@ void Flags::read_config(const std::filesystem::path& file) {
                where);
     seen.push_back(key);
 
-    Flag& flag = *std::ranges::find(flags_, "--" + key, &Flag::name);
-    if (flag.given) continue;
-    std::vector<std::string> words;
-    if (const auto* list = node.as_array()) {
-      for (const toml::node& item : *list) words.push_back(config_word(item, where));
-    } else {
-      words.push_back(config_word(node, where));
+    CLI::Option& flag = *command.get_option("--" + key);
+    if (flag.count() > 0) continue;
+    const toml::array* list = node.as_array();
+    WG_REQUIRE(!list || (flag.get_expected_max() > 1 ? !list->empty() : list->size() == 1),
+               "{}: needs one value{}", where, flag.get_expected_max() > 1 ? " or more" : "");
+    WG_REQUIRE(flag.get_expected_min() > 0 || list || config_word(node, where) == "true" ||
+                   config_word(node, where) == "false",
+               "{}: needs true or false", where);
+    for (size_t i = 0; i < (list ? list->size() : 1); ++i)
+      flag.add_result(config_word(list ? (*list)[i] : node, where));
+    try {
+      flag.run_callback();
+    } catch (const CLI::ParseError& error) {
+      refuse("{}: {}", where, error.what());
     }
-    flag.assign(words, where);
   }
+}
+
+}  // namespace
+
+void Flags::add_config() {
+  const auto read = [&command = command_](const std::string& file) { read_config(command, file); };
+  command_
+      .add_option_function<std::string>("--config", read,
+                                        "The same settings as TOML, such as seq-len = 256. Flags win over it")
+      ->take_last()
+      ->option_text("FILE");
 }
 
 }  // namespace wg::cli

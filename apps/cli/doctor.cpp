@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <fstream>
 
-#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <widegrad/apps/check/collectives.h>
@@ -36,9 +35,13 @@ struct Finding {
 
   const char* result() const { return !problem.empty() ? "FAILED" : cases == 0 ? "skipped" : "ok"; }
 
-  std::string to_json() const {
-    return fmt::format(R"({{"name": {}, "cases": {}, "passed": {}, "worst": {}, "problem": {}, "note": {}}})",
-                       json_quote(family), cases, passed, worst, json_quote(problem), json_quote(note));
+  Json to_json() const {
+    return Json::object({{"name", family},
+                         {"cases", cases},
+                         {"passed", passed},
+                         {"worst", worst},
+                         {"problem", problem},
+                         {"note", note}});
   }
 
   static Finding from_json(const Json& json) {
@@ -103,9 +106,9 @@ class Doctor final : public Command {
  public:
   void declare(Flags& flags) override {
     flags.add("--device NAME", device_name_, "auto, cpu, cuda or cuda:N");
-    flags.add("--ranks N", ranks_, "Processes for the collectives (default: one per GPU, or 2 on the CPU)")
-        .between(1, 240);
-    flags.add("--only CHECK...", only_, "Run just these rows of the table").one_of(all_families());
+    flags.add("--ranks N", ranks_, "Processes for the collectives (default: one per GPU, or 2 on the CPU)",
+              between(1, 240));
+    flags.add("--only CHECK...", only_, "Run just these rows of the table", one_of(all_families()));
     flags.add("--json", json_, "Print one JSON object");
   }
 
@@ -134,8 +137,8 @@ class Doctor final : public Command {
   static std::vector<check::Version> machine() {
     std::vector<check::Version> facts = check::versions();
     const DeviceInfo& cpu = device_info(Device::cpu());
-    facts.push_back(
-        {"CPU", fmt::format("{}, {} cores, {}", cpu.name, cpu.processors, format_bytes(cpu.memory_bytes))});
+    facts.push_back({"CPU", fmt::format("{}, {}, {}", cpu.name, format_count(cpu.processors, "core"),
+                                        format_bytes(cpu.memory_bytes))});
     if (cuda_device_count() == 0) facts.push_back({"GPU", "none: " + cuda_unavailable_reason()});
     for (int index = 0; index < cuda_device_count(); ++index) {
       const DeviceInfo& gpu = device_info(Device::cuda(index));
@@ -156,7 +159,7 @@ class Doctor final : public Command {
   int print_findings(Device device, const std::vector<std::string>& families,
                      const std::function<Finding(const std::string&)>& find) const {
     if (!json_) print(fmt::format("\n{:<13}{:<9}{:>9}{:>13}\n", "check", "result", "passed", "error/limit"));
-    std::vector<std::string> rows, facts;
+    std::vector<Json> rows;
     int failed = 0;
     for (const std::string& family : families) {
       const Finding finding = find(family);
@@ -165,14 +168,17 @@ class Doctor final : public Command {
       if (!json_) print(finding.to_row());
     }
     if (json_) {
-      for (const check::Version& fact : machine()) {
-        facts.push_back(json_quote(fact.component) + ": " + json_quote(fact.version));
-      }
-      print(fmt::format("{{\"ok\": {}, \"device\": \"{}\", \"machine\": {{{}}}, \"checks\": [{}]}}\n",
-                        failed == 0, device, fmt::join(facts, ", "), fmt::join(rows, ", ")));
+      Json::Members facts;
+      for (const check::Version& fact : machine()) facts.emplace_back(fact.component, fact.version);
+      print(Json::object({{"ok", failed == 0},
+                          {"device", to_string(device)},
+                          {"machine", Json::object(facts)},
+                          {"checks", rows}})
+                .line() +
+            "\n");
     } else {
-      print(fmt::format("\n{} of {} checks failed on {}.\n", failed == 0 ? "None" : std::to_string(failed),
-                        families.size(), device));
+      print(fmt::format("\n{} of {} failed on {}.\n", failed == 0 ? "None" : std::to_string(failed),
+                        format_count(std::ssize(families), "check"), device));
     }
     return failed == 0 ? 0 : 1;
   }
@@ -203,7 +209,7 @@ class Doctor final : public Command {
     const auto world = dist::join({.device = device_name_});
     const auto report = [&](const Finding& finding) {
       const char* path = std::getenv(kReportVariable);
-      if (path != nullptr && world->rank() == 0) std::ofstream(path) << finding.to_json();
+      if (path != nullptr && world->rank() == 0) std::ofstream(path) << finding.to_json().dump();
     };
     if (family == kCollectivesFamily) {
       report(examine_collectives(world, report));

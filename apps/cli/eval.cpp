@@ -7,6 +7,7 @@
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/core/format.h>
+#include <widegrad/core/json.h>
 
 namespace wg::cli {
 namespace {
@@ -14,15 +15,15 @@ namespace {
 class EvalCommand : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.add("--model DIR|RUN", model_, "A Hugging Face folder or a run").required();
-    flags.add("--data PATH...", data_, "Text, JSON Lines, token files, or folders of them").required();
-    flags.add("--seq-len T", seq_len_, "Tokens per window (default: the run's, or the context up to 1024)")
-        .between(1, nn::GptConfig::kMaxContextLength);
+    flags.add("--model DIR|RUN", model_, "A Hugging Face folder or a run")->required();
+    flags.add("--data PATH...", data_, "Text, JSON Lines, token files, or folders of them")->required();
+    flags.add("--seq-len T", seq_len_, "Tokens per window (default: the run's, or the context up to 1024)",
+              between(1, nn::GptConfig::kMaxContextLength));
     flags.add("--tokenizer DIR", tokenizer_,
               "A folder with tokenizer.json (default: the model's, else bytes)");
     flags.add("--precision NAME", precision_,
               "A recipe, for its weights' dtype (default: the run's, else fp32)");
-    flags.add("--micro-batch N", micro_batch_, "Windows per forward pass (default: what fits)").at_least(1);
+    flags.add("--micro-batch N", micro_batch_, "Windows per forward pass (default: what fits)", at_least(1));
     machine_.declare(flags, true);
     flags.add("--json", json_, "Print the result as JSON");
   }
@@ -67,10 +68,11 @@ class EvalCommand : public Command {
  private:
   void print_result(const train::Evaluation& result) const {
     const double perplexity = std::exp(result.loss);
-    print(json_ ? fmt::format("{{\"loss\": {}, \"perplexity\": {}, \"tokens\": {}}}\n",
-                              train::json_number(result.loss), train::json_number(perplexity), result.targets)
-                : fmt::format("loss {:.4f}, perplexity {:.3f}, over {} tokens\n", result.loss, perplexity,
-                              format_count(result.targets)));
+    const Json json =
+        Json::object({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.targets}});
+    print(json_ ? json.line() + "\n"
+                : fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", result.loss, perplexity,
+                              format_count(result.targets, "token")));
   }
 
   std::filesystem::path model_;

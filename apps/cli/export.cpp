@@ -4,6 +4,7 @@
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/apps/train/signals.h>
 #include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 #include <widegrad/nn/hugging_face.h>
 
 namespace wg::cli {
@@ -17,10 +18,11 @@ std::string origin_of(const train::ModelSource& source) {
 class ExportCommand : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.add("RUN", run_, "A run, or the folder of one of its checkpoints").required();
-    flags.add("--out DIR", out_, "The folder to write; an earlier export of this run is replaced").required();
-    flags.add("--dtype DTYPE", dtype_, "Of the weights; fp32 keeps every bit")
-        .one_of({"fp32", "bf16", "fp16"});
+    flags.add("RUN", run_, "A run, or the folder of one of its checkpoints")->required();
+    flags.add("--out DIR", out_, "The folder to write; an earlier export of this run is replaced")
+        ->required();
+    flags.add("--dtype DTYPE", dtype_, "Of the weights; fp32 keeps every bit",
+              one_of({"fp32", "bf16", "fp16"}));
     flags.add("--tokenizer DIR", tokenizer_, "The tokenizer to include (default: the run's)");
     flags.add("--overwrite", overwrite_, "Also replace the export of another run");
   }
@@ -38,7 +40,8 @@ class ExportCommand : public Command {
                         {.source = tokenizer.folder, .origin = origin_of(source), .overwrite = overwrite_});
     const std::string step =
         source.checkpoint ? fmt::format(" at step {}", source.checkpoint->manifest.step) : "";
-    print(fmt::format("exported {}{} to {}, in {}\n", run_.string(), step, out_.string(), dtype_));
+    print(fmt::format("exported {}{} to {}, in {}\n", printable(run_.string()), step,
+                      printable(out_.string()), dtype_));
     return 0;
   }
 

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <limits>
 #include <numeric>
 
 #include <fmt/ranges.h>
@@ -11,19 +10,15 @@
 namespace wg::cli {
 namespace {
 
-template <class T>
-void parse_flag_number(const std::string& word, const std::string& where, T& value) {
-  const char* last = word.data() + word.size();
-  const auto [end, error] = std::from_chars(word.data() + (word.starts_with('+') ? 1 : 0), last, value);
-  WG_REQUIRE(error != std::errc::result_out_of_range, "{}: {} is out of range", where, word);
-  const bool read = error == std::errc() && end == last;
-  if constexpr (std::is_floating_point_v<T>) {
-    WG_REQUIRE(read && std::isfinite(value), "{}: '{}' is not a finite number; write it like 0.001 or 1e-3",
-               where, word);
-  } else {
-    WG_REQUIRE(read, "{}: '{}' is not a whole number{}; write it in plain digits, like 1000", where, word,
-               std::is_signed_v<T> ? "" : " from 0 up");
-  }
+/// `check` with a message that says what to write.
+CLI::Validator reworded(CLI::Validator check, const std::string& needs,
+                        const std::vector<std::string>& words = {}) {
+  return {[=](std::string& word) {
+            return check(word).empty()
+                       ? ""
+                       : fmt::format("must be {}, got '{}'.{}", needs, word, suggestion(word, words));
+          },
+          words.empty() ? "" : "One of: " + fmt::to_string(fmt::join(words, ", "))};
 }
 
 size_t edit_distance(std::string_view a, std::string_view b) {
@@ -54,95 +49,65 @@ std::string suggestion(std::string_view word, const std::vector<std::string>& ca
   return best;
 }
 
-void parse_word(const std::string& word, const std::string& where, bool& value) {
-  WG_REQUIRE(word == "true" || word == "false", "{}: needs true or false, got '{}'", where, word);
-  value = word == "true";
-}
-void parse_word(const std::string& word, const std::string& where, int& value) {
-  parse_flag_number(word, where, value);
-}
-void parse_word(const std::string& word, const std::string& where, int64_t& value) {
-  parse_flag_number(word, where, value);
-}
-void parse_word(const std::string& word, const std::string& where, uint64_t& value) {
-  parse_flag_number(word, where, value);
-}
-void parse_word(const std::string& word, const std::string& where, float& value) {
-  parse_flag_number(word, where, value);
-}
-void parse_word(const std::string& word, const std::string& where, double& value) {
-  parse_flag_number(word, where, value);
-}
-void parse_word(const std::string& word, const std::string& /*where*/, std::string& value) { value = word; }
-void parse_word(const std::string& word, const std::string& where, std::filesystem::path& value) {
-  WG_REQUIRE(!word.empty(), "{}: the path is empty", where);
-  value = word;
+std::vector<std::string> known_words(const CLI::App& command) {
+  std::vector<std::string> words;
+  for (const CLI::Option* option : command.get_options()) words.push_back(option->get_name());
+  for (const CLI::App* below : command.get_subcommands({})) words.push_back(below->get_name());
+  return words;
 }
 
-Flag& Flag::required() {
-  is_required = true;
-  return *this;
+CLI::Validator at_least(double least) {
+  return reworded(CLI::Range(least, HUGE_VAL), fmt::format("at least {}", least));
 }
 
-Flag& Flag::at_least(double least) {
-  low = least;
-  return *this;
+CLI::Validator between(double least, double most) {
+  return reworded(CLI::Range(least, most), fmt::format("at least {} and at most {}", least, most));
 }
 
-Flag& Flag::between(double least, double most) {
-  high = most;
-  return at_least(least);
+CLI::Validator one_of(const std::vector<std::string>& words) {
+  return reworded(CLI::IsMember(words), fmt::format("one of {}", fmt::join(words, ", ")), words);
 }
 
-Flag& Flag::one_of(std::vector<std::string> words) {
-  choices = std::move(words);
-  return *this;
+template <class T>
+CLI::Validator decimal() {
+  const auto rewrite = [](std::string& word) -> std::string {
+    T value{};
+    const char* last = word.data() + word.size();
+    const auto [end, error] = std::from_chars(word.data() + (word.starts_with('+') ? 1 : 0), last, value);
+    if (error == std::errc::result_out_of_range) return word + " is out of range";
+    if (error != std::errc() || end != last || !std::isfinite(value)) {
+      return fmt::format("'{}' is not a {}", word,
+                         std::is_floating_point_v<T> ? "finite number; write it like 0.001 or 1e-3"
+                         : std::is_signed_v<T>       ? "whole number; write it in plain digits, like 1000"
+                                                     : "whole number from 0 up");
+    }
+    // CLI11 goes through long double, and rounding twice changes the last bit of a few numbers.
+    if constexpr (std::is_integral_v<T>) {
+      word = fmt::to_string(value);
+    } else if (static_cast<T>(std::strtold(word.c_str(), nullptr)) != value) {
+      word = fmt::format("{:.25g}", value);
+    }
+    return "";
+  };
+  return {rewrite, ""};
 }
+template CLI::Validator decimal<int>();
+template CLI::Validator decimal<int64_t>();
+template CLI::Validator decimal<uint64_t>();
+template CLI::Validator decimal<float>();
+template CLI::Validator decimal<double>();
 
-void Flag::assign(const std::vector<std::string>& words, const std::string& where) {
-  WG_REQUIRE(!words.empty(), "{}: needs a value", where);
-  WG_REQUIRE(takes == Takes::several || words.size() == 1, "{}: takes one value, got {}", where,
-             words.size());
-  for (const std::string& word : words) {
-    WG_REQUIRE(choices.empty() || std::ranges::count(choices, word) > 0, "{}: '{}' is not one of {}.{}",
-               where, word, fmt::to_string(fmt::join(choices, ", ")), suggestion(word, choices));
-    store(word, where);
-    if (!low) continue;
-    double number = 0;
-    parse_word(word, where, number);
-    WG_REQUIRE(number >= *low, "{}: must be at least {}, got {}", where, *low, word);
-    WG_REQUIRE(!high || number <= *high, "{}: must be at most {}, got {}", where, *high, word);
-  }
-  given = true;
-}
-
-Flag& Flags::declare(std::string_view usage, std::string help) {
-  Flag& flag = flags_.emplace_back();
-  flag.help = std::move(help);
-  if (usage.ends_with("...")) {
-    flag.takes = Flag::Takes::several;
-    usage.remove_suffix(3);
-  }
-  const size_t space = usage.find(' ');
-  flag.name = usage.substr(0, space);
-  if (space != std::string_view::npos) {
-    flag.placeholder = usage.substr(space + 1);
-  } else if (!flag.is_positional()) {
-    flag.takes = Flag::Takes::nothing;
-  }
-  return flag;
-}
-
-void Flags::add_config() {
-  add("--config FILE", config_, "The same settings as TOML, such as seq-len = 256. Flags win over it");
-}
-
-void Flags::finish() {
-  if (config_) read_config(*config_);
-  for (const Flag& flag : flags_) {
-    WG_REQUIRE(flag.given || !flag.is_required, "{}{}{} is required. {}", flag.name,
-               flag.placeholder.empty() ? "" : " ", flag.placeholder, flag.help);
-  }
+CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CLI::Validator& check,
+                           bool is_path) {
+  // The last one wins, so that a script can override a flag by adding it again.
+  if (!usage.ends_with("...")) option->take_last();
+  // CLI11 lets `--` end the subcommand unless a positional argument is still unfilled, as this one stays.
+  if (usage.ends_with("...") && option->get_positional()) command_.add_option("more")->group("");
+  if (is_path) option->check([](const std::string& word) { return word.empty() ? "the path is empty" : ""; });
+  if (!check.get_description().empty())
+    option->description(option->get_description() + ". " + check.get_description());
+  return option->check(check)->option_text(
+      std::string(option->get_positional() ? " " : usage.substr(usage.find(' ') + 1)));
 }
 
 }  // namespace wg::cli

@@ -9,6 +9,7 @@
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
+#include <widegrad/core/text.h>
 #include <widegrad/nn/gpt_cost.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/optim/saved_state.h>
@@ -16,18 +17,12 @@
 namespace wg::cli {
 namespace {
 
-std::string facts_as_json(const train::Facts& facts) {
-  std::vector<std::string> members;
-  for (const auto& [key, value] : facts) members.push_back(json_quote(key) + ": " + json_quote(value));
-  return fmt::format("{{{}}}", fmt::join(members, ", "));
-}
-
 /// Wrapped under a label, as "key=value" words.
 std::string facts_as_lines(std::string_view label, const train::Facts& facts) {
   std::string text = fmt::format("{:<11}", label);
   size_t column = text.size();
   for (const auto& [key, value] : facts) {
-    const std::string word = fmt::format(" {}={}", key, value);
+    const std::string word = printable(fmt::format(" {}={}", key, value));
     if (column + word.size() > 100) {
       text += fmt::format("\n{:<11}", "");
       column = 11;
@@ -38,67 +33,50 @@ std::string facts_as_lines(std::string_view label, const train::Facts& facts) {
   return facts.empty() ? "" : text + "\n";
 }
 
-/// One parameter of a run.
-struct InspectedParameter {
-  std::string name, shape, dtype, grad_dtype, master;
-  size_t bucket;
-  std::vector<int> ranks;
-};
-
-std::vector<InspectedParameter> inspect_parameters(const optim::StateHeader& header) {
-  const dist::Layout layout = header.layout();
-  std::vector<InspectedParameter> rows;
-  for (size_t i = 0; i < layout.parameters.size(); ++i) {
-    const dist::ParameterSpec& spec = layout.parameters[i];
-    rows.push_back({spec.name, fmt::format("[{}]", fmt::join(spec.shape, ", ")),
-                    to_string(header.recipe.param_dtype), spec.frozen ? "frozen" : to_string(spec.grad_dtype),
-                    optim::to_string(spec.frozen ? optim::Master::none : header.recipe.master),
-                    layout.slots[i].bucket, layout.owners(i)});
-  }
-  return rows;
-}
-
 std::string inspect_run(const std::filesystem::path& path, bool json) {
   const train::OpenCheckpoint checkpoint = train::read_run(path);
   const train::Manifest& manifest = checkpoint.manifest;
   const optim::StateHeader& header = checkpoint.state.header();
-  const std::vector<InspectedParameter> rows = inspect_parameters(header);
-  const int64_t parameters = header.layout().elements();
+  const dist::Layout layout = header.layout();
 
-  if (json) {
-    std::string text = fmt::format(R"({{"kind": "run", "checkpoint": {}, "step": {}, "parameters": {})",
-                                   json_quote(checkpoint.folder.string()), manifest.step, parameters);
-    for (const auto& [name, facts] : train::kManifestSections)
-      text += fmt::format(R"(, "{}": {})", name, facts_as_json(manifest.*facts));
-    std::vector<std::string> objects;
-    objects.reserve(rows.size());
-    for (const InspectedParameter& row : rows) {
-      objects.push_back(fmt::format(
-          R"({{"name": {}, "shape": {}, "dtype": "{}", "grad_dtype": "{}", "master": "{}", "bucket": {}, "ranks": [{}]}})",
-          json_quote(row.name), row.shape, row.dtype, row.grad_dtype, row.master, row.bucket,
-          fmt::join(row.ranks, ", ")));
-    }
-    return fmt::format("{}, \"tensors\": [{}]}}\n", text, fmt::join(objects, ", "));
-  }
-
-  std::string text =
-      fmt::format("{:<12}{}\n{:<12}{} ({} skipped)\n{:<12}{}\n", "checkpoint", checkpoint.folder.string(),
-                  "step", manifest.step, header.skipped_steps, "parameters", format_count(parameters));
-  for (const auto& [name, facts] : train::kManifestSections) text += facts_as_lines(name, manifest.*facts);
   size_t width = 9;
-  for (const InspectedParameter& row : rows) width = std::max(width, row.name.size());
+  for (const dist::ParameterSpec& spec : layout.parameters) width = std::max(width, spec.name.size());
   constexpr const char* kRow = "{:<{}}  {:<16}{:<7}{:<12}{:<8}{:<8}{}\n";
-  text += '\n';
-  text += fmt::format(kRow, "parameter", width, "shape", "dtype", "grad dtype", "master", "bucket", "ranks");
-  for (const InspectedParameter& row : rows) {
-    // A parameter's owners are always neighbours.
-    const std::string owners = row.ranks.size() > 1
-                                   ? fmt::format("{}-{}", row.ranks.front(), row.ranks.back())
-                                   : fmt::to_string(fmt::join(row.ranks, ""));
-    text += fmt::format(kRow, row.name, width, row.shape, row.dtype, row.grad_dtype, row.master, row.bucket,
-                        owners);
+  std::string table =
+      fmt::format(kRow, "parameter", width, "shape", "dtype", "grad dtype", "master", "bucket", "ranks");
+  std::vector<Json> tensors;
+  for (size_t i = 0; i < layout.parameters.size(); ++i) {
+    const dist::ParameterSpec& spec = layout.parameters[i];
+    const std::string dtype = to_string(header.recipe.param_dtype),
+                      grad_dtype = spec.frozen ? "frozen" : to_string(spec.grad_dtype),
+                      master = optim::to_string(spec.frozen ? optim::Master::none : header.recipe.master);
+    const std::vector<int> ranks = layout.owners(i);  // always neighbours
+    table += fmt::format(kRow, printable(spec.name), width, spec.shape, dtype, grad_dtype, master,
+                         layout.slots[i].bucket,
+                         ranks.size() > 1 ? fmt::format("{}-{}", ranks.front(), ranks.back())
+                                          : fmt::to_string(fmt::join(ranks, "")));
+    tensors.push_back(Json::object({{"name", spec.name},
+                                    {"shape", Json::array({spec.shape.begin(), spec.shape.end()})},
+                                    {"dtype", dtype},
+                                    {"grad_dtype", grad_dtype},
+                                    {"master", master},
+                                    {"bucket", layout.slots[i].bucket},
+                                    {"ranks", ranks}}));
   }
-  return text;
+
+  Json::Members members = {{"kind", "run"},
+                           {"checkpoint", checkpoint.folder.string()},
+                           {"step", manifest.step},
+                           {"parameters", layout.elements()}};
+  std::string text = fmt::format("{:<12}{}\n{:<12}{} ({} skipped)\n{:<12}{}\n", "checkpoint",
+                                 printable(checkpoint.folder.string()), "step", manifest.step,
+                                 header.skipped_steps, "parameters", format_count(layout.elements()));
+  for (const auto& [name, facts] : train::kManifestSections) {
+    members.emplace_back(name, manifest.*facts);
+    text += facts_as_lines(name, manifest.*facts);
+  }
+  members.emplace_back("tensors", tensors);
+  return json ? Json::object(members).line() + "\n" : text + "\n" + table;
 }
 
 std::string inspect_model(const std::filesystem::path& path, bool json) {
@@ -114,21 +92,25 @@ std::string inspect_model(const std::filesystem::path& path, bool json) {
     tokenizer = fmt::format("unusable: {}", error.what());
   }
   if (json) {
-    return fmt::format(
-        R"({{"kind": "model", "type": {}, "parameters": {}, "weights": {}, "tokenizer": {}, "config": {}}})"
-        "\n",
-        json_quote(type), parameters, source.has_weights(), json_quote(tokenizer), source.config.to_json());
+    return Json::object({{"kind", "model"},
+                         {"type", type},
+                         {"parameters", parameters},
+                         {"weights", source.has_weights()},
+                         {"tokenizer", tokenizer},
+                         {"config", Json::parse(source.config.to_json(), "config")}})
+               .line() +
+           "\n";
   }
   return fmt::format("model       {}: {}\nparameters  {}\nweights     {}\ntokenizer   {}\n", type,
                      describe(source.config), format_count(parameters),
-                     source.has_weights() ? "safetensors" : "none, so random", tokenizer);
+                     source.has_weights() ? "safetensors" : "none, so random", printable(tokenizer));
 }
 
 class InspectCommand : public Command {
  public:
   void declare(Flags& flags) override {
     flags.add("PATH", path_, "A run, a checkpoint, a Hugging Face folder, or a data file or folder")
-        .required();
+        ->required();
     flags.add("--tokenizer DIR", tokenizer_, "For data: counts text's tokens, and decodes ids");
     flags.add("--json", json_, "Print the description as JSON");
   }

@@ -1,17 +1,16 @@
-// The `widegrad` program: parses the command line, runs a subcommand, and turns failures into exit statuses.
+// Parses the command line, runs a subcommand, and turns failures into exit statuses.
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 
-#include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <fcntl.h>
-#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/main.h>
 #include <widegrad/config.h>
 #include <widegrad/core/log.h>
 #include <widegrad/dist/launch.h>
@@ -19,110 +18,65 @@
 namespace wg::cli {
 namespace {
 
-std::string program_help() {
-  std::string text = "Widegrad trains GPT-style models, with bf16 parameters and true fp32 gradients.\n\n";
-  text += "Usage: widegrad COMMAND [OPTIONS]\n\nCommands:\n";
-  for (const CommandInfo& info : commands()) text += fmt::format("  {:<10}{}\n", info.name, info.summary);
-  return text + R"(
-Examples:
+/// CLI11 would take the next flag for the value, as when a shell variable is empty.
+void require_values(const CLI::App& command, const std::vector<std::string>& words) {
+  const auto flag = [&](const std::string& word) {
+    return word.starts_with("--") ? command.get_option_no_throw(word.substr(0, word.find('='))) : nullptr;
+  };
+  for (size_t i = 0; i + 1 < words.size(); ++i) {
+    const CLI::Option* option = words[i].find('=') >= words[i].size() - 1 ? flag(words[i]) : nullptr;
+    WG_REQUIRE(!option || option->get_expected_min() == 0 || !flag(words[i + 1]),
+               "{0} needs a value, and is followed by the flag {1}. If that is the value, write {0}={1}",
+               option->get_name(), words[i + 1]);
+  }
+}
+
+int run_program(std::vector<std::string> words) {
+  CLI::App app("Widegrad trains GPT-style models, with bf16 parameters and true fp32 gradients.", "widegrad");
+  app.get_formatter()->column_width(28);
+  app.set_version_flag(
+      "--version", fmt::format("widegrad {} ({})", WG_VERSION, WG_WITH_CUDA ? "CPU and CUDA" : "CPU only"));
+  app.require_subcommand(1)->footer(R"(Examples:
   widegrad train --data book.txt --out runs/book
   widegrad sample --model runs/book --prompt "Once"
-  widegrad train --help
-  widegrad --version
-)";
-}
+  widegrad train --help)");
+  if (!words.empty() && words[0] == "help") words = {words.size() > 1 ? words[1] : "--help", "--help"};
 
-/// Reads `words` into the flags. Returns false when they asked for help, which is printed.
-bool parse_flags(const CommandInfo& info, Flags& flags, std::vector<std::string> words) {
-  CLI::App app(info.summary, fmt::format("widegrad {}", info.name));
-  app.footer(fmt::format("Examples:\n{}", info.examples));
-  app.get_formatter()->column_width(28);
-  app.get_formatter()->label("REQUIRED", "");
-  app.allow_extras();
-  std::vector<std::string> names;
-  std::vector<CLI::Option*> options;
-  for (const Flag& flag : flags.all()) {
-    std::string help = flag.help;
-    if (!flag.choices.empty()) help += fmt::format(". One of: {}", fmt::join(flag.choices, ", "));
-    if (flag.is_required) help += " (required)";
-    CLI::Option* option =
-        flag.takes == Flag::Takes::nothing
-            ? app.add_flag(flag.name, std::as_const(help))
-            : app.add_option(flag.name, CLI::callback_t(), help)->type_name(flag.placeholder);
-    if (flag.takes == Flag::Takes::several) {
-      option->expected(1, -1)->allow_extra_args()->take_all();
-    } else {
-      option->take_last();
-    }
-    names.push_back(flag.name);
-    options.push_back(option);
-  }
-  // CLI11 would take the next flag for the value, as when a shell variable is empty.
-  for (size_t i = 0; i + 1 < words.size(); ++i) {
-    const std::string name = words[i].ends_with('=') ? words[i].substr(0, words[i].size() - 1) : words[i];
-    const auto flag = std::ranges::find(flags.all(), name, &Flag::name);
-    if (!name.starts_with("--") || flag == flags.all().end() || flag->takes == Flag::Takes::nothing) continue;
-    const std::string next = words[i + 1].substr(0, words[i + 1].find('='));
-    WG_REQUIRE(!next.starts_with("--") || std::ranges::count(names, next) == 0,
-               "{0} needs a value, and is followed by the flag {1}. If that is the value, write {0}={1}",
-               name, words[i + 1]);
-  }
-  try {
-    std::ranges::reverse(words);
-    app.parse(words);
-  } catch (const CLI::CallForHelp&) {
-    print(app.help());
-    return false;
-  } catch (const CLI::ParseError& error) {
-    refuse("{}. See widegrad {} --help", error.what(), info.name);
-  }
-  for (const std::string& extra : app.remaining()) {
-    if (extra == "--") continue;
-    WG_REQUIRE(!extra.starts_with('-'), "{} has no flag {}.{} See widegrad {} --help", info.name, extra,
-               suggestion(extra.substr(0, extra.find('=')), names), info.name);
-    refuse("{} does not expect the argument '{}'. Quote a value that has spaces, or see widegrad {} --help",
-           info.name, extra, info.name);
-  }
-  auto option = options.begin();
-  for (Flag& flag : flags.all()) {
-    std::vector<std::string> values = (*option++)->results();
-    if (values.empty()) continue;
-    // The last one wins, so that a script can override a flag by adding it again.
-    if (flag.takes != Flag::Takes::several) values = {values.back()};
-    flag.assign(values, flag.name);
-  }
-  flags.finish();
-  return true;
-}
-
-int run_program() {
+  std::unique_ptr<Command> command;
+  const CLI::App* chosen = &app;
   std::ranges::sort(commands(), {}, &CommandInfo::position);
-  std::vector<std::string> words(command_line().begin() + 1, command_line().end());
-  if (words.empty()) {
-    std::fputs(program_help().c_str(), stderr);
-    return 2;
-  }
-  if (words[0] == "help" && words.size() > 1) words = {words[1], "--help"};
-  const std::string name = words[0];
-  if (name == "--help" || name == "-h" || name == "help") {
-    print(program_help());
-    return 0;
-  }
-  if (name == "--version") {
-    print(fmt::format("widegrad {} ({})\n", WG_VERSION, WG_WITH_CUDA ? "CPU and CUDA" : "CPU only"));
-    return 0;
-  }
-  std::vector<std::string> names;
   for (const CommandInfo& info : commands()) {
-    names.emplace_back(info.name);
-    if (name != info.name) continue;
-    const std::unique_ptr<Command> command = info.make();
-    Flags flags;
-    command->declare(flags);
-    return parse_flags(info, flags, {words.begin() + 1, words.end()}) ? command->run() : 0;
+    CLI::App* below =
+        app.add_subcommand(info.name, info.summary)->footer(fmt::format("Examples:\n{}", info.examples));
+    if (words.empty() || words[0] != info.name) continue;
+    Flags flags(*below);
+    (command = info.make())->declare(flags);
+    for (CLI::Option* option : below->get_options(std::mem_fn(&CLI::Option::get_required)))
+      option->description(option->get_description() + " (required)");
+    chosen = below;
   }
-  refuse("there is no command '{}'.{} The commands are: {}", name, suggestion(name, names),
-         fmt::to_string(fmt::join(names, ", ")));
+  WG_REQUIRE(command || words.empty() || words[0] == "--help" || words[0] == "-h" || words[0] == "--version",
+             "there is no command '{}'.{} See widegrad --help", words[0],
+             suggestion(words[0], known_words(app)));
+  if (words.empty()) return std::fputs(app.help().c_str(), stderr), 2;
+  require_values(*chosen, words);
+  try {
+    app.parse(std::vector(words.rbegin(), words.rend()));
+  } catch (const CLI::Success& request) {
+    print(request.get_name() == "CallForVersion" ? app.version() + "\n" : app.help());
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    const std::string help = fmt::format("widegrad {} --help", chosen->get_name());
+    for (const std::string& extra : app.remaining(true)) {
+      WG_REQUIRE(extra == "--", "{} does not expect '{}'.{} See {}", chosen->get_name(), extra,
+                 extra.starts_with('-') ? suggestion(extra.substr(0, extra.find('=')), known_words(*chosen))
+                                        : " Quote a value that has spaces.",
+                 help);
+    }
+    const std::string cause = error.what();
+    refuse("{}{} See {}", cause, cause.ends_with('.') || cause.ends_with('?') ? "" : ".", help);
+  }
+  return command->run();
 }
 
 /// Prints the exception in flight and returns the exit status for it.
@@ -157,19 +111,19 @@ void exit_on_signal(int /*signal*/) {
 }
 
 }  // namespace
-}  // namespace wg::cli
 
 int main(int argc, char** argv) {
-  wg::cli::occupy_closed_streams();
+  occupy_closed_streams();
   // A closed pipe or a file size limit then fails the write, which is reported like any other error.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  for (const int signal : wg::dist::stop_signals()) std::signal(signal, wg::cli::exit_on_signal);
-  std::set_terminate([] { std::_Exit(std::current_exception() ? wg::cli::report_exception() : 1); });
-  wg::cli::command_line().assign(argv, argv + argc);
+  for (const int signal : dist::stop_signals()) std::signal(signal, exit_on_signal);
+  std::set_terminate([] { std::_Exit(std::current_exception() ? report_exception() : 1); });
   try {
-    return wg::cli::run_program();
+    return run_program({argv + 1, argv + argc});
   } catch (...) {
-    return wg::cli::report_exception();
+    return report_exception();
   }
 }
+
+}  // namespace wg::cli

@@ -9,17 +9,17 @@ namespace {
 class PlanCommand : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.add("--model PRESET|DIR", model_, "A preset, a Hugging Face folder or a run").required();
+    flags.add("--model PRESET|DIR", model_, "A preset, a Hugging Face folder or a run")->required();
     recipe_.declare(flags);
-    flags.add("--ranks N", request_.ranks, "Over how many ranks the optimizer is sharded")
-        .between(1, 1 << 20);
-    flags.add("--seq-len T", seq_len_, "Tokens per sequence (default: the model's context, up to 1024)")
-        .between(1, nn::GptConfig::kMaxContextLength);
-    flags.add("--micro-batch N", request_.micro_batch, "Sequences per forward pass").between(1, 1 << 24);
+    flags.add("--ranks N", request_.ranks, "Over how many ranks the optimizer is sharded",
+              between(1, 1 << 20));
+    flags.add("--seq-len T", seq_len_, "Tokens per sequence (default: the model's context, up to 1024)",
+              between(1, nn::GptConfig::kMaxContextLength));
+    flags.add("--micro-batch N", request_.micro_batch, "Sequences per forward pass", between(1, 1 << 24));
     flags.add("--recompute", request_.recompute, "With each block run again in the backward pass");
-    flags.add("--optimizer NAME", rule_.name, "The update rule").one_of({"adamw", "sgd"});
-    flags.add("--device NAME", device_, "The kind of device; it need not be here")
-        .one_of({"auto", "cpu", "cuda"});
+    flags.add("--optimizer NAME", rule_.name, "The update rule", one_of({"adamw", "sgd"}));
+    flags.add("--device NAME", device_, "The kind of device; it need not be here",
+              one_of({"auto", "cpu", "cuda"}));
     flags.add("--json", json_, "Print the plan as JSON");
   }
 

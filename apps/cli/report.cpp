@@ -5,6 +5,7 @@
 #include <widegrad/apps/cli/prompt.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/report/runs.h>
+#include <widegrad/apps/train/run_folder.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
@@ -15,11 +16,11 @@ namespace {
 class ReportCommand : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.add("RUN...", folders_, "The runs to compare; they may still be going").required();
-    flags.add("--out FILE.html", out_, "The page to write").required();
+    flags.add("RUN...", folders_, "The runs to compare; they may still be going")->required();
+    flags.add("--out FILE.html", out_, "The page to write")->required();
     flags.add("--prompt TEXT", prompt_, "The start of each run's sample (default: none)");
-    flags.add("--tokens N", tokens_, "The length of each sample; 0 leaves them out and loads no model")
-        .at_least(0);
+    flags.add("--tokens N", tokens_, "The length of each sample; 0 leaves them out and loads no model",
+              at_least(0));
     machine_.declare(flags, false);
   }
 
@@ -29,15 +30,18 @@ class ReportCommand : public Command {
     require_utf8(prompt_, "--prompt");
     std::vector<report::Run> runs;
     runs.reserve(folders_.size());
-    for (const std::filesystem::path& folder : folders_)
-      runs.push_back({name_of(folder), train::read_metrics(folder)});
+    for (const std::filesystem::path& folder : folders_) {
+      const bool starting = !path_exists(folder / "metrics.jsonl") && train::is_run_folder(folder);
+      runs.push_back(
+          {name_of(folder), starting ? std::vector<train::StepMetrics>() : train::read_metrics(folder)});
+    }
     if (tokens_ > 0) {
       const Device device = machine_.select();
       for (size_t i = 0; i < runs.size(); ++i) runs[i].sample = sample(folders_[i], device);
     }
     if (out_.has_parent_path()) make_folder(out_.parent_path());
     write_file(out_, report::runs_page(runs));
-    print(out_.string() + "\n");
+    print(printable(out_.string()) + "\n");
     return 0;
   }
 

@@ -1,5 +1,4 @@
 // widegrad sample
-#include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/prompt.h>
@@ -13,13 +12,13 @@ class SampleCommand : public Command {
  public:
   void declare(Flags& flags) override {
     nn::Sampling& sampling = options_.sampling;
-    flags.add("--model DIR|RUN", model_, "A Hugging Face folder or a run").required();
+    flags.add("--model DIR|RUN", model_, "A Hugging Face folder or a run")->required();
     flags.add("--prompt TEXT", prompt_, "The text to continue (default: none)");
-    flags.add("--tokens N", options_.max_tokens, "The most tokens to add").at_least(0);
-    flags.add("--temperature X", sampling.temperature, "0 always takes the likeliest token").at_least(0);
-    flags.add("--top-k N", sampling.top_k, "Draw among this many likeliest tokens; 0 for all").at_least(0);
-    flags.add("--top-p X", sampling.top_p, "Draw among the likeliest that reach this probability")
-        .between(0, 1);
+    flags.add("--tokens N", options_.max_tokens, "The most tokens to add", at_least(0));
+    flags.add("--temperature X", sampling.temperature, "0 always takes the likeliest token", at_least(0));
+    flags.add("--top-k N", sampling.top_k, "Draw among this many likeliest tokens; 0 for all", at_least(0));
+    flags.add("--top-p X", sampling.top_p, "Draw among the likeliest that reach this probability",
+              between(0, 1));
     flags.add("--seed N", options_.seed, "For the draws");
     flags.add("--tokenizer DIR", tokenizer_,
               "A folder with tokenizer.json (default: the model's, else bytes)");
@@ -35,8 +34,7 @@ class SampleCommand : public Command {
 
     if (json_) {
       const std::vector<int32_t> ids = nn::generate(model, prompt, options);
-      print(fmt::format("{{\"prompt\": {}, \"text\": {}, \"ids\": [{}]}}\n", json_quote(prompt_),
-                        json_quote(tokenizer.decode(ids)), fmt::join(ids, ", ")));
+      print(Json::object({{"prompt", prompt_}, {"text", tokenizer.decode(ids)}, {"ids", ids}}).line() + "\n");
       return 0;
     }
     // The prompt waits for the first token, so that a failure prints nothing.

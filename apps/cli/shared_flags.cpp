@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/shared_flags.h>
+#include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/dist/launch.h>
 #include <widegrad/optim/sgd.h>
@@ -16,18 +17,22 @@ constexpr int64_t kDefaultSeqLen = 1024;
 std::string device_summary(Device device) {
   const std::string& name = device_info(device).name;
   if (device.is_cuda()) return fmt::format("device {} ({})", device, name);
-  return fmt::format("device cpu ({}), {} thread{}", name, num_threads(), num_threads() == 1 ? "" : "s");
+  return fmt::format("device cpu ({}), {}", name, format_count(num_threads(), "thread"));
 }
 
 }  // namespace
 
+void use_threads(std::optional<int> asked) {
+  set_num_threads(asked.value_or(std::min(num_threads(), kMaxThreads)));
+}
+
 void MachineFlags::declare(Flags& flags, bool with_ranks) {
   flags.add("--device NAME", device, "auto, cpu, cuda or cuda:N; auto takes a GPU if there is one");
-  flags.add("--threads N", threads, "CPU threads per process (default: its share of the cores)")
-      .between(1, kMaxThreads);
+  flags.add("--threads N", threads, "CPU threads per process (default: its share of the cores)",
+            between(1, kMaxThreads));
   if (!with_ranks) return;
-  flags.add("--ranks N", ranks, "Start this many processes here, one per GPU (default: 1, or the launcher's)")
-      .at_least(1);
+  flags.add("--ranks N", ranks, "Start this many processes here, one per GPU (default: 1, or the launcher's)",
+            at_least(1));
 }
 
 bool MachineFlags::starts_ranks() const { return ranks.value_or(1) > 1 && !dist::launched(); }
@@ -47,7 +52,7 @@ std::shared_ptr<dist::Communicator> MachineFlags::join() const {
   const int size = communicator->size();
   WG_REQUIRE(ranks.value_or(size) == size, "--ranks is {}, but the launcher started {}; leave the flag out",
              *ranks, size);
-  if (threads) set_num_threads(*threads);
+  use_threads(threads);
   if (communicator->rank() == 0) {
     logging::info("{}{}", device_summary(communicator->device()),
                   size > 1 ? fmt::format(", {} ranks", size) : "");
@@ -57,7 +62,7 @@ std::shared_ptr<dist::Communicator> MachineFlags::join() const {
 
 Device MachineFlags::select() const {
   const Device selected = select_device(device);
-  if (threads) set_num_threads(*threads);
+  use_threads(threads);
   logging::info("{}", device_summary(selected));
   return selected;
 }
@@ -67,12 +72,13 @@ void RecipeFlags::declare(Flags& flags) {
   for (const optim::NamedRecipe& preset : optim::recipe_presets()) names.push_back(preset.name);
   const std::vector<std::string> floats = {"fp32", "bf16", "fp16"};
   flags.add("--precision NAME", precision, fmt::format("The recipe: {}", fmt::join(names, ", ")));
-  flags.add("--param-dtype DTYPE", params, "Changes the recipe's weights").one_of(floats);
-  flags.add("--grad-dtype DTYPE", grads, "Changes its gradients").one_of(floats);
-  flags.add("--master KIND", master, "Changes its master weights").one_of({"none", "fp32", "split", "kahan"});
-  flags.add("--rounding KIND", rounding, "Changes its rounding").one_of({"nearest", "stochastic"});
-  flags.add("--moment-dtype DTYPE", moments, "Changes its optimizer moments").one_of(floats);
-  flags.add("--loss-scaling KIND", loss_scaling, "Changes its loss scaling").one_of({"none", "dynamic"});
+  flags.add("--param-dtype DTYPE", params, "Changes the recipe's weights", one_of(floats));
+  flags.add("--grad-dtype DTYPE", grads, "Changes its gradients", one_of(floats));
+  flags.add("--master KIND", master, "Changes its master weights",
+            one_of({"none", "fp32", "split", "kahan"}));
+  flags.add("--rounding KIND", rounding, "Changes its rounding", one_of({"nearest", "stochastic"}));
+  flags.add("--moment-dtype DTYPE", moments, "Changes its optimizer moments", one_of(floats));
+  flags.add("--loss-scaling KIND", loss_scaling, "Changes its loss scaling", one_of({"none", "dynamic"}));
 }
 
 optim::Recipe RecipeFlags::recipe() const {
@@ -91,10 +97,10 @@ optim::Recipe RecipeFlags::recipe() const {
 }
 
 void RuleFlags::declare(Flags& flags) {
-  flags.add("--optimizer NAME", name, "The update rule").one_of({"adamw", "sgd"});
-  flags.add("--beta1 X", beta1, "AdamW's decay of the gradients' mean").between(0, 1);
-  flags.add("--beta2 X", beta2, "AdamW's decay of their mean square").between(0, 1);
-  flags.add("--momentum X", momentum, "SGD's momentum").between(0, 1);
+  flags.add("--optimizer NAME", name, "The update rule", one_of({"adamw", "sgd"}));
+  flags.add("--beta1 X", beta1, "AdamW's decay of the gradients' mean", between(0, 1));
+  flags.add("--beta2 X", beta2, "AdamW's decay of their mean square", between(0, 1));
+  flags.add("--momentum X", momentum, "SGD's momentum", between(0, 1));
 }
 
 optim::Rule RuleFlags::rule() const {

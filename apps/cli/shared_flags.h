@@ -9,6 +9,11 @@
 namespace wg::cli {
 
 inline constexpr int kMaxThreads = 1024;
+/// The largest rate or decay that the fp32 update can take.
+inline constexpr double kMaxRate = 3.4e38;
+
+/// Applies --threads. The default goes the same way, so that it too is refused if that many cannot start.
+void use_threads(std::optional<int> asked);
 
 /// --device, --threads and --ranks.
 struct MachineFlags {

@@ -15,17 +15,17 @@ class StudyCommand : public Command {
  public:
   void declare(Flags& flags) override {
     flags.add("--data PATH...", data_, "Text, read as bytes, or token files; the last tenth is held out")
-        .required();
-    flags.add("--out DIR", out_, "The folder for study.html and study.json").required();
+        ->required();
+    flags.add("--out DIR", out_, "The folder for study.html and study.json")->required();
     flags.add_config();
-    flags.add("--model PRESET", model_, "The model to train").one_of(nn::GptConfig::preset_names());
+    flags.add("--model PRESET", model_, "The model to train", one_of(nn::GptConfig::preset_names()));
     flags.add("--recipes NAME...", recipes_,
               "The recipes to compare, the baseline first (default: every preset)");
-    flags.add("--steps N", options_.steps, "Optimizer steps per recipe").between(1, 1 << 24);
-    flags.add("--seq-len T", seq_len_, "Tokens per sequence").between(1, nn::GptConfig::kMaxContextLength);
-    flags.add("--batch N", options_.batch, "Sequences per step").between(1, train::Options::kMaxBatch);
-    flags.add("--lr X", options_.lr, "The peak learning rate").at_least(0);
-    flags.add("--depth N", options_.depth, "The most micro-batches to accumulate").between(1, 1 << 20);
+    flags.add("--steps N", options_.steps, "Optimizer steps per recipe", between(1, 1 << 24));
+    flags.add("--seq-len T", seq_len_, "Tokens per sequence", between(1, nn::GptConfig::kMaxContextLength));
+    flags.add("--batch N", options_.batch, "Sequences per step", between(1, train::Options::kMaxBatch));
+    flags.add("--lr X", options_.lr, "The peak learning rate", between(0, kMaxRate));
+    flags.add("--depth N", options_.depth, "The most micro-batches to accumulate", between(1, 1 << 20));
     flags.add("--seed N", options_.seed, "For initial weights, data order and rounding");
     machine_.declare(flags, false);
     flags.add("--json", json_, "Print the results as JSON");

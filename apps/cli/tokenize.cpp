@@ -11,6 +11,7 @@
 #include <widegrad/apps/train/signals.h>
 #include <widegrad/core/device.h>
 #include <widegrad/core/format.h>
+#include <widegrad/core/text.h>
 
 namespace wg::cli {
 namespace {
@@ -18,18 +19,18 @@ namespace {
 class Tokenize : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.add("INPUT...", inputs_, "Files or folders of text and JSON Lines").required();
+    flags.add("INPUT...", inputs_, "Files or folders of text and JSON Lines")->required();
     flags.add("--tokenizer DIR", tokenizer_, "A folder with a tokenizer.json (default: bytes)");
     flags.add("--out FILE", out_, "Write an llm.c shard, with the end-of-text id between documents");
     flags.add("--json", json_, "Print the inputs' own ids, with nothing between documents");
-    flags.add("--shard-tokens N", shard_tokens_, "After this many tokens, go on in NAME_000001.bin and so on")
-        .between(1, data::kMaxShardTokens);
-    flags.add("--threads N", threads_, "Threads to use (default: every core)").between(1, kMaxThreads);
+    flags.add("--shard-tokens N", shard_tokens_, "After this many tokens, go on in NAME_000001.bin and so on",
+              between(1, data::kMaxShardTokens));
+    flags.add("--threads N", threads_, "Threads to use (default: every core)", between(1, kMaxThreads));
   }
 
   int run() override {
     WG_REQUIRE(out_.has_value() != json_, "tokenize: give either --out FILE or --json");
-    if (threads_) set_num_threads(*threads_);
+    use_threads(threads_);
     const data::Tokenizer tokenizer = train::load_tokenizer(tokenizer_.value_or("bytes"));
     out_ ? write_shards(tokenizer, *out_) : print_ids(tokenizer);
     return 0;
@@ -77,8 +78,9 @@ class Tokenize : public Command {
     });
     WG_REQUIRE(tokens > 0, "{}: is empty: it has no tokens", inputs_[0].string());
     const std::vector<std::filesystem::path> shards = writer.finish();
-    print(fmt::format("{} tokens of {} document(s) in {}{}\n", format_count(tokens), format_count(documents),
-                      out.string(), shards.size() > 1 ? " to " + shards.back().string() : ""));
+    print(fmt::format("{} of {} in {}{}\n", format_count(tokens, "token"),
+                      format_count(documents, "document"), printable(out.string()),
+                      shards.size() > 1 ? " to " + printable(shards.back().string()) : ""));
   }
 
   std::vector<std::filesystem::path> inputs_;

@@ -15,6 +15,7 @@
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/gpt_cost.h>
 
@@ -63,9 +64,10 @@ class TrainCommand : public Command {
 
 void TrainCommand::declare(Flags& flags) {
   optim::Schedule& schedule = options_.schedule;
-  flags.add("--data PATH...", data_, "Text, JSON Lines, token files, or folders of them").required();
+  flags.add("--data PATH...", data_, "Text, JSON Lines, token files, or folders of them")->required();
   flags.add("--val PATH...", validation_, "Validation data (default: the last tenth of --data)");
-  flags.add("--out RUN", options_.folder, "The run's folder. If it holds a run, that run resumes").required();
+  flags.add("--out RUN", options_.folder, "The run's folder. If it holds a run, that run resumes")
+      ->required();
   flags.add_config();
 
   flags.add(
@@ -73,30 +75,31 @@ void TrainCommand::declare(Flags& flags) {
       "tiny, small, gpt2, gpt2-medium, gpt2-large, gpt2-xl, llama-tiny, a Hugging Face folder or a run");
   flags.add("--tokenizer DIR", tokenizer_path_,
             "A folder with tokenizer.json (default: the model's, else bytes)");
-  flags
-      .add("--vocab-size N", vocab_size_,
-           "A preset's number of token ids (default: its own, or the tokenizer's)")
-      .between(1, nn::GptConfig::kMaxVocabSize);
-  flags.add("--dropout X", dropout_, "On embeddings and residual branches").between(0, 1);
+  flags.add("--vocab-size N", vocab_size_,
+            "A preset's number of token ids (default: its own, or the tokenizer's)",
+            between(1, nn::GptConfig::kMaxVocabSize));
+  flags.add("--dropout X", dropout_, "On embeddings and residual branches", between(0, 1));
 
-  flags.add("--steps N", schedule.steps, "Optimizer steps").between(1, train::Options::kMaxSteps);
-  flags.add("--seq-len T", seq_len_flag_, "Tokens per sequence (default: the model's context, up to 1024)")
-      .between(1, nn::GptConfig::kMaxContextLength);
-  flags.add("--batch N", options_.batch, "Sequences per step, over all ranks")
-      .between(1, train::Options::kMaxBatch);
-  flags.add("--micro-batch N", micro_batch_, "The most per forward pass per rank (default: what fits)")
-      .at_least(1);
+  flags.add("--steps N", schedule.steps, "Optimizer steps", between(1, train::Options::kMaxSteps));
+  flags.add("--seq-len T", seq_len_flag_, "Tokens per sequence (default: the model's context, up to 1024)",
+            between(1, nn::GptConfig::kMaxContextLength));
+  flags.add("--batch N", options_.batch, "Sequences per step, over all ranks",
+            between(1, train::Options::kMaxBatch));
+  flags.add("--micro-batch N", micro_batch_, "The most per forward pass per rank (default: what fits)",
+            at_least(1));
   flags.add("--seed N", options_.seed, "For initial weights, data order, dropout and rounding");
 
-  flags.add("--lr X", lr_, "The peak learning rate (default: 0.4 / width, up to 0.003; 5e-5 from weights)")
-      .at_least(0);
-  flags.add("--schedule NAME", schedule_, "What follows the warm-up").one_of({"cosine", "constant", "wsd"});
-  flags.add("--warmup N", warmup_, "Steps of warm-up (default: a twentieth, up to 1000)").at_least(0);
-  flags.add("--final-lr-fraction X", schedule.final_fraction, "The last rate over the peak").between(0, 1);
-  flags.add("--decay-fraction X", schedule.decay_fraction, "The share of steps in wsd's decay").between(0, 1);
-  flags.add("--weight-decay X", options_.optimizer.weight_decay, "For matrices and embeddings").at_least(0);
-  flags.add("--clip X", options_.optimizer.clip, "The largest gradient norm; 0 turns clipping off")
-      .at_least(0);
+  flags.add("--lr X", lr_, "The peak learning rate (default: 0.4 / width, up to 0.003; 5e-5 from weights)",
+            between(0, kMaxRate));
+  flags.add("--schedule NAME", schedule_, "What follows the warm-up", one_of({"cosine", "constant", "wsd"}));
+  flags.add("--warmup N", warmup_, "Steps of warm-up (default: a twentieth, up to 1000)", at_least(0));
+  flags.add("--final-lr-fraction X", schedule.final_fraction, "The last rate over the peak", between(0, 1));
+  flags.add("--decay-fraction X", schedule.decay_fraction, "The share of steps in wsd's decay",
+            between(0, 1));
+  flags.add("--weight-decay X", options_.optimizer.weight_decay, "For matrices and embeddings",
+            between(0, kMaxRate));
+  flags.add("--clip X", options_.optimizer.clip, "The largest gradient norm; 0 turns clipping off",
+            at_least(0));
   rule_.declare(flags);
   recipe_.declare(flags);
 
@@ -106,23 +109,21 @@ void TrainCommand::declare(Flags& flags) {
   flags.add("--cuda-graph", options_.cuda_graph, "Capture the step as a CUDA graph");
   flags.add("--autotune", autotune_, "Time the GPU's GEMM algorithms, and keep the choices with the run");
 
-  flags.add("--save-every N", options_.save_every, "Steps between checkpoints; 0 saves only the last")
-      .at_least(0);
-  flags.add("--keep N", options_.keep, "Checkpoints to keep; 0 keeps all").at_least(0);
-  flags.add("--stop-after N", stop_after_, "Save and exit after step N; the schedule spans --steps")
-      .at_least(1);
-  flags.add("--val-every N", options_.val_every, "Steps between validations; 0 for only the last")
-      .at_least(0);
-  flags
-      .add("--val-tokens N", val_tokens_,
-           "Cap on validation; 0 for none (default: 2^20, or 20 batches if more)")
-      .at_least(0);
-  flags.add("--log-every N", options_.log_every, "Steps between extra log lines; 0 for none").at_least(0);
+  flags.add("--save-every N", options_.save_every, "Steps between checkpoints; 0 saves only the last",
+            at_least(0));
+  flags.add("--keep N", options_.keep, "Checkpoints to keep; 0 keeps all", at_least(0));
+  flags.add("--stop-after N", stop_after_, "Save and exit after step N; the schedule spans --steps",
+            at_least(1));
+  flags.add("--val-every N", options_.val_every, "Steps between validations; 0 for only the last",
+            at_least(0));
+  flags.add("--val-tokens N", val_tokens_,
+            "Cap on validation; 0 for none (default: 2^20, or 20 batches if more)", at_least(0));
+  flags.add("--log-every N", options_.log_every, "Steps between extra log lines; 0 for none", at_least(0));
   flags.add("--tensorboard", options_.tensorboard, "Also write event files, to RUN/tensorboard");
   flags.add("--diagnostics", options_.optimizer.diagnostics, "Record lost updates and descent quality");
   flags.add("--profile", options_.profile, "Show the time per kernel at the end");
-  flags.add("--peak-tflops X", peak_teraflops_, "One device's peak, for MFU (default: known for common GPUs)")
-      .at_least(0);
+  flags.add("--peak-tflops X", peak_teraflops_, "One device's peak, for MFU (default: known for common GPUs)",
+            at_least(0));
   flags.add("--detect-anomalies", anomalies_, "Stop at the first op that makes a NaN or an infinity; slow");
   flags.add("--json", json_, "Print the last step's metrics as JSON");
 }
@@ -168,6 +169,7 @@ void TrainCommand::resolve() {
   options_.model_facts = train::gpt_facts(config, tokenizer_.tokenizer);
   if (own != nullptr && own->model.contains(train::kInitialWeightsFact))
     options_.model_facts.insert(*own->model.find(train::kInitialWeightsFact));
+  options_.default_facts = {{train::kInitialWeightsFact, train::kRandomWeights}, {"dropout", "0"}};
   options_.settings = rule_.settings();
   options_.settings.insert({{"dropout", fmt::to_string(dropout_)}, {"seq-len", fmt::to_string(seq_len_)}});
 }
@@ -231,8 +233,8 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
                   format_count(model.parameter_count()), options_.optimizer.recipe);
     logging::info("data: {} tokens to train on, {} to validate on", format_count(data.train.tokens()),
                   format_count(data.validation.tokens()));
-    logging::info("{} steps of {} x {} tokens ({:.3g} epochs), micro-batch {}, peak lr {:.3g}",
-                  options_.schedule.steps, options_.batch, seq_len_,
+    logging::info("{} of {} x {} tokens ({:.3g} epochs), micro-batch {}, peak lr {:.3g}",
+                  format_count(options_.schedule.steps, "step"), options_.batch, seq_len_,
                   tokens / double(data.train.size() * seq_len_), options_.micro_batch, options_.schedule.lr);
   }
 
@@ -243,8 +245,8 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
   // Never destroyed: a signal that arrives while the process exits must not turn a saved run into a failure.
   [[maybe_unused]] static const auto* const kSignals = new train::StopSignals;
   train::on_first_rank(*communicator, "saving the tokenizer", [&] {
-    const bool there = std::filesystem::exists(options_.folder / "tokenizer" / "tokenizer.json");
-    if (trainer.step() == 0 || !there) tokenizer_.save_in_run(options_.folder);
+    const bool there = std::filesystem::exists(trainer.folder() / "tokenizer" / "tokenizer.json");
+    if (trainer.step() == 0 || !there) tokenizer_.save_in_run(trainer.folder());
   });
   const DetectAnomalies detect(anomalies_);
   const std::optional<train::StepMetrics> last = trainer.run();
@@ -253,7 +255,9 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
 
 void TrainCommand::print_result(const train::Trainer& trainer,
                                 const std::optional<train::StepMetrics>& last) const {
-  const std::string run = options_.folder.string();
+  std::error_code ignored;
+  const bool moved = !std::filesystem::equivalent(options_.folder, trainer.folder(), ignored);
+  const std::string run = printable(moved ? shown_path(trainer.folder()) : options_.folder.string());
   const int64_t steps = options_.schedule.steps;
   if (!last) {
     logging::info("nothing to do: {} is at step {} already; raise {} to go on", run, trainer.step(),
@@ -264,10 +268,10 @@ void TrainCommand::print_result(const train::Trainer& trainer,
   }
   std::optional<train::StepMetrics> shown = last;
   if (!shown) {
-    const std::vector<train::StepMetrics> recorded = train::read_metrics(options_.folder);
+    const std::vector<train::StepMetrics> recorded = train::read_metrics(trainer.folder());
     if (!recorded.empty()) shown = recorded.back();
   }
-  if (json_) print((shown ? to_json(*shown) : fmt::format("{{\"step\": {}}}", trainer.step())) + "\n");
+  if (json_) print((shown ? to_json(*shown) : Json::object({{"step", trainer.step()}}).line()) + "\n");
   if (!shown) return;
   if (!json_) {
     print(fmt::format("{}: step {}, loss {:.4f}{}\n", run, shown->step, shown->loss,

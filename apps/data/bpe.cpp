@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include <utf8proc.h>
+
 #include <widegrad/apps/data/bpe.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
@@ -26,11 +28,10 @@ constexpr auto kByteOfCharacter = [] {
 /// The bytes that `spelling`, which is valid UTF-8, stands for. None if it has a character of no byte.
 std::optional<std::string> unspell(std::string_view spelling) {
   std::string bytes;
-  for (size_t at = 0; at < spelling.size(); ++at) {
-    size_t code = static_cast<uint8_t>(spelling[at]);
-    if (code >= 0xE0) return std::nullopt;
-    if (code >= 0x80) code = (code & 0x1F) << 6 | (spelling[++at] & 0x3F);
-    if (code >= kByteOfCharacter.size() || kByteOfCharacter[code] < 0) return std::nullopt;
+  for (int32_t code = 0; !spelling.empty();) {
+    spelling.remove_prefix(
+        utf8proc_iterate(reinterpret_cast<const uint8_t*>(spelling.data()), std::ssize(spelling), &code));
+    if (code >= std::ssize(kByteOfCharacter) || kByteOfCharacter[code] < 0) return std::nullopt;
     bytes += static_cast<char>(kByteOfCharacter[code]);
   }
   return bytes;
@@ -39,6 +40,12 @@ std::optional<std::string> unspell(std::string_view spelling) {
 uint64_t pack_pair(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
 
 }  // namespace
+
+std::string byte_spelling(int byte) {
+  uint8_t spelling[4];
+  const auto code = std::ranges::find(kByteOfCharacter, byte) - kByteOfCharacter.begin();
+  return {spelling, spelling + utf8proc_encode_char(static_cast<int32_t>(code), spelling)};
+}
 
 Bpe::Bpe(const Json& model) {
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {

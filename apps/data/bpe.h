@@ -15,6 +15,9 @@ namespace wg::data {
 /// Ids are below this, which bounds the tables that they index.
 inline constexpr int64_t kMaxTokenIds = int64_t{1} << 22;
 
+/// How tokenizer.json spells a byte.
+std::string byte_spelling(int byte);
+
 class Bpe {
  public:
   /// `model` is that object of tokenizer.json.

@@ -12,6 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int kBareFilesChecked = 100;
+
 std::string lower_extension(const fs::path& path) {
   std::string extension = path.extension().string();
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
@@ -25,18 +27,18 @@ fs::path resolved(const fs::path& path) {
 
 /// None for a binary file of no known format.
 std::optional<DataFile> classify_file(const fs::path& path) {
-  const MappedFile file(path);
-  const std::string_view start = as_text(file.bytes()).substr(0, 4096);
-  const std::string extension = lower_extension(path);
+  InputFile file(path);
+  const std::string start = file.read(4096), extension = lower_extension(path);
   const auto as = [&](FileFormat format) { return DataFile{path, format, file.size()}; };
   if (extension == ".bin" && path_exists(megatron_index_of(path))) return as(FileFormat::megatron);
-  if (has_llmc_magic(file.bytes())) return as(FileFormat::llmc);
-  require_unpacked(start, path.string());
+  if (has_llmc_magic(as_bytes(start))) return as(FileFormat::llmc);
   if (extension == ".bin") return as(FileFormat::raw_uint16);
+  WG_REQUIRE(extension != ".arrow", "{}: is an Arrow file; convert it to JSON Lines first", path.string());
+  require_unpacked(start, path.string());
   if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json")
     return as(FileFormat::json_lines);
-  const bool marked = start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF");
-  if (extension == ".txt" || marked || start.find('\0') == start.npos) return as(FileFormat::text);
+  if (extension == ".txt" || start.find('\0') == start.npos || has_byte_order_mark(start))
+    return as(FileFormat::text);
   return std::nullopt;
 }
 
@@ -132,19 +134,25 @@ std::vector<DataFile> find_data_files(const std::vector<fs::path>& paths,
   WG_REQUIRE(!paths.empty(), "no data files were given");
   std::set<fs::path> taken_paths;
   for (const DataFile& file : taken) taken_paths.insert(resolved(file.path));
+  const std::set<fs::path> named(paths.begin(), paths.end());
   std::vector<DataFile> files;
   for (const fs::path& path : paths) {
     std::error_code ignored;
     if (fs::is_directory(path, ignored)) {
       std::ranges::move(folder_files(path, taken_paths), std::back_inserter(files));
-    } else if (path.extension() != ".idx" ||
-               std::ranges::find(paths, fs::path(path).replace_extension(".bin")) == paths.end()) {
+    } else if (path.extension() != ".idx" || !named.contains(fs::path(path).replace_extension(".bin"))) {
       // A shell's `data.*` names both files of a Megatron pair, which count once.
       files.push_back(named_file(path));
       if (taken_paths.contains(resolved(files.back().path))) {
         logging::warning("{}: is both training and validation data", files.back().path.string());
       }
     }
+  }
+  // A bare .bin has no header to vouch for it. Asking after the kind of each would slow a large set down.
+  int asked = 0;
+  for (const DataFile& file : files) {
+    if (file.format == FileFormat::raw_uint16 && ++asked <= kBareFilesChecked)
+      require_unpacked(InputFile(file.path).read(4096), file.path.string());
   }
   return files;
 }

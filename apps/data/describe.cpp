@@ -53,11 +53,16 @@ std::string to_string(const DataDescription& description) {
 }
 
 std::string to_json(const DataDescription& description) {
-  return fmt::format(
-      R"({{"format":{},"files":{},"bytes":{},"tokens":{},"prompt_tokens":{},"documents":{},"first_ids":[{}],"sample":{}}})",
-      json_quote(description.format), description.files, description.bytes, description.tokens,
-      description.prompt_tokens, description.documents ? std::to_string(*description.documents) : "null",
-      fmt::join(description.first_ids, ","), description.sample ? json_quote(*description.sample) : "null");
+  const auto& [format, files, bytes, tokens, prompt_tokens, documents, first_ids, sample] = description;
+  return Json::object({{"format", format},
+                       {"files", files},
+                       {"bytes", bytes},
+                       {"tokens", tokens},
+                       {"prompt_tokens", prompt_tokens},
+                       {"documents", documents},
+                       {"first_ids", first_ids},
+                       {"sample", sample}})
+      .dump();
 }
 
 }  // namespace wg::data

@@ -37,17 +37,24 @@ class Prefetcher::State {
     }
   }
 
+  void wait_for(int64_t number) {
+    WG_REQUIRE(number < batches_ && number <= taken_ + kMaxAhead, "Prefetcher: batch {} is not being read",
+               number);
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return filled_ > number || failure_; });
+    if (filled_ <= number) std::rethrow_exception(failure_);
+  }
+
   Batch next() {
     WG_REQUIRE(taken_ < batches_, "Prefetcher: all {} batches have been taken", batches_);
     const int64_t oldest = taken_ - kCopiesInFlight;
     if (oldest >= 0) slots_[oldest % kSlots].copied.synchronize();
     {
-      std::unique_lock lock(mutex_);
+      const std::lock_guard lock(mutex_);
       released_ = std::max(released_, oldest + 1);
       changed_.notify_all();
-      changed_.wait(lock, [&] { return filled_ > taken_ || failure_; });
-      if (filled_ <= taken_) std::rethrow_exception(failure_);
     }
+    wait_for(taken_);
     Slot& slot = slots_[taken_++ % kSlots];
     const Batch rows = slot.rows.slice(0, slot.count);
     Batch out = out_.slice(0, slot.count);
@@ -109,6 +116,7 @@ Prefetcher::Prefetcher(const Dataset& dataset, Device device, int64_t capacity, 
 
 Prefetcher::~Prefetcher() = default;
 
+void Prefetcher::wait_for(int64_t number) { state_->wait_for(number); }
 Batch Prefetcher::next() { return state_->next(); }
 
 }  // namespace wg::data

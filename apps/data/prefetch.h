@@ -24,6 +24,10 @@ class Prefetcher {
   /// The next batch, on the device, copied on the current stream. Each call overwrites the same two buffers,
   /// so nothing is allocated and a captured graph can read them. Throws what reading this batch threw.
   Batch next();
+  /// Waits until batch `number` has been read, and throws what that threw. It is the next one, or one of the
+  /// kMaxAhead after that.
+  void wait_for(int64_t number);
+  static constexpr int64_t kMaxAhead = 2;
 
  private:
   class State;

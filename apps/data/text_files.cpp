@@ -54,40 +54,59 @@ Record parse_record(std::string_view line, const std::string& source) {
 
 }  // namespace
 
+/// A file that is being read, and cut into pieces.
 struct TextEncoder::Source {
-  explicit Source(const DataFile& data)
-      : file(data),
-        name(data.path.string()),
-        map(data.path),
-        text(decode_text(as_text(map.bytes()), name, buffer)) {}
+  explicit Source(const DataFile& data) : file(data), input(data.path), decoder(data.path.string()) {}
+
+  void read_more() {
+    const std::string block = input.read(kPieceBytes);
+    input.require_unchanged();
+    decoder.decode(block, text);
+    ended = block.empty();
+    unreported_bytes += std::ssize(block);
+  }
 
   const DataFile& file;
-  const std::string name;
-  const MappedFile map;
-  std::string buffer;
-  const std::string_view text;
-  bool warned = false;
+  InputFile input;
+  TextDecoder decoder;
+  std::string text;  ///< What no piece has taken yet.
+  bool ended = false;
+  int64_t unreported_bytes = 0;
 };
 
 struct TextEncoder::Piece {
-  std::shared_ptr<Source> source;
-  size_t begin, end;
-  int64_t first_line;
+  const DataFile& file;
+  std::string text;
+  int64_t first_line, first_byte;
   TextChunk chunk;
-  bool is_utf8 = true;
 
-  std::string_view text() const { return source->text.substr(begin, end - begin); }
+  void require_utf8() const { wg::require_utf8(text, file.path.string(), first_line, first_byte); }
 };
 
-size_t TextEncoder::end_of_piece(const Source& source, size_t begin) const {
-  const std::string_view text = source.text;
-  if (source.file.format == FileFormat::json_lines)
-    return skip_line_end(text, find_line_end(text, begin + kPieceBytes));
-  size_t end = tokenizer_.next_cut(text, begin + kPieceBytes);
+/// Empty at the end of the file.
+std::string TextEncoder::next_piece(Source& source) const {
+  // Whether a place can be cut depends on no more of the text after it than this.
+  constexpr size_t kLookahead = 1024;
+  std::string& text = source.text;
+  size_t end = 0;
+  for (size_t from = kPieceBytes;; source.read_more()) {
+    end = source.file.format == FileFormat::json_lines ? skip_line_end(text, find_line_end(text, from))
+                                                       : tokenizer_.next_cut(text, from);
+    if (source.ended || end + kLookahead < text.size()) break;
+    WG_REQUIRE(
+        source.file.format != FileFormat::json_lines || text.size() < kMaxJsonBytes + 4 * kPieceBytes,
+        "{}: has a line of more than {} bytes, which is the limit; put each record on a line with `jq -c`",
+        source.file.path.string(), kMaxJsonBytes);
+    if (text.size() > 2 * kLookahead) from = std::max(from, text.size() - 2 * kLookahead);
+  }
   // Bytes can be cut anywhere, but each piece is checked as UTF-8.
-  for (int i = 0; i < 3 && tokenizer_.is_bytes() && end < text.size() && (text[end] & 0xC0) == 0x80; ++i)
+  for (int i = 0;
+       i < 3 && source.file.format == FileFormat::text && end < text.size() && (text[end] & 0xC0) == 0x80;
+       ++i)
     ++end;
-  return end;
+  std::string piece = text.substr(0, end);
+  text.erase(0, end);
+  return piece;
 }
 
 // Every document gets a separator before it, and flush() takes the very first one away.
@@ -97,18 +116,15 @@ void TextEncoder::start_document(TextChunk& chunk) const {
 }
 
 void TextEncoder::encode_text(Piece& piece) const {
-  // PCRE2 trusts that its subject stays valid UTF-8, which a mapped file cannot promise.
-  const std::string text(piece.text());
-  piece.is_utf8 = !find_invalid_utf8(text);
-  if (!piece.is_utf8 && !tokenizer_.is_bytes()) require_utf8(piece.source->text, piece.source->name);
-  if (piece.begin == 0) start_document(piece.chunk);
-  const std::vector<int32_t> ids = tokenizer_.encode(text);
+  if (!tokenizer_.is_bytes()) piece.require_utf8();
+  if (piece.first_byte == 0) start_document(piece.chunk);
+  const std::vector<int32_t> ids = tokenizer_.encode(piece.text);
   piece.chunk.ids.insert(piece.chunk.ids.end(), ids.begin(), ids.end());
 }
 
 void TextEncoder::encode_records(Piece& piece) const {
-  const std::string_view text = piece.text();
-  if (find_invalid_utf8(text)) require_utf8(piece.source->text, piece.source->name);
+  piece.require_utf8();
+  const std::string_view text = piece.text;
   std::vector<int32_t>& ids = piece.chunk.ids;
   int64_t number = piece.first_line;
   for (size_t at = 0, end = 0; at < text.size(); at = skip_line_end(text, end), ++number) {
@@ -116,7 +132,7 @@ void TextEncoder::encode_records(Piece& piece) const {
     std::string_view line = text.substr(at, end - at);
     line.remove_prefix(std::min(line.size(), line.find_first_not_of(" \t")));
     if (line.empty()) continue;
-    const Record record = parse_record(line, fmt::format("{}: line {}", piece.source->name, number));
+    const Record record = parse_record(line, fmt::format("{}: line {}", piece.file.path.string(), number));
     if (record.prompt.empty() && record.text.empty()) continue;
     start_document(piece.chunk);
     const std::vector<int32_t> prompt = tokenizer_.encode(record.prompt),
@@ -131,30 +147,22 @@ void TextEncoder::encode_records(Piece& piece) const {
 void TextEncoder::flush(std::vector<Piece>& pieces,
                         const std::function<void(const DataFile&, TextChunk&)>& emit) {
   for_each_piece(std::ssize(pieces), [&](int64_t i) {
-    Piece& piece = pieces[i];
-    try {
-      piece.source->file.format == FileFormat::json_lines ? encode_records(piece) : encode_text(piece);
-    } catch (const InputError&) {
-      piece.source->map.require_unchanged();
-      throw;
-    }
-    piece.source->map.require_unchanged();
+    pieces[i].file.format == FileFormat::json_lines ? encode_records(pieces[i]) : encode_text(pieces[i]);
   });
   for (Piece& piece : pieces) {
-    Source& source = *piece.source;
     TextChunk& chunk = piece.chunk;
-    if (!piece.is_utf8 && !std::exchange(source.warned, true)) {
-      logging::warning("{}: is not valid UTF-8 at byte {}; its bytes are used as they are", source.name,
-                       piece.begin + find_invalid_utf8(piece.text()).value_or(0));
+    const auto invalid =
+        tokenizer_.is_bytes() && warned_ != &piece.file ? find_invalid_utf8(piece.text) : std::nullopt;
+    if (invalid) {
+      warned_ = &piece.file;
+      logging::warning("{}: is not valid UTF-8 at byte {}; its bytes are used as they are",
+                       piece.file.path.string(), piece.first_byte + *invalid);
     }
     if (chunk.documents > 0 && !std::exchange(started_, true) && separator_) {
       chunk.ids.erase(chunk.ids.begin());
       for (TokenRange& prompt : chunk.prompts) prompt = {prompt.begin - 1, prompt.end - 1};
     }
-    const double file_bytes_per_byte = static_cast<double>(source.map.size()) / source.text.size();
-    chunk.bytes = static_cast<int64_t>(file_bytes_per_byte * (piece.end - piece.begin));
-    if (source.buffer.empty()) source.map.release(as_bytes(piece.text()));
-    emit(source.file, chunk);
+    emit(piece.file, chunk);
   }
   pieces.clear();
 }
@@ -166,12 +174,14 @@ void TextEncoder::encode(std::span<const DataFile> files,
   std::vector<Piece> pieces;
   for (const DataFile& file : files) {
     WG_REQUIRE(!file.holds_tokens(), "{}: holds tokens already, not text", file.path.string());
-    const auto source = std::make_shared<Source>(file);
-    int64_t line = 1;
-    for (size_t begin = 0; begin < source->text.size();) {
-      const Piece& piece = pieces.emplace_back(Piece{source, begin, end_of_piece(*source, begin), line});
-      if (file.format == FileFormat::json_lines) line += count_line_ends(piece.text());
-      begin = piece.end;
+    Source source(file);
+    int64_t line = 1, byte = 0;
+    for (std::string text; !(text = next_piece(source)).empty();) {
+      const Piece& piece = pieces.emplace_back(
+          Piece{file, std::move(text), line, byte, {.bytes = std::exchange(source.unreported_bytes, 0)}});
+      line += file.format == FileFormat::json_lines ? count_line_ends(piece.text)
+                                                    : std::ranges::count(piece.text, '\n');
+      byte += std::ssize(piece.text);
       if (pieces.size() == pieces_per_round) flush(pieces, emit);
     }
   }

@@ -35,7 +35,7 @@ class TextEncoder {
  private:
   struct Source;
   struct Piece;
-  size_t end_of_piece(const Source& source, size_t begin) const;
+  std::string next_piece(Source& source) const;
   void encode_text(Piece& piece) const;
   void encode_records(Piece& piece) const;
   void start_document(TextChunk& chunk) const;
@@ -44,6 +44,7 @@ class TextEncoder {
   Tokenizer tokenizer_;
   std::optional<int32_t> separator_;
   bool started_ = false;
+  const DataFile* warned_ = nullptr;  // of invalid UTF-8
 };
 
 }  // namespace wg::data

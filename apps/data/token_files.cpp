@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <map>
 
 #include <widegrad/apps/data/token_files.h>
 #include <widegrad/core/log.h>
@@ -88,22 +89,10 @@ TokenFile open_raw(const MappedFile& file) {
 }
 
 IdType megatron_id_type(int code, std::string_view name) {
-  switch (code) {
-    case 1:
-      return IdType::uint8;
-    case 2:
-      return IdType::int8;
-    case 3:
-      return IdType::int16;
-    case 4:
-      return IdType::int32;
-    case 5:
-      return IdType::int64;
-    case 8:
-      return IdType::uint16;
-    default:
-      refuse("{}: has dtype code {}, which is not a type of integer", name, code);
-  }
+  const std::map<int, IdType> types = {{1, IdType::uint8}, {2, IdType::int8},  {3, IdType::int16},
+                                       {4, IdType::int32}, {5, IdType::int64}, {8, IdType::uint16}};
+  WG_REQUIRE(types.contains(code), "{}: has dtype code {}, which is not a type of integer", name, code);
+  return types.at(code);
 }
 
 TokenFile open_megatron(const MappedFile& file) {
@@ -191,12 +180,14 @@ void ShardWriter::start_shard() {
   const std::filesystem::path path = path_of(std::ssize(shards_));
   std::error_code ignored;
   if (std::filesystem::is_regular_file(path, ignored)) {
-    const MappedFile old(path);
-    const LlmcKind* kind = find_llmc_kind(old.bytes());
-    WG_REQUIRE(old.size() == 0 || (kind && kind->type),
+    const std::string start = InputFile(path).read(4);
+    const LlmcKind* kind = find_llmc_kind(as_bytes(start));
+    WG_REQUIRE(start.empty() || (kind && kind->type),
                "{}: exists and is not an llm.c shard; remove it or choose another name", path.string());
   }
-  shards_.emplace_back(path).write(std::array<std::byte, kShardHeaderBytes>());
+  AtomicFile& shard =
+      shards_.empty() ? shards_.emplace_back(path) : shards_.emplace_back(path, shards_.front());
+  shard.write(std::array<std::byte, kShardHeaderBytes>());
   tokens_in_shard_ = 0;
 }
 
@@ -204,7 +195,7 @@ void ShardWriter::end_shard() {
   const LlmcKind& kind = *std::ranges::find(kLlmcKinds, type_, &LlmcKind::type);
   const int32_t header[] = {kind.magic, kind.version, static_cast<int32_t>(tokens_in_shard_)};
   shards_.back().overwrite(0, std::as_bytes(std::span(header)));
-  shards_.back().close();
+  if (shards_.size() > 1) shards_.back().close();
 }
 
 void ShardWriter::write(std::span<const int32_t> ids) {

@@ -28,9 +28,10 @@ decltype(auto) visit_id_type(IdType type, F&& f) {
       return f(uint32_t{});
     case IdType::int32:
       return f(int32_t{});
-    default:
+    case IdType::int64:
       return f(int64_t{});
   }
+  fail("there is no id type number {}", static_cast<int>(type));
   // NOLINTEND(bugprone-branch-clone)
 }
 

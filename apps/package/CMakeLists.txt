@@ -17,15 +17,17 @@ set(header_dir ${CMAKE_INSTALL_INCLUDEDIR}/widegrad)
 # dependencies were found, since the system's default OpenBLAS may be a build without OpenMP.
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(widegrad_program PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
-set_target_properties(widegrad widegrad_program PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(widegrad_cli PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(widegrad widegrad_cli widegrad_program PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
 install(TARGETS widegrad_program)
-install(TARGETS widegrad EXPORT widegrad-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS widegrad widegrad_cli EXPORT widegrad-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT widegrad-targets NAMESPACE widegrad:: DESTINATION ${package_dir})
 foreach(folder core kernels autograd nn dist optim apps/data apps/train)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${folder}/ DESTINATION ${header_dir}/${folder}
           FILES_MATCHING PATTERN *.h PATTERN *.cuh)
 endforeach()
+install(FILES ../cli/main.h DESTINATION ${header_dir}/apps/cli)
 install(FILES ../widegrad.h ${WG_INCLUDE}/widegrad/config.h DESTINATION ${header_dir})
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC)
 

@@ -1,1 +1,1 @@
-wg_layer(report)
+wg_layer(report PART_OF CLI)

@@ -13,9 +13,10 @@ namespace {
 constexpr double kChartWidth = 640, kPlotLeft = 70, kPlotRight = 622, kPlotTop = 12, kPlotBottom = 312;
 constexpr double kLetterWidth = 7.4, kLineHeight = 17;
 
+/// The first few differ most in hue, because most charts have only those.
 const char* series_color(size_t index) {
-  constexpr const char* kColors[] = {"#1b2230", "#0072b2", "#56b4e9", "#009e73", "#d55e00",
-                                     "#8e5bd0", "#e69f00", "#cc3377", "#8a8f98", "#7a5230"};
+  constexpr const char* kColors[] = {"#0072b2", "#d55e00", "#009e73", "#cc3377", "#e69f00",
+                                     "#8e5bd0", "#1b2230", "#56b4e9", "#8a8f98", "#7a5230"};
   return kColors[index % std::size(kColors)];
 }
 

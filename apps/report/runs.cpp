@@ -92,7 +92,7 @@ std::string runs_page(const std::vector<Run>& runs) {
   for (const Run& run : runs) {
     if (run.sample) cards += card("Sample from " + run.name, "", "<pre>\n" + escape(*run.sample) + "</pre>");
   }
-  return page("Widegrad runs", fmt::format("{} run{}", runs.size(), runs.size() == 1 ? "" : "s"), cards);
+  return page("Widegrad runs", format_count(std::ssize(runs), "run"), cards);
 }
 
 }  // namespace wg::report

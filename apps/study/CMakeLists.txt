@@ -1,1 +1,1 @@
-wg_layer(study)
+wg_layer(study PART_OF CLI)

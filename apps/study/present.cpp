@@ -1,5 +1,6 @@
 // The study's results as a table, as JSON and as a page.
 #include <algorithm>
+#include <cmath>
 
 #include <widegrad/apps/report/chart.h>
 #include <widegrad/apps/report/html.h>
@@ -30,17 +31,19 @@ Table recipe_table(const Results& results) {
                   {"descent quality"}}};
   for (const RecipeResult& result : results.recipes) {
     const optim::Recipe& recipe = result.recipe;
-    const double behind = result.val_loss - first.val_loss;
-    table.push_back({{to_string(recipe)},
-                     {to_string(recipe.param_dtype)},
-                     {to_string(recipe.grad_dtype)},
-                     {optim::to_string(recipe.master)},
-                     {to_string(recipe.moment_dtype)},
-                     {fmt::format("{:g}", optim::bytes_per_parameter(recipe))},
-                     {fmt::format("{:.4f}", result.val_loss)},
-                     {fmt::format("{:+.4f}", behind), behind},
-                     share_cell(result.quality.lost_updates()),
-                     {fmt::format("{:.3f}", result.quality.descent_quality())}});
+    // Adding zero drops the sign of a difference that rounds to nothing.
+    const double behind = std::round(1e4 * (result.val_loss - first.val_loss)) / 1e4 + 0.0;
+    table.push_back(
+        {{to_string(recipe)},
+         {to_string(recipe.param_dtype)},
+         {to_string(recipe.grad_dtype)},
+         {optim::to_string(recipe.master)},
+         {to_string(recipe.moment_dtype)},
+         {fmt::format("{:g}", optim::bytes_per_parameter(recipe))},
+         {fmt::format("{:.4f}", result.val_loss)},
+         {fmt::format("{:+.4f}", behind), behind},
+         share_cell(result.quality.lost_updates()),
+         {fmt::format("{:.3f}", std::round(1e3 * result.quality.descent_quality()) / 1e3 + 0.0)}});
   }
   return table;
 }
@@ -84,14 +87,13 @@ std::string error_chart(const std::vector<AccumulationError>& errors) {
   return to_svg(chart);
 }
 
-std::string errors_json(const std::vector<AccumulationError>& errors) {
-  std::string json;
-  for (const AccumulationError& error : errors) {
-    json += fmt::format(R"({}{{"micro_batches": {}, "bf16": {}, "round_then_add": {}, "direct": {}}})",
-                        json.empty() ? "" : ", ", error.micro_batches, train::json_number(error.bf16),
-                        train::json_number(error.round_then_add), train::json_number(error.direct));
+Json errors_json(const std::vector<AccumulationError>& errors) {
+  std::vector<Json> rows;
+  for (const auto& [count, bf16, round_then_add, direct] : errors) {
+    rows.push_back(Json::object(
+        {{"micro_batches", count}, {"bf16", bf16}, {"round_then_add", round_then_add}, {"direct", direct}}));
   }
-  return "[" + json + "]";
+  return rows;
 }
 
 }  // namespace
@@ -103,26 +105,25 @@ std::string to_text(const Results& results) {
 }
 
 std::string to_json(const Results& results) {
-  std::string recipes;
+  Json::Members recipes;
   for (const RecipeResult& result : results.recipes) {
-    std::string layers;
-    for (const auto& [name, quality] : result.by_layer) {
-      layers += fmt::format("{}{}: {}", layers.empty() ? "" : ", ", json_quote(name),
-                            train::json_number(quality.lost_updates()));
-    }
-    recipes += fmt::format(
-        R"({}{}: {{"val_loss": {}, "bytes_per_parameter": {}, "lost_updates": {}, "descent_quality": {}, )"
-        R"("lost_updates_by_layer": {{{}}}}})",
-        recipes.empty() ? "" : ", ", json_quote(to_string(result.recipe)),
-        train::json_number(result.val_loss), train::json_number(optim::bytes_per_parameter(result.recipe)),
-        train::json_number(result.quality.lost_updates()),
-        train::json_number(result.quality.descent_quality()), layers);
+    Json::Members layers;
+    for (const auto& [name, quality] : result.by_layer) layers.emplace_back(name, quality.lost_updates());
+    recipes.emplace_back(to_string(result.recipe),
+                         Json::object({{"val_loss", result.val_loss},
+                                       {"bytes_per_parameter", optim::bytes_per_parameter(result.recipe)},
+                                       {"lost_updates", result.quality.lost_updates()},
+                                       {"descent_quality", result.quality.descent_quality()},
+                                       {"lost_updates_by_layer", Json::object(layers)}}));
   }
-  return fmt::format(
-      R"({{"steps": {}, "lr": {}, "recipes": {{{}}}, "accumulation": {{"layer": {}, "model": {}}}}})"
-      "\n",
-      results.options.steps, train::json_number(results.options.lr), recipes,
-      errors_json(results.layer_errors), errors_json(results.model_errors));
+  const Json accumulation = Json::object(
+      {{"layer", errors_json(results.layer_errors)}, {"model", errors_json(results.model_errors)}});
+  return Json::object({{"steps", results.options.steps},
+                       {"lr", results.options.lr},
+                       {"recipes", Json::object(recipes)},
+                       {"accumulation", accumulation}})
+             .line() +
+         "\n";
 }
 
 std::string to_html(const Results& results) {
@@ -145,7 +146,8 @@ std::string to_html(const Results& results) {
            "projected on the intended one: 1 means that all of it arrives, at least on average.",
            report::to_html(recipe_table(results)), true) +
       card("Loss curves",
-           fmt::format("Mean of the last {} steps. Recipes that train alike share a line.", window),
+           fmt::format("{}Recipes that train alike share a line.",
+                       window > 1 ? fmt::format("Mean of the last {} steps. ", window) : ""),
            to_svg(curves)) +
       card("Loss against memory", "Weights, gradients and AdamW state on one rank. Lower left is better.",
            to_svg(cost)) +
@@ -161,11 +163,11 @@ std::string to_html(const Results& results) {
            error_chart(results.model_errors));
   return report::page(
       "What gradient and weight dtypes do",
-      fmt::format(
-          "A GPT of {} parameters ({}), trained from one seed under each recipe: {} steps of {} sequences of "
-          "{} tokens, peak learning rate {:g}, on {}.",
-          format_count(results.parameters), describe(options.model), format_count(options.steps),
-          options.batch, results.seq_len, options.lr, device_info(options.device).name),
+      fmt::format("A GPT of {} parameters ({}), trained from one seed under each recipe: {} of {} of "
+                  "{}, peak learning rate {:g}, on {}.",
+                  format_count(results.parameters), describe(options.model),
+                  format_count(options.steps, "step"), format_count(options.batch, "sequence"),
+                  format_count(results.seq_len, "token"), options.lr, device_info(options.device).name),
       cards);
 }
 

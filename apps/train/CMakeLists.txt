@@ -1,1 +1,1 @@
-wg_layer(train LIBRARIES nlohmann_json::nlohmann_json)
+wg_layer(train)

@@ -5,15 +5,14 @@
 #include <filesystem>
 #include <string_view>
 
+#include <widegrad/core/file.h>
+
 namespace wg::train {
 
 class AppendFile {
  public:
   /// Opens or creates the file, and cuts it down to its first `keep_bytes`.
   AppendFile(std::filesystem::path path, int64_t keep_bytes);
-  ~AppendFile();
-  AppendFile(const AppendFile&) = delete;
-  AppendFile& operator=(const AppendFile&) = delete;
 
   /// There is no buffer, so a kill loses nothing. A write that fails is taken back.
   void append(std::string_view record);
@@ -23,7 +22,7 @@ class AppendFile {
  private:
   std::filesystem::path path_;
   int64_t size_;
-  int descriptor_;
+  Descriptor file_;
 };
 
 }  // namespace wg::train

@@ -27,7 +27,7 @@ std::vector<int64_t> steps_named(const fs::path& run, const std::string& suffix)
   std::error_code error;
   WG_REQUIRE(fs::is_directory(run / "checkpoints", error),
              "{} does not lead to a folder; if it is a link, mount or restore its target",
-             (run / "checkpoints").string());
+             shown_path(run / "checkpoints"));
   for (const auto& entry : fs::directory_iterator(run / "checkpoints")) {
     const std::string name = entry.path().filename();
     int64_t step = 0;
@@ -69,7 +69,8 @@ void prune_checkpoints(const fs::path& run, int64_t keep) {
       fs::rename(folder, doomed);
       remove_checkpoint_files(doomed);
     } catch (const fs::filesystem_error& error) {
-      logging::warning("could not remove the old checkpoint {}: {}", folder.string(), error.code().message());
+      logging::warning("could not remove the old checkpoint {}: {}", shown_path(folder),
+                       error.code().message());
     }
   }
 }
@@ -209,7 +210,7 @@ void roll_back_checkpoints(const fs::path& run, int64_t step, dist::Communicator
       for (int n = 2; path_exists(aside); ++n) aside = fmt::format("{}.damaged-{}", folder, n);
       fs::rename(folder, aside);
       sync_folder(run / "checkpoints");
-      logging::warning("the damaged checkpoint is now {}; delete it when you like", aside);
+      logging::warning("the damaged checkpoint is now {}; delete it when you like", shown_path(aside));
     }
   });
 }

@@ -1,4 +1,3 @@
-#include <fmt/ranges.h>
 
 #include <widegrad/apps/train/gpt_facts.h>
 #include <widegrad/core/json.h>
@@ -20,13 +19,17 @@ Facts gpt_facts(const nn::GptConfig& config, const data::Tokenizer& tokenizer) {
 }
 
 std::optional<nn::GptConfig> gpt_config_of(const Facts& facts, const std::string& source) {
-  std::vector<std::string> members;
+  Json::Members members;
   for (const auto& [key, value] : facts) {
     if (key.starts_with(kGptFactPrefix))
-      members.push_back(json_quote(key.substr(kGptFactPrefix.size())) + ":" + value);
+      members.emplace_back(key.substr(kGptFactPrefix.size()), Json::parse(value, source + ": " + key));
   }
   if (members.empty()) return {};
-  return nn::GptConfig::from_json(fmt::format("{{{}}}", fmt::join(members, ",")), source);
+  return nn::GptConfig::from_json(Json::object(members).dump(), source);
+}
+
+void complete_gpt_facts(Facts& facts, const std::string& source) {
+  if (const auto config = gpt_config_of(facts, source)) facts.merge(gpt_facts(*config));
 }
 
 }  // namespace wg::train

@@ -16,4 +16,7 @@ Facts gpt_facts(const nn::GptConfig& config, const data::Tokenizer& tokenizer = 
 /// The config in such facts; none if they describe no Gpt. `source` names them in errors.
 std::optional<nn::GptConfig> gpt_config_of(const Facts& facts, const std::string& source);
 
+/// Adds, at their defaults, the facts that such facts lack because an earlier release stored them.
+void complete_gpt_facts(Facts& facts, const std::string& source);
+
 }  // namespace wg::train

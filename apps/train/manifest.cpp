@@ -1,4 +1,3 @@
-#include <fmt/ranges.h>
 
 #include <widegrad/apps/train/manifest.h>
 #include <widegrad/config.h>
@@ -11,38 +10,27 @@ namespace {
 
 constexpr const char* kManifestFormat = "widegrad-checkpoint";
 
-/// Of the compact JSON of every other member, so that it covers keys which a later release adds.
-std::string manifest_checksum(const Json& json) {
-  std::vector<std::string> members;
-  for (const auto& [key, value] : json.members()) {
-    if (key != "checksum") members.push_back(json_quote(key) + ":" + value.dump());
-  }
-  return checksum(as_bytes(fmt::format("{{{}}}", fmt::join(members, ","))));
+/// Of the compact JSON of every other member, so that it covers keys which a later release adds. Keys are
+/// sorted here at the top level; below that they are written in order.
+std::string manifest_checksum(const Json::Members& members) {
+  std::map<std::string, Json> sorted(members.begin(), members.end());
+  sorted.erase("checksum");
+  return checksum(as_bytes(Json(sorted).dump()));
 }
 
 }  // namespace
 
 std::string to_json(const Manifest& manifest) {
-  std::string text = fmt::format(
-      "{{\n  \"format\": \"{}\",\n  \"version\": {},\n  \"written_by\": \"{}\",\n  \"step\": {},\n  "
-      "\"position\": {}",
-      kManifestFormat, kCheckpointVersion, WG_VERSION, manifest.step, manifest.position);
-  std::vector<std::string> lines;
-  for (const Manifest::File& file : manifest.files) {
-    lines.push_back(fmt::format("\n    {{\"name\": {}, \"bytes\": {}, \"checksum\": {}}}",
-                                json_quote(file.name), file.bytes, json_quote(file.checksum)));
-  }
-  text += fmt::format(",\n  \"files\": [{}\n  ]", fmt::join(lines, ","));
-  for (const auto& [name, section] : kManifestSections) {
-    lines.clear();
-    for (const auto& [key, value] : manifest.*section) {
-      lines.push_back(fmt::format("\n    {}: {}", json_quote(key), json_quote(value)));
-    }
-    text += fmt::format(",\n  \"{}\": {{{}\n  }}", name, fmt::join(lines, ","));
-  }
-  text += fmt::format(",\n  \"tuning\": {}", json_quote(manifest.tuning));
-  return fmt::format("{},\n  \"checksum\": \"{}\"\n}}\n", text,
-                     manifest_checksum(Json::parse(text + "}", "manifest")));
+  std::vector<Json> files;
+  for (const auto& [name, bytes, sum] : manifest.files)
+    files.push_back(Json::object({{"bytes", bytes}, {"checksum", sum}, {"name", name}}));
+  Json::Members members = {{"format", kManifestFormat},     {"version", kCheckpointVersion},
+                           {"written_by", WG_VERSION},      {"step", manifest.step},
+                           {"position", manifest.position}, {"files", files}};
+  for (const auto& [name, section] : kManifestSections) members.emplace_back(name, manifest.*section);
+  members.emplace_back("tuning", manifest.tuning);
+  members.emplace_back("checksum", manifest_checksum(members));
+  return Json::object(members).dump(2) + "\n";
 }
 
 void require_known_version(int64_t version, std::string_view source) {
@@ -62,7 +50,7 @@ Manifest parse_manifest(std::string_view text, const std::string& source) {
 
   Manifest manifest{.step = json["step"].as_integer(1, INT64_MAX / 2),
                     .position = json["position"].as_integer(0, INT64_MAX / 2),
-                    .tuning = json.get<std::string>("tuning")};
+                    .tuning = json.get<std::string>("tuning", "")};
   for (const Json& file : json["files"].elements()) {
     // The name follows from the rank, so a manifest cannot point outside its folder.
     const std::string name = optim::state_file_name(static_cast<int>(manifest.files.size()));
@@ -72,10 +60,11 @@ Manifest parse_manifest(std::string_view text, const std::string& source) {
   }
   if (manifest.files.empty()) json["files"].reject("is empty");
   for (const auto& [name, section] : kManifestSections) {
+    if (!json.has(name)) continue;
     for (const auto& [key, value] : json[name].members()) (manifest.*section)[key] = value.as<std::string>();
   }
-  WG_REQUIRE(json.get<std::string>("checksum") == manifest_checksum(json), "{} does not match its checksum",
-             source);
+  WG_REQUIRE(json.get<std::string>("checksum") == manifest_checksum(json.members()),
+             "{} does not match its checksum", source);
   return manifest;
 }
 

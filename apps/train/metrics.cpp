@@ -1,8 +1,6 @@
-#include <cmath>
 #include <limits>
 
 #include <widegrad/apps/train/metrics.h>
-#include <widegrad/core/file.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/text.h>
 
@@ -40,11 +38,7 @@ StepMetrics parse_metrics_line(const Json& line) {
 
 }  // namespace
 
-std::string json_number(double value) {
-  if (!std::isfinite(value)) return "null";
-  const std::string text = fmt::format("{}", value);
-  return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
-}
+std::string json_number(double value) { return Json(value).dump(); }
 
 std::vector<std::pair<std::string, double>> named_values(const StepMetrics& metrics) {
   std::vector<std::pair<std::string, double>> values;
@@ -56,17 +50,16 @@ std::vector<std::pair<std::string, double>> named_values(const StepMetrics& metr
 }
 
 std::string to_json(const StepMetrics& metrics) {
-  std::string line = fmt::format("{{\"step\": {}", metrics.step);
-  for (const auto& [key, value] : named_values(metrics))
-    line += fmt::format(", \"{}\": {}", key, json_number(value));
-  return line + fmt::format(", \"skipped\": {}}}", metrics.skipped);
+  Json::Members members = {{"step", metrics.step}};
+  for (const auto& [key, value] : named_values(metrics)) members.emplace_back(key, value);
+  members.emplace_back("skipped", metrics.skipped);
+  return Json::object(members).line();
 }
 
 std::vector<StepMetrics> read_metrics(const std::filesystem::path& path) {
   const auto file = std::filesystem::is_directory(path) ? path / "metrics.jsonl" : path;
-  const std::string bytes = read_file(file);
-  std::string buffer;
-  std::string_view rest = decode_text(bytes, file.string(), buffer);
+  const std::string text = read_text(file);
+  std::string_view rest = text;
   std::vector<StepMetrics> steps;
   for (int64_t number = 1; !rest.empty(); ++number) {
     const size_t end = rest.find('\n');

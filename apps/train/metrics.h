@@ -30,7 +30,7 @@ std::vector<std::pair<std::string, double>> named_values(const StepMetrics& metr
 /// One line of metrics.jsonl, without its newline.
 std::string to_json(const StepMetrics& metrics);
 
-/// The shortest JSON that reads back as exactly `value`; null if it is not finite.
+/// JSON that reads back as exactly `value`; null if it is not finite.
 std::string json_number(double value);
 
 /// Reads a metrics.jsonl, or the one in a run folder. A last line that is still being written is left out.

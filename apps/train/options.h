@@ -15,6 +15,7 @@
 namespace wg::train {
 
 /// The loss of a micro-batch: a scalar, summed over the targets that count. The trainer does the dividing.
+/// It turns a mean back into its sum, with a warning.
 using LossFunction = std::function<Variable(const data::Batch&)>;
 
 /// Named values that a checkpoint keeps, such as {"layers", "12"}.
@@ -59,6 +60,10 @@ struct Options {
   /// Called after each step, its validation and its checkpoint, with the model and optimizer as that step
   /// left them. On a GPU that makes the host wait once per step.
   std::function<void(const StepMetrics&)> on_step;
+
+  /// What a fact of the model, the data or the settings means where a checkpoint lacks it. A program that
+  /// begins to record a fact puts its former value here, and its earlier runs still resume.
+  Facts default_facts;
 };
 
 }  // namespace wg::train

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include <widegrad/apps/train/metrics.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
@@ -41,10 +40,10 @@ MemoryPlan plan_memory(const PlanRequest& request) {
 std::string to_string(const MemoryPlan& plan) {
   const PlanRequest& request = plan.request;
   std::string text = fmt::format(
-      "{} parameters in {}, on {} {} rank{}; micro-batch of {} x {} tokens{}\n\n{:<14}{:>14}{:>18}\n",
-      format_count(plan.parameters), request.recipe, request.ranks, request.device.is_cuda() ? "GPU" : "CPU",
-      request.ranks == 1 ? "" : "s", request.micro_batch, request.seq_len,
-      request.recompute ? ", recomputed" : "", "", "per rank", "bytes/parameter");
+      "{} parameters in {}, on {}; micro-batch of {} x {} tokens{}\n\n{:<14}{:>14}{:>18}\n",
+      format_count(plan.parameters), request.recipe,
+      format_count(request.ranks, request.device.is_cuda() ? "GPU rank" : "CPU rank"), request.micro_batch,
+      request.seq_len, request.recompute ? ", recomputed" : "", "", "per rank", "bytes/parameter");
   for (const auto& [name, bytes] : plan_rows(plan)) {
     const std::string_view label = name;
     const bool part_of_state = label != "state" && label != "activations" && label != "total";
@@ -56,13 +55,16 @@ std::string to_string(const MemoryPlan& plan) {
 
 std::string to_json(const MemoryPlan& plan) {
   const PlanRequest& request = plan.request;
-  std::string text = fmt::format(
-      R"({{"parameters": {}, "state_bytes_per_parameter": {}, "precision": {}, "ranks": {}, "seq_len": {}, )"
-      R"("micro_batch": {})",
-      plan.parameters, json_number(double(plan.state.total()) / double(plan.parameters)),
-      json_quote(to_string(request.recipe)), request.ranks, request.seq_len, request.micro_batch);
-  for (const auto& [name, bytes] : plan_rows(plan)) text += fmt::format(R"(, "{}_bytes": {})", name, bytes);
-  return text + "}";
+  Json::Members members = {
+      {"parameters", plan.parameters},
+      {"state_bytes_per_parameter", double(plan.state.total()) / double(plan.parameters)},
+      {"precision", to_string(request.recipe)},
+      {"ranks", request.ranks},
+      {"seq_len", request.seq_len},
+      {"micro_batch", request.micro_batch}};
+  for (const auto& [name, bytes] : plan_rows(plan))
+    members.emplace_back(fmt::format("{}_bytes", name), bytes);
+  return Json::object(members).line();
 }
 
 std::string memory_advice(const MemoryPlan& plan) {

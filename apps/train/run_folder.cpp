@@ -1,4 +1,5 @@
 #include <widegrad/apps/data/dataset.h>
+#include <widegrad/apps/train/gpt_facts.h>
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/apps/train/together.h>
 #include <widegrad/core/json.h>
@@ -19,8 +20,8 @@ struct MetricsEnd {
 /// The end of the last whole line that belongs to `step` or to one before it.
 MetricsEnd find_metrics_end(const fs::path& file, int64_t step) {
   if (!fs::exists(file)) return {};
-  const MappedFile map(file);
-  const std::string_view text = as_text(map.bytes());
+  const std::string bytes = read_file(file);
+  const std::string_view text = bytes;
   for (size_t end = text.rfind('\n'); end != std::string_view::npos && end > 0;) {
     const size_t before = text.rfind('\n', end - 1);
     try {
@@ -79,34 +80,54 @@ void require_run_or_empty(const fs::path& folder) {
   }
 }
 
-RunFolder::RunFolder(fs::path folder, dist::Communicator& communicator)
-    : folder_(std::move(folder)), communicator_(communicator) {
+RunFolder::RunFolder(const fs::path& folder, dist::Communicator& communicator) : communicator_(communicator) {
   on_first_rank(communicator_, "opening the run folder", [&] {
-    require_run_or_empty(folder_);
-    make_folder(folder_);
-    lock_.emplace(folder_);
-    if (fs::exists(folder_ / kRunMarker)) return;
-    write_file(folder_ / kRunMarker,
-               fmt::format("{{\"format\": \"widegrad-run\", \"version\": {}}}\n", kCheckpointVersion));
+    require_run_or_empty(folder);
+    make_folder(folder);
+    path_ = folder_.emplace(folder).path();
+    lock_.emplace(path_);
+    if (fs::exists(path_ / kRunMarker)) return;
+    write_file(path_ / kRunMarker,
+               Json::object({{"format", "widegrad-run"}, {"version", kCheckpointVersion}}).line() + "\n");
   });
   together(communicator_, "finding the run folder", [&] {
-    WG_REQUIRE(fs::exists(folder_ / kRunMarker),
+    WG_REQUIRE(fs::exists(folder / kRunMarker),
                "rank {} cannot see {}; put the run on a file system that all share", communicator_.rank(),
-               folder_.string());
+               folder.string());
+    if (!folder_) path_ = folder_.emplace(folder).path();
     return std::string();
+  });
+  on_first_rank(communicator_, "checking the run folder", [&] {
+    std::error_code ignored;
+    WG_ENSURE(fs::equivalent(folder, path_, ignored),
+              "{} was moved while the run was starting; start it again", folder.string());
   });
 }
 
-std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& now) const {
-  std::optional<Checkpoint> checkpoint = newest_checkpoint(folder_, communicator_);
+void RunFolder::require_locked() const {
+  WG_ENSURE(!lock_ || lock_->held(),
+            "{}: the run's folder or its .lock was removed, so the run stops without saving",
+            name().string());
+}
+
+std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current,
+                                                     const Manifest::Facts& defaults) const {
+  std::optional<Checkpoint> checkpoint = newest_checkpoint(name(), communicator_);
   if (!checkpoint) return {};
-  const Manifest& before = checkpoint->manifest;
+  Manifest before = checkpoint->manifest, now = current;
   together(communicator_, "comparing settings", [&] {
+    complete_gpt_facts(before.model, checkpoint->folder / "manifest.json");
+    for (const auto& [label, section] : kManifestSections) {
+      for (const auto& fact : defaults) {
+        if ((before.*section).contains(fact.first)) (now.*section).insert(fact);
+        if ((now.*section).contains(fact.first)) (before.*section).insert(fact);
+      }
+    }
     const auto require_same = [&](const char* what, Manifest::Facts Manifest::*section) {
       const std::string change = data::difference(before.*section, now.*section);
       WG_REQUIRE(change.empty(),
                  "cannot resume {} with {}: {}. Change that back, or start a run in a new folder{}",
-                 folder_.string(), what, change,
+                 name().string(), what, change,
                  section == &Manifest::model ? ". `--model` may also name the run itself" : "");
     };
     require_same("another model", &Manifest::model);
@@ -125,23 +146,24 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& now) const 
 }
 
 void RunFolder::continue_after(int64_t step, bool tensorboard) {
-  roll_back_checkpoints(folder_, step, communicator_);
+  roll_back_checkpoints(path_, step, communicator_);
   on_first_rank(communicator_, "opening the metrics", [&] {
-    const fs::path file = folder_ / "metrics.jsonl";
+    const fs::path file = path_ / "metrics.jsonl";
     if (step == 0 && fs::exists(file) && !fs::is_empty(file)) {
-      fs::rename(file, folder_ / "metrics.old.jsonl");
+      fs::rename(file, path_ / "metrics.old.jsonl");
       logging::warning(
           "{} has no checkpoint, so it starts again; its metrics so far are in metrics.old.jsonl",
-          folder_.string());
+          name().string());
     }
     const MetricsEnd end = find_metrics_end(file, step);
-    if (end.step < step) logging::warning("{} has lost steps {} to {}", file.string(), end.step + 1, step);
+    if (end.step < step) logging::warning("{} has lost steps {} to {}", shown_path(file), end.step + 1, step);
     metrics_.emplace(file, end.bytes);
-    if (tensorboard) events_.emplace(folder_ / "tensorboard", step + 1);
+    if (tensorboard) events_.emplace(path_ / "tensorboard", step + 1);
   });
 }
 
 void RunFolder::record(const StepMetrics& metrics) {
+  require_locked();
   if (metrics_) metrics_->append(to_json(metrics) + "\n");
   if (events_) events_->record(metrics);
 }
@@ -150,7 +172,7 @@ void RunFolder::complete_record(int64_t step, const std::function<void(StepMetri
   StepMetrics last{.step = step};
   const std::vector<std::string> incomplete = together(communicator_, "reading the metrics", [&] {
     if (!metrics_) return "";
-    const std::vector<StepMetrics> all = read_metrics(folder_);
+    const std::vector<StepMetrics> all = read_metrics(path_);
     if (all.empty() || all.back().step != step || all.back().val_loss) return "";
     last = all.back();
     return "yes";
@@ -158,14 +180,23 @@ void RunFolder::complete_record(int64_t step, const std::function<void(StepMetri
   if (incomplete[0].empty()) return;
   validate(last);
   if (!metrics_) return;
-  const fs::path file = folder_ / "metrics.jsonl";
+  const fs::path file = path_ / "metrics.jsonl";
   metrics_.emplace(file, find_metrics_end(file, step - 1).bytes);
   record(last);
 }
 
 void RunFolder::save(const Manifest& manifest, const optim::Optimizer& optimizer, int64_t keep) {
+  require_locked();
   if (metrics_) metrics_->sync();
-  save_checkpoint(folder_, manifest, optimizer, keep, communicator_);
+  save_checkpoint(path_, manifest, optimizer, keep, communicator_);
 }
 
 }  // namespace wg::train
+
+std::map<std::string, wg::Tensor> wg::optim::load_weights(const std::filesystem::path& folder) {
+  const SavedState state = train::is_run_folder(folder) ? train::read_run(folder).state : SavedState(folder);
+  std::map<std::string, Tensor> weights;
+  for (const dist::ParameterSpec& spec : state.header().parameters)
+    weights[spec.name] = state.weight(spec.name);
+  return weights;
+}

@@ -22,15 +22,22 @@ OpenCheckpoint read_run(const std::filesystem::path& path);
 /// Refuses a path that exists and is neither a run nor an empty folder.
 void require_run_or_empty(const std::filesystem::path& folder);
 
-/// The writer's view. Every rank makes the same calls; rank 0 holds the lock and writes the metrics.
+/// The writer's view. Every rank makes the same calls; rank 0 holds the lock and writes the metrics. It
+/// stays with the folder that it locked, wherever that is moved.
 class RunFolder {
  public:
   /// Creates the folder if need be, and locks it.
-  RunFolder(std::filesystem::path folder, dist::Communicator& communicator);
+  RunFolder(const std::filesystem::path& folder, dist::Communicator& communicator);
+
+  /// For writing: see OpenFolder::path().
+  const std::filesystem::path& path() const { return path_; }
+  /// What the folder is called now.
+  std::filesystem::path name() const { return shown_path(path_); }
 
   /// The newest intact checkpoint, if the run has any. Refuses one whose model, data or fixed settings are
-  /// not those of `now`, and logs any other difference. Changes nothing.
-  std::optional<Checkpoint> find_checkpoint(const Manifest& now) const;
+  /// not those of `now`, and logs any other difference. A fact that either lacks is taken from
+  /// `defaults`. Changes nothing.
+  std::optional<Checkpoint> find_checkpoint(const Manifest& now, const Manifest::Facts& defaults = {}) const;
 
   /// Drops what is left of the steps after `step`, and opens the metrics for those to come.
   void continue_after(int64_t step, bool tensorboard);
@@ -41,7 +48,10 @@ class RunFolder {
   void save(const Manifest& manifest, const optim::Optimizer& optimizer, int64_t keep);
 
  private:
-  std::filesystem::path folder_;
+  void require_locked() const;
+
+  std::optional<OpenFolder> folder_;
+  std::filesystem::path path_;
   dist::Communicator& communicator_;
   std::optional<FolderLock> lock_;
   std::optional<AppendFile> metrics_;

@@ -1,7 +1,11 @@
 #include <algorithm>
+#include <utility>
 
 #include <widegrad/apps/train/step_runner.h>
+#include <widegrad/apps/train/together.h>
 #include <widegrad/autograd/modes.h>
+#include <widegrad/autograd/ops.h>
+#include <widegrad/core/log.h>
 #include <widegrad/kernels/copy.h>
 
 namespace wg::train {
@@ -12,11 +16,24 @@ Share share_of(int64_t examples, const dist::Communicator& communicator) {
   return {start(communicator.rank()), start(communicator.rank() + 1)};
 }
 
-Variable scalar_loss(const LossFunction& loss, const data::Batch& batch) {
-  Variable value = loss(batch);
-  WG_REQUIRE(value.defined(), "the loss function returned an undefined variable");
-  WG_REQUIRE(value.numel() == 1, "the loss function returned shape {}; return its sum()", value.shape());
-  return value;
+LossFunction summed_loss(LossFunction loss) {
+  return [loss = std::move(loss), warned = false](const data::Batch& batch) mutable {
+    wg::detail::Totals totals;
+    const wg::detail::ModeScope<wg::detail::Totals*, &wg::detail::Modes::totals> watching(&totals);
+    Variable value = loss(batch);
+    WG_REQUIRE(value.defined(), "the loss function returned an undefined variable");
+    WG_REQUIRE(value.numel() == 1, "the loss function returned shape {}; return its sum()", value.shape());
+    const bool is_mean = value.is_same(totals.mean);
+    if ((is_mean || totals.mean_loss || (totals.mean.defined() && !totals.summed)) &&
+        !std::exchange(warned, true)) {
+      logging::warning(
+          "the loss function {}; use Reduction::sum or sum(), because a loss is divided by its targets later",
+          is_mean
+              ? "returns a mean, which is multiplied back into a sum"
+              : "builds on a mean, so the loss and gradients are too small unless it multiplies that back");
+    }
+    return is_mean ? value * totals.count : value;
+  };
 }
 
 StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, const data::Dataset& data,
@@ -31,6 +48,7 @@ StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, co
       order_(data.size(), options.seed),
       share_(share_of(options.batch, communicator)),
       first_position_(position),
+      steps_(steps),
       weight_(Tensor::empty({}, DType::fp32, device_)),
       loss_sum_(Tensor::empty({}, DType::fp32, device_)),
       readback_(Stream::create(device_)) {
@@ -46,17 +64,31 @@ StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, co
   });
 }
 
+bool StepRunner::can_read(int64_t ahead) {
+  try {
+    for (int64_t number = launched_ + std::ssize(targets_);
+         !data_failure_ && number <= launched_ + ahead && number < steps_; ++number) {
+      if (input_) input_->wait_for(number);
+      targets_.push_back(data::count_targets(
+          data_, order_.indices(first_position_ + number * options_.batch, options_.batch)));
+    }
+  } catch (const std::exception&) {
+    data_failure_ = std::current_exception();
+  }
+  return !data_failure_ || ahead < std::ssize(targets_);
+}
+
+void StepRunner::report_unreadable_data() {
+  together(communicator_, "reading data", [&] {
+    if (data_failure_) std::rethrow_exception(data_failure_);
+    return std::string();
+  });
+}
+
 StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>& stop_wanted) {
   const auto began = Clock::now();
-  data::Batch batch;
-  int64_t targets = 0;
-  try {
-    if (input_) batch = input_->next();
-    targets = data::count_targets(
-        data_, order_.indices(first_position_ + launched_ * options_.batch, options_.batch));
-  } catch (const InputError& error) {
-    throw UnreadableData(error.what());
-  }
+  const data::Batch batch = input_ ? input_->next() : data::Batch();
+  const int64_t targets = targets_.front();
   kernels::fill(weight_, targets > 0 ? 1 / static_cast<double>(targets) : 0);
 
   const double lr = options_.schedule(step);
@@ -64,8 +96,9 @@ StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>&
   const bool replay = options_.cuda_graph && device_.is_cuda() && launched_ > 0;
   if (!replay) run_micro_batches(batch, step);
   optim::PendingStep report = replay ? replay_graph(batch, step, lr) : optimizer_.step(lr);
-  start_tally(tallies_[step % 2], stop_wanted());
   ++launched_;
+  targets_.pop_front();
+  start_tally(tallies_[step % 2], !can_read(1) || stop_wanted());
   return {step, targets, lr, std::move(report), began, Clock::now()};
 }
 
@@ -76,7 +109,7 @@ void StepRunner::run_micro_batches(const data::Batch& batch, int64_t step) {
   for (int64_t first = 0; first < rows; first += most) {
     const int64_t end = std::min(rows, first + most);
     const RandomScope random({options_.seed, step, share_.begin + first, step_number_});
-    const Variable loss = scalar_loss(loss_, batch.slice(first, end));
+    const Variable loss = loss_(batch.slice(first, end));
     optimizer_.backward(loss, weight_, end == rows);
     // Only now: a fused loss gets its value from the backward pass.
     kernels::copy_into({loss_sum_, first > 0}, loss.value().view({}));

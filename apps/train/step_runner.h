@@ -3,6 +3,7 @@
 
 #include <array>
 #include <chrono>
+#include <deque>
 #include <optional>
 
 #include <widegrad/apps/data/order.h>
@@ -22,14 +23,8 @@ struct Share {
 
 Share share_of(int64_t examples, const dist::Communicator& communicator);
 
-/// loss(batch), which is refused unless it has one element.
-Variable scalar_loss(const LossFunction& loss, const data::Batch& batch);
-
-/// A step's examples could not be read. Nothing of that step has been queued.
-class UnreadableData : public InputError {
- public:
-  using InputError::InputError;
-};
+/// `loss`, held to its contract: the result has one element, and a mean becomes the sum that it was made of.
+LossFunction summed_loss(LossFunction loss);
 
 class StepRunner {
  public:
@@ -52,8 +47,15 @@ class StepRunner {
   StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, const data::Dataset& data,
              const Options& options, dist::Communicator& communicator, int64_t position, int64_t steps);
 
-  /// Queues the next step, which has this number. On a GPU the host does not wait. `stop_wanted` is asked at
-  /// the end, for this rank's vote.
+  /// Whether this rank can read the examples of its steps up to number `ahead`, where the next is 0. Waits
+  /// for them.
+  bool can_read(int64_t ahead);
+  /// Throws what made can_read() false on any rank. Collective.
+  void report_unreadable_data();
+
+  /// Queues the next step, which has this number and can be read. On a GPU the host does not wait. This rank
+  /// votes to stop if `stop_wanted`, which is asked at the end, or if the second step after this one cannot
+  /// be read.
   Queued launch(int64_t step, const std::function<bool()>& stop_wanted);
   /// Waits for a step, but not for the one after it. Collect a step before launching the second one after it.
   Outcome collect(const Queued& queued);
@@ -79,9 +81,11 @@ class StepRunner {
   const Device device_;
   const data::EpochOrder order_;
   const Share share_;
-  const int64_t first_position_;
+  const int64_t first_position_, steps_;
   int64_t launched_ = 0;
   std::optional<data::Prefetcher> input_;
+  std::deque<int64_t> targets_;  // of the coming steps that have been read
+  std::exception_ptr data_failure_;
 
   // What changes from step to step lives on the device, where a captured graph sees it.
   Tensor weight_, step_number_, loss_sum_;

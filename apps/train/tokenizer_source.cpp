@@ -1,7 +1,8 @@
-#include <fmt/ranges.h>
 
+#include <widegrad/apps/data/bpe.h>
 #include <widegrad/apps/train/tokenizer_source.h>
 #include <widegrad/core/file.h>
+#include <widegrad/core/json.h>
 #include <widegrad/nn/hugging_face.h>
 
 namespace wg::train {
@@ -12,22 +13,21 @@ namespace {
 
 /// A byte-level BPE with no merges, in which each byte's id is its value.
 std::string byte_tokenizer_json() {
-  std::vector<std::string> vocabulary;
-  vocabulary.reserve(256);
-  for (int byte = 0, spare = 256; byte < 256; ++byte) {
-    const bool printable = (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173);
-    vocabulary.push_back(fmt::format(R"("\u{:04x}": {})", printable ? byte : spare++, byte));
-  }
-  const char* level =
-      R"({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true})";
-  return fmt::format(R"({{
-  "version": "1.0", "added_tokens": [], "normalizer": null, "post_processor": null,
-  "pre_tokenizer": {0},
-  "decoder": {0},
-  "model": {{"type": "BPE", "merges": [], "vocab": {{{1}}}}}
-}}
-)",
-                     level, fmt::join(vocabulary, ", "));
+  Json::Members vocabulary;
+  for (int byte = 0; byte < 256; ++byte) vocabulary.emplace_back(data::byte_spelling(byte), byte);
+  const Json level = Json::object(
+      {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", true}, {"use_regex", true}});
+  const Json model =
+      Json::object({{"type", "BPE"}, {"merges", Json::array({})}, {"vocab", Json::object(vocabulary)}});
+  return Json::object({{"version", "1.0"},
+                       {"added_tokens", Json::array({})},
+                       {"normalizer", nullptr},
+                       {"post_processor", nullptr},
+                       {"pre_tokenizer", level},
+                       {"decoder", level},
+                       {"model", model}})
+             .line() +
+         "\n";
 }
 
 }  // namespace
@@ -54,9 +54,10 @@ void TokenizerSource::save_in_run(const fs::path& run) const {
   fs::remove_all(to);
   if (!tokenizer.is_bytes()) return nn::copy_hf_companions(folder, to);
   make_folder(to);
-  write_file(to / "tokenizer_config.json",
-             "{\"tokenizer_class\": \"PreTrainedTokenizerFast\", \"clean_up_tokenization_spaces\": false, "
-             "\"model_input_names\": [\"input_ids\", \"attention_mask\"]}\n");
+  const Json config = Json::object({{"tokenizer_class", "PreTrainedTokenizerFast"},
+                                    {"clean_up_tokenization_spaces", false},
+                                    {"model_input_names", std::vector{"input_ids", "attention_mask"}}});
+  write_file(to / "tokenizer_config.json", config.line() + "\n");
   write_file(to / "tokenizer.json", byte_tokenizer_json());
 }
 

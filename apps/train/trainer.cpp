@@ -38,6 +38,15 @@ void validate_options(const Options& options) {
   WG_REQUIRE(!options.tensorboard || !options.folder.empty(), "Trainer: tensorboard needs a folder");
 }
 
+void warn_of_unreached_rate(const optim::Schedule& schedule) {
+  const double highest = schedule(std::clamp<int64_t>(schedule.warmup, 1, schedule.steps));
+  if (highest == schedule.lr || (schedule.warmup == 0 && highest > 0.75 * schedule.lr)) return;
+  logging::warning("the learning rate never reaches {:g}: its highest is {:.3g}; {}", schedule.lr, highest,
+                   schedule.warmup > 0
+                       ? "the warm-up is longer than the run, so lower --warmup or raise --steps"
+                       : "the run is too short for a decay, so use --schedule constant or raise --steps");
+}
+
 bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
 /// Profiles the kernels of a scope, if asked to.
@@ -68,6 +77,7 @@ class Trainer::Loop {
   std::optional<StepMetrics> run();
   /// Advice for a run that has diverged.
   std::string way_back() const;
+  std::filesystem::path folder() const { return folder_ ? folder_->path() : ""; }
 
   std::optional<optim::Optimizer> optimizer;
   int64_t steps_done = 0;
@@ -94,7 +104,7 @@ class Trainer::Loop {
   int64_t position_ = 0;   // in the seeded order
   int64_t last_step_ = 0;  // of this call to run()
   int64_t saved_step_ = 0;
-  bool speaks_ = false, skipping_ = false;
+  bool verbose_ = false, skipping_ = false;
 };
 
 Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& data,
@@ -108,13 +118,14 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
       communicator_(std::move(communicator)) {
   validate_options(options_);
   WG_REQUIRE(loss_, "Trainer: the loss function is empty");
+  loss_ = summed_loss(std::move(loss_));
   WG_REQUIRE(data_.size() > 0, "Trainer: the data set has no examples");
   WG_REQUIRE(!validation_ || validation_->size() > 0,
              "Trainer: the validation set has no examples; pass null");
   WG_REQUIRE(!model_.parameters().empty(), "Trainer: the model has no parameters");
   if (!communicator_) communicator_ = dist::Communicator::alone(model_.parameters()[0].variable.device());
   const Device device = communicator_->device();
-  speaks_ = options_.verbose && communicator_->rank() == 0;
+  verbose_ = options_.verbose && communicator_->rank() == 0;
   options_.optimizer.seed = options_.seed;
   const int64_t largest_share = ceil_div(options_.batch, communicator_->size());
   if (options_.micro_batch == 0) options_.micro_batch = largest_share;
@@ -122,14 +133,18 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
   if (options_.peak_flops == 0 && device.is_cuda() && options_.optimizer.recipe.param_dtype != DType::fp32) {
     options_.peak_flops = peak_flops(device_info(device).name);
   }
-  if (speaks_ && options_.cuda_graph && device.is_cpu())
+  if (verbose_ && options_.cuda_graph && device.is_cpu())
     logging::warning("a CUDA graph has no effect on the CPU");
+  if (communicator_->rank() == 0) warn_of_unreached_rate(options_.schedule);
 
   if (!options_.folder.empty() || communicator_->size() > 1) manifest_ = describe_run();
   require_same_on_all_ranks();
   std::optional<Checkpoint> checkpoint;
   if (!options_.folder.empty()) {
-    checkpoint = folder_.emplace(options_.folder, *communicator_).find_checkpoint(manifest_);
+    options_.default_facts.merge(
+        Facts{{"seed", "0"}, {"precision", to_string(optim::Recipe())}, {"optimizer", optim::adamw().name}});
+    checkpoint =
+        folder_.emplace(options_.folder, *communicator_).find_checkpoint(manifest_, options_.default_facts);
   }
   model_.to(device);
   optimizer.emplace(model_.parameters(), options_.rule, options_.optimizer, communicator_);
@@ -187,7 +202,7 @@ void Trainer::Loop::resume(const Checkpoint& checkpoint) {
   if (!checkpoint.manifest.tuning.empty()) kernels::import_tuning(checkpoint.manifest.tuning);
   steps_done = saved_step_ = checkpoint.manifest.step;
   position_ = checkpoint.manifest.position;
-  if (speaks_) logging::info("resumed {} at step {}", options_.folder.string(), steps_done);
+  if (verbose_ && folder_) logging::info("resumed {} at step {}", folder_->name().string(), steps_done);
 }
 
 bool Trainer::Loop::validates_at(int64_t step) const {
@@ -208,7 +223,7 @@ std::optional<StepMetrics> Trainer::Loop::run() {
     }
     return {};
   }
-  if (speaks_ && validation_ && options_.val_examples > 0 && options_.val_examples < validation_->size()) {
+  if (verbose_ && validation_ && options_.val_examples > 0 && options_.val_examples < validation_->size()) {
     logging::info("validation is capped at {} of its {} examples, evenly spaced", options_.val_examples,
                   validation_->size());
   }
@@ -221,8 +236,12 @@ std::optional<StepMetrics> Trainer::Loop::run() {
   const bool read_late = !options_.on_step && !(alone && communicator_->device().is_cpu());
 
   std::optional<Progress> progress;
-  if (speaks_) progress.emplace("train", steps, steps_done);
+  if (verbose_) progress.emplace("train", steps, steps_done);
   StepRunner runner(*optimizer, loss_, data_, options_, *communicator_, position_, last_step_ - steps_done);
+  // From the third step on, a rank's vote warns the others in time of data that it cannot read.
+  const std::string readable = runner.can_read(1) ? "2" : runner.can_read(0) ? "1" : "0";
+  const int least = std::stoi(std::ranges::min(communicator_->all_gather_text(readable, "reading data")));
+  if (least < 2) last_step_ = steps_done + least;
   std::optional<StepRunner::Queued> unread;
   StepMetrics latest;
   const auto read = [&](const StepRunner::Queued& queued) {
@@ -232,17 +251,6 @@ std::optional<StepMetrics> Trainer::Loop::run() {
     latest = finish_step(outcome);
     if (progress) progress->update(latest.step, step_summary(latest));
   };
-  const auto launch = [&](int64_t step) {
-    try {
-      return runner.launch(step, stop_wanted);
-    } catch (const UnreadableData&) {
-      // The steps so far are sound. Other ranks would already be waiting in this one.
-      if (!alone) throw;
-      if (unread) read(*std::exchange(unread, std::nullopt));
-      save();
-      throw;
-    }
-  };
 
   std::chrono::duration<double> profiled_time{};
   int64_t profiled_steps = 0;
@@ -250,7 +258,7 @@ std::optional<StepMetrics> Trainer::Loop::run() {
     const StepRunner::Queued queued = [&] {
       // The first step pays for plans and fresh memory, and would blur the profile.
       const ProfiledSpan span(options_.profile && (step > first || step == last_step_));
-      StepRunner::Queued launched = launch(step);
+      StepRunner::Queued launched = runner.launch(step, stop_wanted);
       if (span.on) profiled_time += launched.queued - launched.began;
       if (span.on) ++profiled_steps;
       return launched;
@@ -269,8 +277,9 @@ std::optional<StepMetrics> Trainer::Loop::run() {
   }
   stop_requested = false;
   progress.reset();
+  runner.report_unreadable_data();
   if (profiled_steps > 0 && communicator_->rank() == 0) {
-    logging::info("time per kernel, over {} steps:\n{}", profiled_steps,
+    logging::info("time per kernel, over {}:\n\n{}", format_count(profiled_steps, "step"),
                   profile_table(profile::take(), profiled_steps, profiled_time.count()));
   }
   return latest;
@@ -280,10 +289,10 @@ std::string Trainer::Loop::way_back() const {
   // The last update that was applied may be the one that did the harm.
   const int64_t suspect = std::max<int64_t>(steps_done + 1 - options_.optimizer.max_skipped_steps, 1);
   if (saved_step_ < suspect) return "";
-  const std::vector<int64_t> saved = checkpoint_steps(options_.folder);
+  const std::vector<int64_t> saved = checkpoint_steps(folder());
   if (saved.empty() || saved.back() >= suspect) return ". No checkpoint from before that is left";
   return fmt::format(". To resume from before that, move the checkpoints from step {} on out of {}", suspect,
-                     (options_.folder / "checkpoints").string());
+                     shown_path(folder() / "checkpoints"));
 }
 
 StepMetrics Trainer::Loop::finish_step(const StepRunner::Outcome& outcome) {
@@ -307,7 +316,7 @@ StepMetrics Trainer::Loop::finish_step(const StepRunner::Outcome& outcome) {
     save();
     throw;
   }
-  if (speaks_ && (metrics.val_loss || is_due(step, options_.log_every))) {
+  if (verbose_ && (metrics.val_loss || is_due(step, options_.log_every))) {
     logging::info("step {}: {}, norm {:.3g}, lr {:.3g}{}", step, step_summary(metrics), metrics.grad_norm,
                   metrics.lr, metrics.val_loss ? fmt::format(", val_loss {:.4f}", *metrics.val_loss) : "");
   }
@@ -339,7 +348,7 @@ void Trainer::Loop::save() {
   // While steps are being skipped these weights may be ruined, and older checkpoints the only way back.
   folder_->save(manifest_, *optimizer, skipping_ ? 0 : options_.keep);
   saved_step_ = steps_done;
-  if (speaks_) logging::info("saved {}", checkpoint_folder(options_.folder, steps_done).string());
+  if (verbose_) logging::info("saved {}", shown_path(checkpoint_folder(folder(), steps_done)));
 }
 
 Trainer::Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data,
@@ -362,6 +371,7 @@ std::optional<StepMetrics> Trainer::run() {
 
 void Trainer::request_stop() { loop_->stop_requested = true; }
 int64_t Trainer::step() const { return loop_->steps_done; }
+std::filesystem::path Trainer::folder() const { return loop_->folder(); }
 optim::Optimizer& Trainer::optimizer() { return *loop_->optimizer; }
 
 }  // namespace wg::train

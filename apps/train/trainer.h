@@ -36,6 +36,9 @@ class Trainer {
 
   /// The steps taken so far, with those before a resume.
   int64_t step() const;
+  /// A path for files of your own in the run's folder. Unlike Options::folder it follows the folder when that
+  /// is moved, and it is valid only in this process. Empty without a folder.
+  std::filesystem::path folder() const;
   optim::Optimizer& optimizer();
 
  private:

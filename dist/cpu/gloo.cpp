@@ -54,25 +54,23 @@ std::shared_ptr<gloo::transport::Device> open_transport(const gloo::transport::t
 }
 
 std::atomic<Roster*> gloo_roster = nullptr;
+std::atomic<std::terminate_handler> earlier_terminate = nullptr;
 
 /// Gloo's network thread catches nothing, so a peer that dies just as it sends to it would abort this
-/// process.
-void exit_on_uncaught_gloo_errors() {
-  static const std::terminate_handler earlier = std::set_terminate([] {
-    try {
-      if (std::current_exception()) std::rethrow_exception(std::current_exception());
-    } catch (const gloo::IoException& error) {
-      Roster* roster = gloo_roster;
-      logging::error("{}; Gloo says: {}",
-                     roster != nullptr ? roster->explain("a transfer", Clock::now()) : "a transfer failed",
-                     error.what());
-      std::_Exit(1);
-    } catch (...) {
-      earlier();
-    }
-    earlier();
-    std::abort();
-  });
+/// process. This is the terminate handler for as long as a communicator lives.
+void exit_on_uncaught_gloo_error() {
+  try {
+    if (std::current_exception()) std::rethrow_exception(std::current_exception());
+  } catch (const gloo::IoException& error) {
+    Roster* roster = gloo_roster;
+    logging::error("{}; Gloo says: {}",
+                   roster != nullptr ? roster->explain("a transfer", Clock::now()) : "a transfer failed",
+                   error.what());
+    std::_Exit(1);
+  } catch (...) {
+    earlier_terminate.load()();
+  }
+  earlier_terminate.load()();
 }
 
 /// out[i] = the sum of parts[k][i] in order of k, rounded once. `out` may be one of the parts.
@@ -98,7 +96,8 @@ class GlooCommunicator final : public Communicator {
         roster_(std::move(roster)),
         worker_(background_thread([this] { work(); })) {
     gloo_roster = roster_.get();
-    exit_on_uncaught_gloo_errors();
+    if (std::get_terminate() != exit_on_uncaught_gloo_error)
+      earlier_terminate = std::set_terminate(exit_on_uncaught_gloo_error);
   }
 
   ~GlooCommunicator() override {
@@ -112,6 +111,8 @@ class GlooCommunicator final : public Communicator {
     wake_.notify_one();
     worker_.join();
     if (!unwinding) roster_->leave();
+    context_.reset();
+    if (std::get_terminate() == exit_on_uncaught_gloo_error) std::set_terminate(earlier_terminate);
     gloo_roster = nullptr;
   }
 

@@ -31,9 +31,12 @@ ncclDataType_t nccl_type(DType dtype) {
       return ncclInt64;
     case DType::int32:
       return ncclInt32;
-    default:
-      return ncclUint8;  // Communicator refuses int16
+    case DType::uint8:
+      return ncclUint8;
+    case DType::int16:
+      break;
   }
+  wg::detail::refuse_dtype("NCCL", dtype);
 }
 
 /// Keeps a collective's memory from being reused while NCCL's stream is at work on it.

@@ -75,7 +75,16 @@ void Watchdog::patrol() {
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     WG_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
     std::unique_lock lock(mutex_);
-    while (!wake_.wait_for(lock, kPatrolInterval, [&] { return closing_; })) inspect();
+    for (auto before = Clock::now(); !wake_.wait_for(lock, kPatrolInterval, [&] { return closing_; });
+         before = Clock::now()) {
+      // Time for which the process was suspended does not count against a collective.
+      const Clock::time_point now = Clock::now();
+      for (Operation& operation : pending_) {
+        if (now - before > 5 * kPatrolInterval)
+          operation.start = std::min(now, operation.start + (now - before));
+      }
+      inspect();
+    }
   } catch (const std::exception& error) {
     end_process(error.what());
   }

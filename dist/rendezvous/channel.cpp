@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include <widegrad/core/error.h>
 #include <widegrad/dist/rendezvous/channel.h>
@@ -105,18 +106,10 @@ std::optional<std::string_view> take_text(std::string_view& wire) {
 
 }  // namespace
 
-uint64_t stable_hash(std::string_view text) {
-  uint64_t hash = 0xcbf29ce484222325U;  // FNV-1a
-  for (const char c : text) hash = (hash ^ static_cast<uint8_t>(c)) * 0x100000001b3U;
-  return hash;
-}
+uint64_t stable_hash(std::string_view text) { return XXH3_64bits(text.data(), text.size()); }
 
 bool is_loopback(std::string_view host) {
   return host == "localhost" || host == "::1" || host.starts_with("127.");
-}
-
-Socket::~Socket() {
-  if (is_open()) close(descriptor_);
 }
 
 Socket listen_for_ranks(const Placement& placement) {

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include <widegrad/core/file.h>
 #include <widegrad/dist/rendezvous/placement.h>
 
 namespace wg::dist {
@@ -21,23 +22,7 @@ uint64_t stable_hash(std::string_view text);
 /// Whether `host` is "localhost" or a loopback address. It is not looked up.
 bool is_loopback(std::string_view host);
 
-/// An owned file descriptor.
-class Socket {
- public:
-  explicit Socket(int descriptor = -1) : descriptor_(descriptor) {}
-  Socket(Socket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  Socket& operator=(Socket&& other) noexcept {
-    std::swap(descriptor_, other.descriptor_);
-    return *this;
-  }
-  ~Socket();
-
-  int descriptor() const { return descriptor_; }
-  bool is_open() const { return descriptor_ >= 0; }
-
- private:
-  int descriptor_;
-};
+using Socket = Descriptor;
 
 /// Where rank 0 waits for the others. On one machine this is a Unix socket in the abstract namespace, named
 /// after the run: it needs no port and no file, and vanishes with its process, so nothing can go stale.

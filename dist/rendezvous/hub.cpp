@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 
 #include <widegrad/config.h>
+#include <widegrad/core/format.h>
 #include <widegrad/core/text.h>
 #include <widegrad/dist/rendezvous/hub.h>
 
@@ -29,7 +30,10 @@ class Hub {
       std::vector<pollfd> watched{{listener_.descriptor(), POLLIN}};
       for (const Member& member : members_) watched.push_back({member.channel.descriptor(), POLLIN});
       for (const Channel& stranger : strangers_) watched.push_back({stranger.descriptor(), POLLIN});
-      poll(watched.data(), watched.size(), roll_call_ends_ ? 50 : -1);
+      const Clock::time_point asleep = Clock::now();
+      poll(watched.data(), watched.size(), roll_call_ends_ ? 50 : 200);
+      // Only a process that was suspended oversleeps like this.
+      if (Clock::now() - asleep > std::chrono::milliseconds(700)) pause_ = {asleep, Clock::now()};
 
       auto event = watched.begin() + 1;
       for (int rank = 0; rank < placement_.size; ++rank) {
@@ -149,6 +153,10 @@ class Hub {
     roll_call_ends_.reset();
     if (!all(&Member::joined)) return blame(ranks_without(&Member::joined) + " never joined");
     if (!all(&Member::answered)) return blame(ranks_without(&Member::answered) + " stopped responding");
+    if (const auto [began, ended] = pause_; Clock::now() - ended < 4 * kRollCallTime) {
+      return blame(fmt::format("the job was paused for {}, which counts as waiting",
+                               format_duration(std::chrono::duration<double>(ended - began).count())));
+    }
     if (!all(&Member::waiting))
       return blame(ranks_without(&Member::waiting) + " kept running but never got there");
     blame("every rank is alive and waiting, so the network or a device is at fault");
@@ -175,6 +183,7 @@ class Hub {
   std::vector<Member> members_;
   std::list<Channel> strangers_;  // connected, but yet to say who they are
   std::optional<Clock::time_point> roll_call_ends_;
+  std::pair<Clock::time_point, Clock::time_point> pause_;  // the latest
   std::string fault_;
 };
 

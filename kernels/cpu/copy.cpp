@@ -77,14 +77,15 @@ void copy(const Sink& out, const Tensor& x) {
   const DType to_dtype = out.tensor.dtype(), from_dtype = x.dtype();
   std::byte* const target = out.tensor.mutable_bytes();
   const std::byte* const source = x.bytes();
-  const Reader reader(x);
-  const Writer writer(out);
+  const bool floats = is_float(to_dtype) && is_float(from_dtype);
+  const Reader reader(floats ? x : Tensor());
+  const Writer writer(floats ? out : Sink());
   for_each_run(merged_axes(out.tensor, x), [&](int64_t to, int64_t from, CopyAxis run) {
     const bool dense = run.to == 1 && run.from == 1;
     if (dense && to_dtype == from_dtype && !out.accumulate) {
       const int64_t size = size_of(to_dtype);
       std::memmove(target + to * size, source + from * size, run.size * size);
-    } else if (dense && is_float(to_dtype) && is_float(from_dtype)) {
+    } else if (dense && floats) {
       alignas(64) float scratch[kRunLength];
       writer.store(to, run.size, reader.view(from, run.size, scratch));
     } else {

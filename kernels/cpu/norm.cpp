@@ -23,7 +23,7 @@ void norm(const NormForward& args, const NormResult& out) {
           normalize_row(args.kind, args.epsilon, values, input.view(at, width, values), width);
       stats[2 * row] = mean;
       stats[2 * row + 1] = rstd;
-      v.multiply(values, values, gain.data(), width);
+      v.multiply(values, values, gain.data(), std::ssize(gain));
       v.add_scaled(values, bias.data(), 1, std::ssize(bias));
       y.store(at, width, values);
     }
@@ -32,7 +32,7 @@ void norm(const NormForward& args, const NormResult& out) {
 
 void norm_backward(const NormBackward& args) {
   const int64_t width = args.input.size(1);
-  const std::vector<float> gain = widened(args.gain);
+  const std::vector<float> gain = args.gain.defined() ? widened(args.gain) : std::vector<float>(width, 1);
   const Reader dy(args.dy), input(args.input);
   const Writer dx(args.dx);
   const auto* stats = args.stats.data<float>();

@@ -101,7 +101,8 @@ template <class Body>
 HWY_INLINE void visit_float(DType dtype, const Body& body) {
   if (dtype == DType::fp32) return body(float{});
   if (dtype == DType::bf16) return body(BFloat16{});
-  body(Float16{});
+  if (dtype == DType::fp16) return body(Float16{});
+  wg::detail::refuse_dtype("a vector loop", dtype);
 }
 
 }  // namespace

@@ -19,7 +19,9 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 class Reader {
  public:
   Reader() = default;
-  explicit Reader(const Tensor& x) : data_(x.defined() ? x.bytes() : nullptr), dtype_(x.dtype()) {}
+  explicit Reader(const Tensor& x)
+      : data_(x.defined() ? x.bytes() : nullptr),
+        dtype_(x.defined() ? require_float("a kernel's Reader", x.dtype()) : DType::fp32) {}
   explicit operator bool() const { return data_ != nullptr; }
 
   /// Elements [offset, offset + n): the tensor's own memory if it is fp32, otherwise `scratch`, filled.
@@ -38,7 +40,7 @@ class Writer {
   Writer() = default;
   explicit Writer(const Sink& out)
       : data_(out ? out.tensor.mutable_bytes() : nullptr),
-        dtype_(out.tensor.dtype()),
+        dtype_(out ? require_float("a kernel's Writer", out.tensor.dtype()) : DType::fp32),
         accumulate_(out.accumulate) {}
   explicit operator bool() const { return data_ != nullptr; }
 

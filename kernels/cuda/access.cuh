@@ -92,7 +92,14 @@ class Reader {
   Reader(const Tensor& x, int64_t touched) {
     if (!x.defined()) return;
     data_ = input_bytes(x, touched);
-    dtype_ = x.dtype();
+    dtype_ = require_float("a kernel's Reader", x.dtype());
+  }
+  /// Reads int16 elements, which can be fetched but not widened.
+  static Reader of_int16(const Tensor& x) {
+    Reader reader;
+    reader.data_ = reinterpret_cast<const std::byte*>(input<int16_t>(x));
+    reader.dtype_ = DType::int16;
+    return reader;
   }
   WG_HOST_DEVICE explicit operator bool() const { return data_ != nullptr; }
 
@@ -203,7 +210,7 @@ class Writer {
   Writer(const Sink& out, int64_t touched) : accumulate_(out.accumulate) {
     if (!out) return;
     memory_.data_ = output_bytes(out.tensor, accumulate_ ? 2 * touched : touched);
-    memory_.dtype_ = out.tensor.dtype();
+    memory_.dtype_ = require_float("a kernel's Writer", out.tensor.dtype());
   }
   WG_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(memory_); }
 

@@ -88,9 +88,7 @@ std::string to_string(const GemmForm& form) {
 }
 
 LtPlan::Layout LtPlan::describe(const GemmForm::Matrix& matrix, int64_t batch) {
-  const cudaDataType type = matrix.dtype == DType::fp32   ? CUDA_R_32F
-                            : matrix.dtype == DType::bf16 ? CUDA_R_16BF
-                                                          : CUDA_R_16F;
+  const cudaDataType type = for_float("cuBLASLt", matrix.dtype, CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F);
   cublasLtMatrixLayout_t created = nullptr;
   WG_CUBLAS(cublasLtMatrixLayoutCreate(&created, type, matrix.rows, matrix.columns, matrix.leading));
   Layout layout(created, cublasLtMatrixLayoutDestroy);

@@ -73,7 +73,7 @@ cudnn::Problem FlashCall::problem() const {
           .heads = in.q.size(2),
           .kv_heads = in.k.size(2),
           .head_dim = in.q.size(3),
-          .fp16 = in.q.dtype() == DType::fp16,
+          .fp16 = for_float("cuDNN", in.q.dtype(), false, false, true),
           .scale = in.scale,
           .q = head_strides(in.q),
           .k = head_strides(in.k),

@@ -15,6 +15,11 @@ struct NormOperands {
   bool centered;
 };
 
+/// A norm without a gain has one of 1.
+__device__ __forceinline__ Pack widen_gain(const Reader& gain, const RawPack& raw) {
+  return gain ? gain.widen(raw) : make_pack([](int /*i*/) { return 1.0F; });
+}
+
 /// Packs of a row that a thread of the forward kernel holds. One warp then covers 1,024 bf16 columns, and
 /// needs no barrier.
 constexpr int held_packs(bool bf16_packs) { return bf16_packs ? 4 : 2; }
@@ -78,7 +83,7 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(NormOperands p) {
   }
   sweep([&](int64_t column, const Pack& v) {
     const RawPack gains = gain.fetch(column, width - column), biases = bias.fetch(column, width - column);
-    const Pack g = gain.widen(gains), b = bias.widen(biases);
+    const Pack g = widen_gain(gain, gains), b = bias.widen(biases);
     y.overwrite(first + column, width - column,
                 make_pack([&](int i) { return (v[i] - mean) * rstd * g[i] + b[i]; }));
   });
@@ -113,7 +118,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t column = threadIdx.x * kPack; column < width; column += blockDim.x * kPack) {
     const int64_t at = row * width + column, count = width - column;
     const RawPack dys = dy.fetch(at, count), xs = input.fetch(at, count), gains = gain.fetch(column, count);
-    const Pack up = dy.widen(dys), x = input.widen(xs), g = gain.widen(gains);
+    const Pack up = dy.widen(dys), x = input.widen(xs), g = widen_gain(gain, gains);
     sums = Add{}(sums, norm_sums(make_pack([&](int i) { return up[i] * g[i]; }),
                                  make_pack([&](int i) { return (x[i] - mean) * rstd; })));
   }
@@ -137,7 +142,7 @@ __global__ void __launch_bounds__(norm_backward_threads(kBf16Packs))
   const Reader dy = p.dy.specialized<kBf16Packs>(), input = p.input.specialized<kBf16Packs>();
   const int64_t column = (int64_t{blockIdx.y} * blockDim.x + threadIdx.x) * kPack;
   const int count = static_cast<int>(std::min(p.width - column, int64_t{kPack}));
-  const Pack gain = p.gain.load(column, count);
+  const Pack gain = widen_gain(p.gain, p.gain.fetch(column, count));
 
   struct Row {
     RawPack dy, input;

@@ -70,7 +70,7 @@ std::string product_mismatch(const Product& product, int times) {
   if (product.bias.defined()) bias = clone(sample_along(product.bias, 0, kSide)).to_vector();
 
   // A few roundings of the result, and values that are too small for the dtype.
-  const double rounding = out.dtype() == DType::bf16 ? 0x1p-6 : out.dtype() == DType::fp16 ? 0x1p-9 : 0x1p-20;
+  const double rounding = for_float("a product's check", out.dtype(), 0x1p-20, 0x1p-6, 0x1p-9);
   const double tiny = out.dtype() == DType::fp16 ? 0x1p-22 : 1e-30,
                huge = out.dtype() == DType::fp16 ? 6e4 : 1e38;
   for (int64_t at = 0; at < got.shape.numel(); ++at) {

@@ -21,7 +21,7 @@ class PreciseWeights {
       : format_(update.format),
         rounding_(update.rounding),
         weights_in_(format_ == Master::fp32 ? Tensor() : update.weights),
-        master_in_(update.master),
+        master_in_(format_ == Master::split ? Reader::of_int16(update.master) : Reader(update.master)),
         weights_out_(update.weights),
         master_out_(format_ == Master::split ? Tensor() : update.master),
         low_(format_ == Master::split ? output<int16_t>(update.master) : nullptr) {}

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
@@ -338,6 +340,48 @@ TEST(EngineErrors, RecomputeSeesWritesToWhatOnlyCastsAndConstantOpsRead) {
       EXPECT_TRUE(refuses([&] { y.backward(); }, {"recompute", "written in place"}));
     }
   }
+}
+
+TEST(Backward, AChainOfViewsMayBeLong) {
+  const Variable p = leaf_of({1, 2});
+  Variable view = p;
+  for (int i = 0; i < 100'000; ++i) view = slice(view, 0, 0, 2);
+  sum(view * 3).backward();
+  EXPECT_EQ(p.grad().to_vector(), (Values{3, 3}));
+}
+
+TEST(Backward, PassesOnSeveralThreadsLoseNoTerm) {
+  const Variable p = leaf_of({1}), q = leaf_of({1});
+  const auto add_terms = [](const Variable& first, const Variable& second) {
+    for (int i = 0; i < 20'000; ++i) (first + second).backward();
+  };
+  { const std::jthread one(add_terms, p, q), other(add_terms, q, p); }
+  EXPECT_EQ(p.grad().item(), 40'000);
+  EXPECT_EQ(q.grad().item(), 40'000);
+}
+
+TEST_P(Engine, CompoundAssignmentMakesANewVariable) {
+  const Variable p = leaf_of({1, 2}, device());
+  Variable y = p;
+  y += p;
+  y *= p;
+  y -= 1;
+  y /= 2;
+  EXPECT_EQ(y.value().to_vector(), (Values{0.5, 3.5}));
+  sum(y).backward();
+  EXPECT_EQ(p.grad().to_vector(), (Values{2, 4}));
+  EXPECT_EQ(p.value().to_vector(), (Values{1, 2}));
+}
+
+TEST_P(Engine, ANormNeedsNoGainAndOtherMissingArgumentsAreNamed) {
+  const Variable x = leaf_of({1, -7}, device());
+  const Variable y = rms_norm(x, {});
+  EXPECT_LT(testing::relative_error(y.value(), std::vector{0.2, -1.4}), 1e-6);
+  sum(y).backward();
+  EXPECT_LT(testing::relative_error(x.grad(), std::vector{0.224, 0.032}), 1e-6);
+  EXPECT_TRUE(refuses([&] { rms_norm({}, x); }, {"rms_norm: x is undefined"}));
+  EXPECT_TRUE(refuses([&] { linear(x, {}); }, {"linear: the weight is undefined"}));
+  EXPECT_TRUE(refuses([&] { x + Variable(); }, {"add: the second operand is undefined"}));
 }
 
 }  // namespace

@@ -1,4 +1,8 @@
 // Run folders that are damaged, full, busy, or not runs at all.
+#include <csignal>
+
+#include <fcntl.h>
+
 #include <widegrad/apps/train/checkpoints.h>
 #include <widegrad/core/file.h>
 
@@ -197,6 +201,79 @@ TEST(RunFolder, HasOneWriterAtATime) {
   ASSERT_TRUE(shop.reaches(first, "run", 1));
   EXPECT_TRUE(exited(shop.train("run"), 2, {"run", "in use"}));
   EXPECT_TRUE(first.running());
+}
+
+TEST(RunFolder, ARunThatIsMovedStaysWithItsFolder) {
+  for (const std::string ranks : {"1", "2"}) {
+    const Workshop shop;
+    Process first(shop.path(),
+                  shop.training("run") + Words{"--steps", "1000000", "--save-every", "2", "--ranks", ranks});
+    ASSERT_TRUE(shop.reaches(first, "run", 30));
+    ASSERT_TRUE(exited(shop.train("other", {"--seed", "1"}), 0));
+    const auto files = shop.files("other");
+    ASSERT_EQ(
+        renameat2(AT_FDCWD, (shop / "run").c_str(), AT_FDCWD, (shop / "other").c_str(), RENAME_EXCHANGE), 0);
+
+    ASSERT_TRUE(shop.reaches(first, "other", std::ssize(shop.metrics("other")) + 10)) << first.wait().err;
+    first.send(SIGTERM);
+    const Exit exit = first.wait();
+    EXPECT_TRUE(exited(exit, 0, {"saved other/checkpoints/"}));
+    EXPECT_TRUE(exit.out.starts_with("other: step")) << exit.out;
+    EXPECT_EQ(shop.files("run"), files);
+    EXPECT_EQ(train::open_newest_checkpoint(shop / "other").manifest.step, std::ssize(shop.metrics("other")));
+  }
+}
+
+TEST(RunFolder, ARunWhoseFolderOrLockIsRemovedStops) {
+  for (const char* removed : {"run", "run/.lock"}) {
+    const Workshop shop;
+    Process first(shop.path(), shop.training("run") + Words{"--steps", "20000", "--save-every", "0"});
+    ASSERT_TRUE(shop.reaches(first, "run", 2));
+    std::filesystem::remove_all(shop / removed);
+    EXPECT_TRUE(exited(first.wait(), 1, {"run", "was removed"}));
+    EXPECT_FALSE(exists(shop / "run/checkpoints"));
+  }
+}
+
+TEST(RunFolder, ALiveRunShowsItsCompleteLines) {
+  const Workshop shop;
+  Process training(shop.path(), shop.training("run") + Words{"--steps", "1000000"});
+  ASSERT_TRUE(shop.reaches(training, "run", 200));
+  for (int i = 0; i < 100; ++i) {
+    const std::vector<train::StepMetrics> steps = shop.metrics("run");
+    ASSERT_EQ(steps.back().step, std::ssize(steps));
+  }
+  EXPECT_TRUE(exited(shop.run({"report", "run", "--out", "a.html", "--tokens", "0"}), 0));
+}
+
+TEST(RunFolder, AFactThatACheckpointLacksHasItsDefault) {
+  const Workshop shop;
+  ASSERT_TRUE(exited(shop.train("whole"), 0));
+  ASSERT_TRUE(exited(shop.train("run", {"--stop-after", "4"}), 0));
+  train::Checkpoint checkpoint = train::open_newest_checkpoint(shop / "run");
+  for (const char* key : {"gpt.qk_norm", "gpt.kv_heads", "gpt.norm_epsilon", "initial_weights", "tokenizer"})
+    ASSERT_EQ(checkpoint.manifest.model.erase(key), 1);
+  checkpoint.manifest.fixed.clear();
+  write_file(checkpoint.folder / "manifest.json", to_json(checkpoint.manifest));
+
+  EXPECT_TRUE(exited(shop.run({"sample", "--model", "run", "--tokens", "2"}), 0));
+  EXPECT_TRUE(exited(shop.train("run", {"--seed", "1"}), 2, {"seed was 0 and is now 1"}));
+  shop.write("other/config.json",
+             "{\"layer_norm_epsilon\": 0.5," + read_file(shop / "model/config.json").substr(1));
+  EXPECT_TRUE(exited(shop.train("run", {"--model", "other"}), 2, {"norm_epsilon was 1e-05 and is now 0.5"}));
+  ASSERT_TRUE(exited(shop.train("run"), 0, {"at step 4"}));
+  EXPECT_EQ(shop.history("run"), shop.history("whole"));
+}
+
+TEST(RunFolder, LoadWeightsTakesItsNewestIntactCheckpoint) {
+  const Workshop shop;
+  ASSERT_TRUE(exited(shop.train("run", {"--save-every", "6"}), 0));
+  const auto weight = [](const std::filesystem::path& folder) {
+    return optim::load_weights(folder).at("final_norm.weight").to_vector();
+  };
+  EXPECT_EQ(weight(shop / "run"), weight(train::checkpoint_folder(shop / "run", 12)));
+  flip_a_bit(train::checkpoint_folder(shop / "run", 12) / "rank-00000.safetensors", 0.5);
+  EXPECT_EQ(weight(shop / "run"), weight(train::checkpoint_folder(shop / "run", 6)));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What Ctrl-C leaves of the large files that commands write. resume_test.cpp covers training.
+// What Ctrl-C or a kill leaves of the large files that commands write. resume_test.cpp covers training.
 #include <csignal>
 #include <thread>
 
@@ -9,15 +9,16 @@
 namespace wg::testing {
 namespace {
 
-/// Sends SIGINT as soon as the command has begun a file in `folder`, and returns what that folder ends up
+/// Sends `signal` as soon as the command has begun a file in `folder`, and returns what that folder ends up
 /// with.
 std::map<std::string, std::string> interrupted(const Workshop& shop, const Words& command,
-                                               const std::string& folder) {
+                                               const std::string& folder, int signal = SIGINT) {
   make_folder(shop / folder);
   Process process(shop.path(), command);
   while (process.running() && std::filesystem::is_empty(shop / folder)) std::this_thread::yield();
-  process.send(SIGINT);
-  EXPECT_GE(process.wait().status, 0);
+  process.send(signal);
+  const int status = process.wait().status;
+  EXPECT_TRUE(status >= 0 || signal == SIGKILL);
   return shop.files(folder);
 }
 
@@ -30,6 +31,10 @@ TEST(Interrupt, AnExportIsFinished) {
   ASSERT_TRUE(exited(shop.train("run", {"--steps", "1"}), 0));
   ASSERT_TRUE(exited(shop.run({"export", "run", "--out", "whole"}), 0));
   EXPECT_EQ(interrupted(shop, {"export", "run", "--out", "cut"}, "cut"), shop.files("whole"));
+
+  interrupted(shop, {"export", "run", "--out", "killed"}, "killed", SIGKILL);
+  ASSERT_TRUE(exited(shop.run({"export", "run", "--out", "killed"}), 0));
+  EXPECT_EQ(shop.files("killed"), shop.files("whole"));
 }
 
 TEST(Interrupt, TokenizingLeavesAllShardsOrNone) {
@@ -39,6 +44,10 @@ TEST(Interrupt, TokenizingLeavesAllShardsOrNone) {
   ASSERT_TRUE(exited(shop.run(command + Words{"whole/tokens.bin"}), 0));
   const auto left = interrupted(shop, command + Words{"cut/tokens.bin"}, "cut");
   EXPECT_TRUE(left.empty() || left == shop.files("whole")) << ::testing::PrintToString(left);
+
+  interrupted(shop, command + Words{"killed/tokens.bin"}, "killed", SIGKILL);
+  ASSERT_TRUE(exited(shop.run(command + Words{"killed/tokens.bin"}), 0));
+  EXPECT_EQ(shop.files("killed"), shop.files("whole"));
 }
 
 }  // namespace

@@ -39,6 +39,7 @@ Process::Process(const fs::path& folder, const Words& arguments, const ProcessOp
     dup2(ends[1], STDOUT_FILENO);
     close(ends[0]);
   }
+  if (options.output >= 0) dup2(options.output, STDOUT_FILENO);
   if (options.no_streams) {
     close(STDOUT_FILENO);
     close(STDERR_FILENO);
@@ -46,6 +47,8 @@ Process::Process(const fs::path& folder, const Words& arguments, const ProcessOp
   std::signal(SIGHUP, SIG_DFL);  // the tests may be running under nohup
   const rlimit limit{options.file_size_limit, options.file_size_limit};
   if (options.file_size_limit > 0) setrlimit(RLIMIT_FSIZE, &limit);
+  const rlimit memory{options.memory_limit, options.memory_limit};
+  if (options.memory_limit > 0) setrlimit(RLIMIT_AS, &memory);
   if (chdir(folder.c_str()) == 0) execv(argv[0], argv.data());
   _exit(127);
 }

@@ -1,3 +1,6 @@
+#include <pty.h>
+#include <unistd.h>
+
 #include <widegrad/config.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/json.h>
@@ -39,6 +42,10 @@ TEST(Usage, BadInputIsNamedAndLeavesNoRun) {
       {{"--seed", "-1"}, {"--seed"}},
       {{"--lr", "nan"}, {"--lr", "finite"}},
       {{"--lr", "0,001"}, {"--lr", "0,001"}},
+      {{"--lr", "1e300"}, {"--lr", "at most 3.4e+38"}},
+      {{"--steps", "0x10"}, {"--steps", "plain digits"}},
+      {{"--val", ""}, {"--val", "empty"}},
+      {{"--val", "x\x1b[31m\nerror: forged"}, {"x\\x1B[31m\\nerror: forged"}},
       {{"--dropout", "1"}, {"--dropout"}},
       {{"--beta2", "1"}, {"beta2"}},
       {{"--schedule", "cosin"}, {"--schedule", "Did you mean cosine?"}},
@@ -168,6 +175,67 @@ TEST(ConfigFile, MistakesAreNamedWithTheirLine) {
         << text.substr(0, 40);
   }
   EXPECT_TRUE(exited(shop.train("run", {"--config", "missing.toml"}), 2, {"missing.toml"}));
+}
+
+TEST(Usage, NumbersAreDecimalAndNamesMayLookLikeAnything) {
+  const Workshop shop;
+  // Read through long double, this rate would be one bit off.
+  const Words flags = {"--steps", "010", "--lr", "0.002877", "--schedule", "constant"};
+  ASSERT_TRUE(exited(shop.train("eval", flags), 0));
+  EXPECT_EQ(shop.metrics("eval").size(), 10);
+  EXPECT_EQ(shop.metrics("eval").back().lr, 0.002877);
+  EXPECT_TRUE(exited(shop.run({"inspect", "eval"}), 0));
+  shop.write("-a.txt", "b");
+  shop.write("train", "a");
+  EXPECT_EQ(shop.run({"tokenize", "--json", "train", "--", "-a.txt"}).out, "{\"ids\":[97,98]}\n");
+}
+
+TEST(Usage, TheLargestValuesMeanNoLimit) {
+  const Workshop shop;
+  const std::string most = std::to_string(INT64_MAX);
+  ASSERT_TRUE(exited(shop.train("run", {"--micro-batch", most, "--val-tokens", most, "--keep", most}), 0));
+  const Words eval = {"eval", "--model", "run", "--data", "text.txt", "--micro-batch"};
+  const Exit unlimited = shop.run(eval + Words{most});
+  EXPECT_TRUE(exited(unlimited, 0));
+  EXPECT_EQ(unlimited.out, shop.run(eval + Words{"1000"}).out);
+}
+
+TEST(Usage, AScheduleThatNeverReachesItsRateIsPointedOut) {
+  const Workshop shop;
+  EXPECT_TRUE(exited(shop.train("a", {"--warmup", "30", "--steps", "10"}), 0,
+                     {"never reaches 0.01", "0.00333", "--warmup"}));
+  EXPECT_TRUE(exited(shop.train("b", {"--steps", "1"}), 0, {"never reaches 0.01", "0.001", "1 step of"}));
+  EXPECT_EQ(shop.train("c").err.find("warning"), std::string::npos);
+}
+
+TEST(Usage, ThreadsThatCannotStartAreRefusedByTheirFlag) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "ASan cannot start under a limit on the address space";
+#endif
+  const Workshop shop;
+  const Exit exit =
+      shop.run(shop.training("run") + Words{"--threads", "1000"}, {.memory_limit = rlim_t{3} << 30});
+  EXPECT_TRUE(exited(exit, 2, {"of 1000 threads", "--threads", "ulimit"}));
+}
+
+TEST(Usage, ATerminalGetsControlCharactersEscapedAndAPipeTheExactBytes) {
+  const Workshop shop;
+  const std::string name = "r\x1b[2J\nun";
+  const Exit trained = shop.train(name);
+  ASSERT_TRUE(exited(trained, 0));
+  EXPECT_EQ((trained.out + trained.err).find('\x1b'), std::string::npos);
+  EXPECT_TRUE(trained.out.starts_with(R"(r\x1B[2J\nun: step 12)")) << trained.out;
+
+  const Words sample = {"sample", "--model", name, "--prompt", "\x1b[31m", "--tokens", "0"};
+  EXPECT_EQ(shop.run(sample).out, "\x1b[31m\n");
+  int terminal = -1, other_end = -1;
+  ASSERT_EQ(openpty(&terminal, &other_end, nullptr, nullptr, nullptr), 0);
+  EXPECT_TRUE(exited(shop.run(sample, {.output = other_end}), 0));
+  char shown[64] = {};
+  EXPECT_GT(read(terminal, shown, sizeof shown - 1), 0);
+  EXPECT_TRUE(std::string_view(shown).starts_with(R"(\x1B[31m)")) << shown;
+  close(terminal);
+  close(other_end);
 }
 
 }  // namespace

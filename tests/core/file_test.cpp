@@ -3,9 +3,12 @@
 
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <widegrad/core/file.h>
+#include <widegrad/core/safetensors.h>
+#include <widegrad/core/text.h>
 
 #include "tests/support/testing.h"
 
@@ -126,6 +129,47 @@ TEST(File, ChecksumsAreXxh3InAnyPieces) {
   pieces.add(as_bytes("bc"));
   EXPECT_EQ(pieces.hex(), "78af5f94892f3950");
   EXPECT_EQ(file_checksum(dir.write("abc", "abc")), "78af5f94892f3950");
+}
+
+TEST(File, OnlyALiveMapTakesOverSigbus) {
+  const auto handler = [] {
+    struct sigaction action = {};
+    sigaction(SIGBUS, nullptr, &action);
+    return action.sa_handler;
+  };
+  const ScratchDir dir;
+  const auto before = handler();
+  read_text(dir.write("a.txt", "text"));
+  file_checksum(dir / "a.txt");
+  EXPECT_EQ(handler(), before);
+  save_safetensors(dir / "weights", {{"a", Tensor::zeros({2})}});
+  {
+    const SafetensorsReader weights(dir / "weights");
+    EXPECT_NE(handler(), before);
+  }
+  EXPECT_EQ(handler(), before);
+}
+
+TEST(File, AWriterRemovesWhatAKilledOneLeftAndNothingElse) {
+  const ScratchDir dir;
+  const pid_t child = fork();
+  if (child == 0) {
+    const AtomicFile first(dir / "out");
+    AtomicFile second(dir / "out_1", first);
+    second.close();
+    raise(SIGKILL);
+  }
+  waitpid(child, nullptr, 0);
+  ASSERT_EQ(entries_in(dir), 2);
+  dir.write(".out.notes.tmp", "mine");
+
+  AtomicFile first(dir / "out"), second(dir / "out_1", first);
+  second.close();
+  EXPECT_EQ(entries_in(dir), 3);
+  write_file(dir / "out", "meanwhile");
+  first.commit();
+  second.commit();
+  EXPECT_EQ(entries_in(dir), 3);
 }
 
 }  // namespace

@@ -89,7 +89,7 @@ TEST(SafetensorsFile, RefusesDamageByName) {
   const auto file = [](const std::string& entries) { return safetensors_bytes('{' + entries + '}', "1234"); };
   const std::pair<std::string, std::string> cases[] = {
       {"", "not a safetensors file"},
-      {"PK\x03\x04 and the rest", "zip archive"},
+      {std::string("PK\x03\x04\x14", 5) + std::string(60, '\0'), "Zip archive"},
       {"\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF{}", "over the limit"},
       {file(entry("a", "4", "0,4")).substr(0, 20), "truncated"},
       {file(entry("a", "5", "0,5")), "truncated"},

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/text.h>
@@ -25,9 +27,9 @@ TEST(Text, DecodesByTheByteOrderMarkAndChangesNothingElse) {
 
 TEST(Text, RefusesWhatItCannotDecode) {
   EXPECT_TRUE(refuses([] { decoded_text("\xFF\xFEx\0y"); }, {"in.txt", "UTF-16", "cut short"}));
-  EXPECT_TRUE(refuses([] { decoded_text("\xFF\xFE\n\0\x3D\xD8x\0"); }, {"in.txt", "line 2 (byte 4)"}));
+  EXPECT_TRUE(refuses([] { decoded_text("\xFF\xFE\n\0\x3D\xD8x\0"); }, {"in.txt", "line 2", "UTF-16"}));
   EXPECT_TRUE(refuses([] { decoded_text("t\0e\0x\0t\0"); }, {"in.txt", "no byte-order mark"}));
-  EXPECT_TRUE(refuses([] { decoded_text("\x1F\x8B\x08\0"); }, {"in.txt", "gunzip"}));
+  EXPECT_TRUE(refuses([] { decoded_text("\x1F\x8B\x08\0"); }, {"in.txt", "gzip", "unpack"}));
   EXPECT_TRUE(refuses([] { decoded_text("\x28\xB5\x2F\xFD"); }, {"Zstandard"}));
   EXPECT_TRUE(
       refuses([] { decoded_text("version https://git-lfs.github.com/spec/v1\n"); }, {"git lfs pull"}));
@@ -84,7 +86,7 @@ TEST(Json, RefusesDamageAndStopsAtItsLimits) {
   EXPECT_TRUE(refuses(parsing(std::string(1'000'000, '[')), {"deeper than 64"}));
   std::string many(2 * kMaxJsonValues, ',');
   for (size_t i = 0; i < many.size(); i += 2) many[i] = '0';
-  EXPECT_TRUE(refuses(parsing('[' + many), {"more than 4000000"}));
+  EXPECT_TRUE(refuses(parsing('[' + many + "0]"), {"more than 4000000"}));
 
   const ScratchDir dir;
   std::filesystem::resize_file(dir.write("huge.json", "{"), kMaxJsonBytes + 1);
@@ -99,6 +101,47 @@ TEST(Figures, AreEasyToRead) {
   EXPECT_EQ(format_bytes(INT64_MAX), "8.00 EiB");
   EXPECT_EQ(format_duration(59.6), "1m00s");
   EXPECT_EQ(format_duration(7800), "2h10m");
+}
+
+TEST(Text, ACharacterMayStraddleTwoBlocks) {
+  const std::string bytes("\xFF\xFE\x61\0\x3D\xD8\0\xDE\x62\0", 10);
+  for (size_t cut = 4; cut < bytes.size(); ++cut) {
+    TextDecoder decoder("in.txt");
+    std::string text;
+    for (const std::string& block : {bytes.substr(0, cut), bytes.substr(cut), std::string()})
+      decoder.decode(block, text);
+    EXPECT_EQ(text, "a😀b") << cut;
+  }
+}
+
+TEST(Text, WhatOnlyBeginsLikeAPackedFileIsLeftAlone) {
+  EXPECT_EQ(decoded_text("BZh is how it starts"), "BZh is how it starts");
+  EXPECT_EQ(decoded_text("PAR1 and a zero"), "PAR1 and a zero");
+  EXPECT_NO_THROW(require_unpacked("\x1F\x8B" + std::string(100, '\1'), "ids.bin"));
+  EXPECT_EQ(decoded_text("a stray\0zero"), std::string("a stray\0zero", 12));
+  EXPECT_TRUE(refuses([] { decoded_text("\x93NUMPY\x01\0v\0{"); }, {"NumPy"}));
+  EXPECT_TRUE(refuses([] { decoded_text("PAR1\x15\x04\x15\0"); }, {"Parquet"}));
+}
+
+TEST(Log, UsersTextCannotSteerTheTerminalOrForgeALine) {
+  const CapturedLog log;
+  logging::error("{}: no such file", "x\x1b[31m\u009B\nerror: forged");
+  EXPECT_EQ(log.count(R"(x\x1B[31m\u009B\nerror: forged: no such file)"), 1);
+  logging::error("a table\n\nrow\x07\nerror: forged");
+  EXPECT_EQ(log.count("a table\n  | \n  | row\\x07\n  | error: forged"), 1);
+}
+
+TEST(Json, IsBuiltFromValuesAndKeepsTheirOrder) {
+  const Json json = Json::object({{"z", 2.0},
+                                  {"a", std::vector{1, 2}},
+                                  {"nan", NAN},
+                                  {"none", std::optional<int>()},
+                                  {"text", "a,\n\xFF"},
+                                  {"empty", Json::array({})},
+                                  {"on", true}});
+  EXPECT_EQ(
+      json.line(),
+      R"({"z": 2.0, "a": [1, 2], "nan": null, "none": null, "text": "a,\n�", "empty": [], "on": true})");
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include <widegrad/apps/data/describe.h>
 #include <widegrad/apps/data/order.h>
+#include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/data/token_files.h>
 
@@ -202,7 +203,9 @@ TEST(TokenDataset, RefusesBadFilesByName) {
   const std::vector<std::string> cases[] = {
       {"a.txt", "", "is empty"},
       {"a.txt", "\xEF\xBB\xBF", "is empty"},
-      {"a.txt.gz", std::string("\x1F\x8B\x08\0", 4), "gunzip"},
+      {"a.txt.gz", std::string("\x1F\x8B\x08\0", 4), "gzip"},
+      {"a.bin", std::string("\x1F\x8B\x08\0", 4), "gzip"},
+      {"a.arrow", std::string("ARROW1\0\0", 8), "Arrow"},
       {"a.dat", std::string("\1\0\0\2", 4), "no known format"},
       {"a.jsonl", "{\"text\":\"a\"}\n\n{\"messages\":[]}", "line 3", "\"messages\""},
       {"a.jsonl", R"({"text":5})", "line 1: text must be a string"},
@@ -341,6 +344,33 @@ TEST(TokenDataset, WarnsOfAFileNamedForBothTrainingAndValidation) {
   EXPECT_EQ(log.count("both"), 0);
   TokenDataset::split({train, val}, {val}, {.seq_len = 2});
   EXPECT_EQ(log.count("val.txt: is both training and validation data"), 1);
+}
+
+TEST(TokenDataset, ALongFileIsReadInBlocksWithoutChangingItsTextOrItsLineNumbers) {
+  const ScratchDir dir;
+  const auto tokenizer = data::Tokenizer::load(dir.write("tokenizer.json", tokenizer_json({{"a", "a"}})));
+  std::string text = "b" + std::string(300'001, 'a');
+  std::u16string wide(text.begin(), text.end());
+  for (int i = 0; i < 40'000; ++i) {
+    text += "\n😀 <|endoftext|>";
+    wide += u"\n😀 <|endoftext|>";
+  }
+  const std::vector<int32_t> ids = tokenizer.encode(text);
+  for (const std::string& bytes : {text, as_utf16(wide)}) {
+    const TokenDataset set({dir.write("a.txt", bytes)},
+                           {.seq_len = std::ssize(ids) - 1, .tokenizer = tokenizer});
+    EXPECT_TRUE(all_inputs(set) == Numbers(ids.begin(), ids.end() - 1));
+  }
+  EXPECT_TRUE(refuses([&] { whole_text({dir.write("a.txt", text + "\xFF")}, tokenizer); },
+                      {"line 40001", fmt::format("byte {}", text.size())}));
+}
+
+TEST(TokenDataset, ALinePastTheLimitIsRefusedBeforeItsEnd) {
+  const ScratchDir dir;
+  const auto path = dir.write("a.jsonl", R"({"text": ")");
+  std::filesystem::resize_file(path, int64_t{1} << 34);
+  EXPECT_TRUE(refuses([&] { data::TextEncoder({}, {}).encode(data::find_data_files({path}), {}); },
+                      {"a.jsonl", "limit"}));
 }
 
 }  // namespace

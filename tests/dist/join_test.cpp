@@ -42,6 +42,7 @@ int rank_main() {
     std::this_thread::sleep_for(std::chrono::milliseconds(500));
     const std::string fate = process_variable("FATE");
     if (fate == "return") return 0;
+    if (fate == "nap") logging::info("napping");
     if (fate.starts_with("dawdle")) std::this_thread::sleep_for(std::chrono::minutes(5));
     std::raise(fate.starts_with("kill") ? SIGKILL : SIGSTOP);
   }
@@ -145,6 +146,26 @@ TEST_P(LostRank, OneThatReturnsEarlyIsNamedAtOnce) {
 
 TEST_P(LostRank, OneThatIsStoppedIsNamedAfterTheTimeout) {
   expect_blame(device(), "stop", short_timeout(device()), "all-reduce (loss)", "stopped responding");
+}
+
+TEST_P(LostRank, NoneIsBlamedForAPauseOfTheWholeJob) {
+  testing::in_started_process(rank_main);
+  if (device().is_cuda() && cuda_device_count() < 2) GTEST_SKIP() << "needs 2 GPUs";
+  Launcher launcher(device());
+  const std::string timeout = short_timeout(device());
+  const Process::Variables variables = {{"VICTIM", "1"}, {"FATE", "nap"}, {"WIDEGRAD_TIMEOUT", timeout}};
+  Process &waiting = launcher.start("run", 0, 2, variables),
+          &napping = launcher.start("run", 1, 2, variables);
+  launcher.go();
+  ASSERT_TRUE(testing::eventually([&] { return napping.output().find("napping") != std::string::npos; }));
+  waiting.send(SIGSTOP);
+  std::this_thread::sleep_for(std::chrono::seconds(std::stoi(timeout) + 1));
+  waiting.send(SIGCONT);
+  std::this_thread::sleep_for(std::chrono::milliseconds(400));
+  napping.send(SIGCONT);
+  // Gloo keeps the time itself, and cannot go on once that has run out.
+  EXPECT_TRUE(device().is_cuda() ? waiting.ends_with(0, {"sum 3"})
+                                 : waiting.ends_with(1, {"the job was paused for"}));
 }
 
 TEST_P(LostRank, OneThatIsBusyElsewhereIsNamedAfterTheTimeout) {

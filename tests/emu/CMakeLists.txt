@@ -1,4 +1,4 @@
-# widegrad_emu is the whole library with its .cu files compiled as C++, and with the doubles in this folder in
+# widegrad_emu is both libraries with its .cu files compiled as C++, and with the doubles in this folder in
 # place of NVIDIA's libraries. docs/gpu-testing.md explains it.
 
 add_library(widegrad_emu_options INTERFACE)
@@ -34,15 +34,17 @@ set_source_files_properties(gemm.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_UNITY_B
 set_source_files_properties(executor.cpp fiber.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all"
                                                               SKIP_UNITY_BUILD_INCLUSION ON)
 
-add_library(widegrad_emu SHARED ${WG_HOST_OBJECTS} $<TARGET_OBJECTS:widegrad_emu_doubles>)
+get_property(cli_objects GLOBAL PROPERTY WG_CLI_OBJECTS)
+get_property(cli_libraries GLOBAL PROPERTY WG_CLI_LIBRARIES)
+add_library(widegrad_emu SHARED ${WG_HOST_OBJECTS} ${cli_objects} $<TARGET_OBJECTS:widegrad_emu_doubles>)
 wg_emulated_sources(widegrad_emu ${WG_DEVICE_SOURCES})
-target_link_libraries(widegrad_emu PUBLIC fmt::fmt PRIVATE widegrad_options ${WG_HOST_LIBRARIES} Threads::Threads)
+target_link_libraries(widegrad_emu PUBLIC fmt::fmt PRIVATE widegrad_options ${WG_HOST_LIBRARIES} ${cli_libraries})
 target_include_directories(widegrad_emu PUBLIC ${WG_INCLUDE})
 target_compile_features(widegrad_emu INTERFACE cxx_std_20)
 
 # The `widegrad` command on emulated GPUs.
-add_executable(widegrad-emu)
-target_link_libraries(widegrad-emu PRIVATE widegrad_cli widegrad_emu)
+add_executable(widegrad-emu ${PROJECT_SOURCE_DIR}/apps/cli/program/widegrad.cpp)
+target_link_libraries(widegrad-emu PRIVATE widegrad_emu)
 set_target_properties(widegrad-emu PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 # Tests of the emulator itself.

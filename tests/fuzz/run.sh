@@ -27,7 +27,8 @@ sources := $(wildcard source/core/*.cpp source/apps/data/*.cpp) source/tests/fuz
 objects := $(sources:source/%.cpp=objects/%.o)
 flags := -O1 -gline-tables-only -fopenmp -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all
 fuzz: $(objects)
-	clang++ $(flags) -fuse-ld=lld -Wl,--gc-sections $^ -lspdlog -lfmt -lxxhash -lpcre2-8 -lutf8proc -o $@
+	clang++ $(flags) -fuse-ld=lld -Wl,--gc-sections $^ -lspdlog -lfmt -lxxhash -lpcre2-8 -lutf8proc \
+	  -licuuc -lmagic -o $@
 objects/%.o: source/%.cpp
 	mkdir -p $(@D)
 	clang++ -std=c++20 $(flags) -ffunction-sections -fdata-sections -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL \

@@ -2,6 +2,7 @@
 #include <widegrad/kernels/activation.h>
 #include <widegrad/kernels/attention.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/cpu/tiles.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/embedding.h>
 #include <widegrad/kernels/matmul.h>
@@ -109,6 +110,14 @@ TEST(Refusal, OperandsOnTwoDevices_cuda) {
   EXPECT_REFUSAL(matmul(there, blank({2, 2})), "matmul", "one device", "cuda:0");
   EXPECT_REFUSAL(copy_into(there, blank({2, 2})), "copy", "Tensor::to");
   EXPECT_REFUSAL(embedding(there, indices({0})), "embedding", "cuda:0");
+}
+
+TEST(Refusal, ADtypeThatASwitchDoesNotKnowBecomesNoOther) {
+  const auto unknown = static_cast<DType>(99);
+  EXPECT_REFUSAL(size_of(unknown), "dtype number 99");
+  EXPECT_REFUSAL(Tensor::empty({2}, unknown), "dtype number 99");
+  EXPECT_REFUSAL(cpu::Reader(blank({2}, DType::int16)), "Reader", "int16");
+  EXPECT_REFUSAL(cpu::Writer(blank({2}, DType::int16)), "Writer", "int16");
 }
 
 }  // namespace

@@ -38,10 +38,13 @@ TEST(GptConfig, RefusesJsonThatItDoesNotUnderstand) {
   };
   EXPECT_TRUE(refuses_edit(R"("version": 1)", R"("version": 2)", "newer"));
   EXPECT_TRUE(refuses_edit(R"("layers": 2)", R"("layers": 2, "experts": 8)", "experts"));
-  EXPECT_TRUE(refuses_edit(R"("layers": 2,)", "", "layers"));
   EXPECT_TRUE(refuses_edit(R"("layers": 2)", R"("layers": -2)", "layers"));
   EXPECT_TRUE(refuses_edit("swiglu", "relu", "relu"));
   EXPECT_TRUE(refuses_edit("llama3", "yarn", "rope_scaling.type"));
+}
+
+TEST(GptConfig, AFieldThatIsNotStoredHasItsDefault) {
+  EXPECT_EQ(nn::GptConfig::from_json(R"({"version": 1, "layers": 2})"), nn::GptConfig{.layers = 2});
 }
 
 TEST(GptConfig, RefusesFieldsByName) {

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <thread>
 
 #include <widegrad/kernels/copy.h>
 #include <widegrad/nn/generate.h>
@@ -141,6 +142,23 @@ TEST(Generate, GivesWholeSequencesToAttentionWithoutACache) {
   const TokenIds prompt = {1, 2};
   EXPECT_EQ(nn::generate(custom, prompt, {.max_tokens = 20}),
             nn::generate(standard, prompt, {.max_tokens = 20}));
+}
+
+TEST(Generate, SeveralThreadsMayShareAModel) {
+  nn::Gpt model = random_gpt(tiny_llama(), {.dropout = 0.5});
+  nn::Gpt twin = random_gpt(tiny_llama());
+  const auto greedy = [](nn::Gpt& gpt) {
+    return nn::generate(gpt, TokenIds{1}, {.max_tokens = 12, .sampling = {.temperature = 0}});
+  };
+  const TokenIds expected = greedy(twin);
+  std::vector<std::jthread> threads(4);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      for (int i = 0; i < 5; ++i) EXPECT_EQ(greedy(model), expected);
+    });
+  }
+  threads.clear();
+  EXPECT_TRUE(model.is_training());
 }
 
 }  // namespace

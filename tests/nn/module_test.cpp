@@ -175,5 +175,22 @@ TEST(Module, LayersRefuseBadSettings) {
   EXPECT_TRUE(refuses([] { nn::Residual(Tensor::zeros({2, 4})) += Tensor::zeros({4}); }, {"[2, 4]", "[4]"}));
 }
 
+TEST(Module, AChildsOptionsMayBeGivenInBraces) {
+  struct Model : nn::Module {
+    nn::Linear& plain = add_module<nn::Linear>("a", 4, 4, {.bias = false});
+    nn::Linear& named = add_module<nn::Linear>("b", 4, 4, nn::LinearOptions{});
+  };
+  EXPECT_EQ(Model().parameter_count(), 16 + 20);
+}
+
+TEST(Module, EvalScopesMayEndInAnyOrder) {
+  Assorted model;
+  std::optional<nn::EvalScope> first(std::in_place, model), second(std::in_place, model);
+  first.reset();
+  EXPECT_FALSE(model.children()[2].module->is_training());
+  second.reset();
+  EXPECT_TRUE(model.children()[2].module->is_training());
+}
+
 }  // namespace
 }  // namespace wg::testing

@@ -265,5 +265,17 @@ TEST(OptimizerSetup, WarnsOnceOfParametersThatNothingTrains) {
   }
 }
 
+TEST_P(OneRank, AStepAfterAPlainBackwardThatThrewIsRefused) {
+  const Parameters parameters = random_parameters({{5}, {5}}, device());
+  Optimizer optimizer(parameters, adamw());
+  const Variable early = parameters[0].variable * 2;
+  early.on_grad([](const Tensor& /*grad*/) { fail("halfway"); });
+  EXPECT_THROW((sum(early) + sum(parameters[1].variable)).backward(), Error);
+  EXPECT_TRUE(refuses([&] { optimizer.step(0.1); }, {"backward() of this step failed", "zero_grad()"}));
+  optimizer.zero_grad();
+  sum(parameters[1].variable).backward();
+  EXPECT_NEAR(optimizer.step(0.1).get().grad_norm, std::sqrt(5), 1e-5);
+}
+
 }  // namespace
 }  // namespace wg::optim::fixtures

@@ -42,6 +42,17 @@ installed() {
   fi
   [ "$(wc -l < run/metrics.jsonl)" = 5 ] || fail "the installed command did not train"
 
+  if nm -DC prefix/lib*/libwidegrad.so | grep -E 'wg::(cli|check|report|study)::'; then
+    fail "libwidegrad.so holds parts of the command"
+  fi
+  mkdir own
+  cp "$source/apps/cli/program/widegrad.cpp" own/main.cpp
+  printf '%s\n' 'cmake_minimum_required(VERSION 3.25)' 'project(own CXX)' 'find_package(widegrad REQUIRED)' \
+    'add_executable(own main.cpp)' 'target_link_libraries(own PRIVATE widegrad::cli)' > own/CMakeLists.txt
+  cmake -S own -B own/build -G Ninja -DCMAKE_PREFIX_PATH="$work/prefix"
+  cmake --build own/build
+  own/build/own eval --model run --data text.txt
+
   for example in "$source"/apps/examples/*/; do
     cp -r "$example" .
     # One example keeps nvcc, if there is one. The others show that users can do without it.

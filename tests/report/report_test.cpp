@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cmath>
+#include <set>
 
 #include <widegrad/apps/report/chart.h>
 #include <widegrad/apps/report/html.h>
@@ -90,6 +92,23 @@ TEST(Study, ShowsWhatEachRecipeAndEachWayOfSummingLoses) {
   EXPECT_GT(model.bf16, 2 * model.direct);
   EXPECT_TRUE(contains(study::to_html(results), "Lost updates by layer"));
   EXPECT_TRUE(contains(study::to_text(results), "bf16-nomaster"));
+
+  study::Results close = results;
+  close.recipes[1].val_loss = close.recipes[0].val_loss - 1e-6;
+  EXPECT_FALSE(contains(study::to_text(close), "-0.0000"));
+  EXPECT_FALSE(contains(study::to_html(close), "last 1 steps"));
+}
+
+TEST(Chart, TheFirstThreeSeriesAreLedByDifferentPrimaryColours) {
+  const std::string svg =
+      to_svg(report::Chart{{"x"}, {"y"}, {{"a", {{1, 1}}}, {"b", {{2, 2}}}, {"c", {{3, 3}}}}, true});
+  std::set<int64_t> strongest;
+  for (size_t at = 0; (at = svg.find("<circle", at)) != std::string::npos; ++at) {
+    const int colour = std::stoi(svg.substr(svg.find('#', at) + 1, 6), nullptr, 16);
+    const int channels[] = {colour >> 16, colour >> 8 & 255, colour & 255};
+    strongest.insert(std::ranges::max_element(channels) - channels);
+  }
+  EXPECT_EQ(strongest.size(), 3);
 }
 
 }  // namespace

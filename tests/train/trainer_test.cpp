@@ -4,6 +4,7 @@
 #include <widegrad/apps/train/checkpoints.h>
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/trainer.h>
+#include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/optim/sgd.h>
 
@@ -252,6 +253,63 @@ TEST(Trainer, ALastValidationThatFailedIsRunAgain) {
   ASSERT_EQ(steps.size(), 2);
   EXPECT_EQ(steps[1].loss, 0.875);
   EXPECT_EQ(steps[1].val_loss, 0.75);
+}
+
+TEST_P(Training, DataThatFailsOnOneRankCostsNoFinishedStepOnAny) {
+  on_ranks(2, device(), [](const Ranks& ranks) {
+    for (const int readable : {0, 1, 2, 5, 8}) {
+      const FailingData data(ranks->rank() == 0 ? 100 : readable);
+      Scaler model;
+      Options options = plain_sgd(9, 2);
+      options.folder = testing::shared_dir() / std::to_string(readable);
+      Trainer trainer(model, model.loss, data, nullptr, options, ranks);
+      EXPECT_TRUE(refuses([&] { trainer.run(); }, {"the data has changed"}));
+      EXPECT_EQ(checkpoint_steps(options.folder), std::vector<int64_t>(readable > 0 ? 1 : 0, readable));
+      EXPECT_EQ(model.w.item(), 1 - 0.125 * readable);
+    }
+  });
+}
+
+TEST_P(Training, AMeanLossTrainsAsItsSumWouldAndIsPointedOut) {
+  const data::TensorDataset data = losses_of({{1, 2, 3}, {4}, {5, 6}});
+  const auto train = [&](Reduction reduction, float factor, int warnings) {
+    Scaler model;
+    const auto loss = [&](const data::Batch& batch) {
+      const Variable logit = reshape(Variable(batch.inputs) * model.w, {-1, 3, 1});
+      const Variable value = cross_entropy(concat({-logit, logit}, 2), batch.targets, reduction);
+      return factor == 1 ? value : value * factor;
+    };
+    const CapturedLog log;
+    Options options = plain_sgd(3, 3, 2);
+    options.cuda_graph = device().is_cuda();
+    Trainer trainer(model, loss, data, &data, options, dist::Communicator::alone(device()));
+    const StepMetrics last = trainer.run().value_or(StepMetrics{});
+    EXPECT_EQ(log.count("Reduction::sum"), warnings);
+    return last;
+  };
+  const StepMetrics summed = train(Reduction::sum, 1, 0), averaged = train(Reduction::mean, 1, 1);
+  EXPECT_NEAR(averaged.loss, summed.loss, 1e-5);
+  EXPECT_NEAR(averaged.grad_norm, summed.grad_norm, 1e-5);
+  EXPECT_NEAR(averaged.val_loss.value_or(-1), summed.val_loss.value_or(1), 1e-5);
+  train(Reduction::mean, 0.5, 1);
+}
+
+TEST(Trainer, AFactThatIsRecordedOnlyNowHasItsDefaultInEarlierRuns) {
+  const testing::ScratchDir dir;
+  const data::TensorDataset data = losses_of({{1}});
+  Options options = plain_sgd(1, 1);
+  options.folder = dir / "run";
+  const auto run = [&] {
+    Scaler model;
+    Trainer trainer(model, model.loss, data, nullptr, options);
+    trainer.run();
+  };
+  run();
+  options.default_facts = {{"window", "0"}};
+  options.model_facts = {{"window", "64"}};
+  EXPECT_TRUE(refuses(run, {"window was 0 and is now 64"}));
+  options.model_facts = {{"window", "0"}};
+  EXPECT_NO_THROW(run());
 }
 
 }  // namespace
