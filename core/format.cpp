@@ -23,9 +23,7 @@ std::string format_bytes(int64_t bytes) {
 }
 
 std::string format_count(int64_t count) {
-  std::string digits = std::to_string(count);
-  for (auto at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3) digits.insert(at, 1, ',');
-  return digits;
+  return fmt::format("{}{}", count < 0 ? "-" : "", fmt::group_digits(std::abs(count)));
 }
 
 std::string format_count(int64_t count, std::string_view noun) {

@@ -9,8 +9,8 @@
 
 namespace wg::cli {
 
-std::vector<CommandInfo>& commands() {
-  static std::vector<CommandInfo> registered;
+std::map<int, const Registration*>& Registration::all() {
+  static std::map<int, const Registration*> registered;
   return registered;
 }
 

@@ -2,9 +2,10 @@
 // kernel can crash its process or spoil its CUDA context, and the other families still get a fair trial.
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 
-#include <unistd.h>
+#include <sys/mman.h>
 
 #include <widegrad/apps/check/collectives.h>
 #include <widegrad/apps/check/versions.h>
@@ -86,33 +87,16 @@ Finding examine_collectives(const std::shared_ptr<dist::Communicator>& world,
   return finding;
 }
 
-/// An empty file, removed at the end of the scope.
-struct ReportFile {
-  ReportFile() {
-    const char* folder = std::getenv("TMPDIR");
-    path = fmt::format("{}/widegrad-doctor-XXXXXX", folder == nullptr || *folder == '\0' ? "/tmp" : folder);
-    const int descriptor = mkstemp(path.data());
-    if (descriptor < 0) throw_write_error(path, errno);
-    close(descriptor);
-  }
-  ~ReportFile() { std::remove(path.c_str()); }
-  ReportFile(const ReportFile&) = delete;
-  ReportFile& operator=(const ReportFile&) = delete;
-
-  std::string path;
-};
-
-class Doctor final : public Command {
+class Doctor {
  public:
-  void declare(Flags& flags) override {
+  int run(Flags& flags) {
     flags.add("--device NAME", device_name_, "auto, cpu, cuda or cuda:N");
     flags.add("--ranks N", ranks_, "Processes for the collectives (default: one per GPU, or 2 on the CPU)",
               between(1, 240));
     flags.add("--only CHECK...", only_, "Run just these rows of the table", one_of(all_families()));
     flags.add("--json", json_, "Print one JSON object");
-  }
+    flags.parse();
 
-  int run() override {
     if (const char* family = std::getenv(kFamilyVariable)) return run_family(family);
     if (dist::launched()) {
       const auto world = dist::join({.device = device_name_});
@@ -192,15 +176,18 @@ class Doctor final : public Command {
       if (ranks == 1)
         return {.family = family, .note = device.is_cpu() ? "needs two ranks" : "needs two GPUs"};
     }
-    const ReportFile report;
+    // A file in memory, which a kill does not leave behind. The processes inherit it.
+    const Descriptor report(memfd_create("doctor", 0));
+    WG_ENSURE(report.is_open(), "cannot make a file in memory: {}", std::strerror(errno));
+    const std::string path = fmt::format("/proc/self/fd/{}", report.descriptor());
     setenv(kFamilyVariable, family.c_str(), 1);
-    setenv(kReportVariable, report.path.c_str(), 1);
+    setenv(kReportVariable, path.c_str(), 1);
     setenv("WIDEGRAD_TIMEOUT", "120", /*replace=*/0);
     const int status = dist::supervise(ranks, dist::own_command(), [](int) { fail("interrupted"); });
 
-    const std::string text = read_file(report.path);
+    const std::string text = read_file(path);
     if (!text.ends_with('}')) return {.family = family, .problem = "could not start; see the log"};
-    Finding finding = Finding::from_json(Json::parse(text, report.path));
+    Finding finding = Finding::from_json(Json::parse(text, family));
     if (status != 0 && finding.problem.empty()) finding.problem = "failed on its way out; see the log";
     return finding;
   }
@@ -227,13 +214,13 @@ class Doctor final : public Command {
   bool json_ = false;
 };
 
-const Registration<Doctor> kDoctor(
-    {.name = "doctor",
-     .position = 100,
-     .summary = "Check this machine's driver, libraries, kernels and collectives",
-     .examples = "  widegrad doctor\n"
-                 "  widegrad doctor --device cuda --only matmul attention\n"
-                 "  srun widegrad doctor    # the collectives, across a whole job\n"});
+const Registration kDoctor([](Flags& flags) { return Doctor().run(flags); },
+                           {.name = "doctor",
+                            .position = 100,
+                            .summary = "Check this machine's driver, libraries, kernels and collectives",
+                            .examples = "  widegrad doctor\n"
+                                        "  widegrad doctor --device cuda --only matmul attention\n"
+                                        "  srun widegrad doctor    # the collectives, across a whole job\n"});
 
 }  // namespace
 }  // namespace wg::cli

@@ -35,6 +35,19 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+/// CLI11 would take the next flag for the value, as when a shell variable is empty.
+void require_values(const CLI::App& command, const std::vector<std::string>& words) {
+  const auto flag = [&](const std::string& word) {
+    return word.starts_with("--") ? command.get_option_no_throw(word.substr(0, word.find('='))) : nullptr;
+  };
+  for (size_t i = 0; i + 1 < words.size(); ++i) {
+    const CLI::Option* option = words[i].find('=') >= words[i].size() - 1 ? flag(words[i]) : nullptr;
+    WG_REQUIRE(!option || option->get_expected_min() == 0 || !flag(words[i + 1]),
+               "{0} needs a value, and is followed by the flag {1}. If that is the value, write {0}={1}",
+               option->get_name(), words[i + 1]);
+  }
+}
+
 }  // namespace
 
 std::string suggestion(std::string_view word, const std::vector<std::string>& candidates) {
@@ -102,12 +115,38 @@ CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CL
   // The last one wins, so that a script can override a flag by adding it again.
   if (!usage.ends_with("...")) option->take_last();
   // CLI11 lets `--` end the subcommand unless a positional argument is still unfilled, as this one stays.
-  if (usage.ends_with("...") && option->get_positional()) command_.add_option("more")->group("");
+  if (usage.ends_with("...") && option->get_positional() && std::ranges::count(words_, "--") > 0)
+    command_.add_option("more")->group("");
   if (is_path) option->check([](const std::string& word) { return word.empty() ? "the path is empty" : ""; });
   if (!check.get_description().empty())
     option->description(option->get_description() + ". " + check.get_description());
   return option->check(check)->option_text(
       std::string(option->get_positional() ? " " : usage.substr(usage.find(' ') + 1)));
+}
+
+void Flags::parse() {
+  CLI::App& program = command_.get_parent() != nullptr ? *command_.get_parent() : command_;
+  for (CLI::Option* option : command_.get_options(std::mem_fn(&CLI::Option::get_required)))
+    option->description(option->get_description() + " (required)");
+  const std::string usage = &program == &command_ ? "widegrad" : "widegrad " + command_.get_name();
+  require_values(command_, words_);
+  try {
+    program.parse(std::vector(words_.rbegin(), words_.rend()));
+  } catch (const CLI::Success&) {
+    if (&program != &command_ || words_[0].starts_with('-')) throw;
+  } catch (const CLI::ParseError& error) {
+    const std::string cause = error.what();
+    if (program.remaining_size(true) == 0)
+      refuse("{}{} See {} --help", cause, cause.ends_with('.') || cause.ends_with('?') ? "" : ".", usage);
+  }
+  for (const std::string& extra : program.remaining(true)) {
+    const std::string hint = suggestion(extra.substr(0, extra.find('=')), known_words(command_));
+    WG_REQUIRE(extra == "--", "{} does not expect '{}'.{} See {} --help", usage, extra,
+               hint.empty() && !extra.starts_with('-') && &program != &command_
+                   ? " Quote a value that has spaces."
+                   : hint,
+               usage);
+  }
 }
 
 }  // namespace wg::cli

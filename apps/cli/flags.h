@@ -29,7 +29,8 @@ T element_of(const std::vector<T>&);
 
 class Flags {
  public:
-  explicit Flags(CLI::App& command) : command_(command) {}
+  /// `words` is the whole command line, without the program's name.
+  Flags(CLI::App& command, std::vector<std::string> words) : command_(command), words_(std::move(words)) {}
 
   /// `usage` is a name and a placeholder, as in "--steps N" or "--data PATH...", or just the name of a switch
   /// or of a positional argument. `value` keeps what it holds unless the flag is given, and --help shows
@@ -53,11 +54,14 @@ class Flags {
 
   /// Adds --config FILE, a TOML file whose keys are the other flags' names.
   void add_config();
+  /// Fills in the values. Throws CLI::Success where the words ask for help.
+  void parse();
 
  private:
   CLI::Option* finish(CLI::Option* option, std::string_view usage, const CLI::Validator& check, bool is_path);
 
   CLI::App& command_;
+  std::vector<std::string> words_;
 };
 
 /// " Did you mean X?" for the candidate that `word` most resembles, or nothing if none is close.

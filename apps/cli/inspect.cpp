@@ -106,41 +106,33 @@ std::string inspect_model(const std::filesystem::path& path, bool json) {
                      source.has_weights() ? "safetensors" : "none, so random", printable(tokenizer));
 }
 
-class InspectCommand : public Command {
- public:
-  void declare(Flags& flags) override {
-    flags.add("PATH", path_, "A run, a checkpoint, a Hugging Face folder, or a data file or folder")
-        ->required();
-    flags.add("--tokenizer DIR", tokenizer_, "For data: counts text's tokens, and decodes ids");
-    flags.add("--json", json_, "Print the description as JSON");
+int run_inspect(Flags& flags) {
+  std::filesystem::path path;
+  std::optional<std::filesystem::path> tokenizer;
+  bool json = false;
+  flags.add("PATH", path, "A run, a checkpoint, a Hugging Face folder, or a data file or folder")->required();
+  flags.add("--tokenizer DIR", tokenizer, "For data: counts text's tokens, and decodes ids");
+  flags.add("--json", json, "Print the description as JSON");
+  flags.parse();
+
+  std::error_code ignored;
+  if (train::is_run_folder(path) || train::is_checkpoint_folder(path)) {
+    print(inspect_run(path, json));
+  } else if (is_directory(path, ignored) && exists(nn::resolve_hf_folder(path) / "config.json", ignored)) {
+    print(inspect_model(path, json));
+  } else {
+    const data::DataDescription description =
+        data::describe_data(path, train::load_tokenizer(tokenizer.value_or("bytes")));
+    const std::string text = json ? to_json(description) : to_string(description);
+    print(text.ends_with('\n') ? text : text + "\n");
   }
+  return 0;
+}
 
-  int run() override {
-    std::error_code ignored;
-    if (train::is_run_folder(path_) || train::is_checkpoint_folder(path_)) {
-      print(inspect_run(path_, json_));
-    } else if (is_directory(path_, ignored) &&
-               exists(nn::resolve_hf_folder(path_) / "config.json", ignored)) {
-      print(inspect_model(path_, json_));
-    } else {
-      const data::DataDescription description =
-          data::describe_data(path_, train::load_tokenizer(tokenizer_.value_or("bytes")));
-      const std::string text = json_ ? to_json(description) : to_string(description);
-      print(text.ends_with('\n') ? text : text + "\n");
-    }
-    return 0;
-  }
-
- private:
-  std::filesystem::path path_;
-  std::optional<std::filesystem::path> tokenizer_;
-  bool json_ = false;
-};
-
-const Registration<InspectCommand> kInspectCommand({.name = "inspect",
-                                                    .position = 60,
-                                                    .summary = "Describe a run, a model folder or data",
-                                                    .examples = R"(  widegrad inspect runs/book
+const Registration kInspectCommand(run_inspect, {.name = "inspect",
+                                                 .position = 60,
+                                                 .summary = "Describe a run, a model folder or data",
+                                                 .examples = R"(  widegrad inspect runs/book
   widegrad inspect train_000001.bin --tokenizer gpt2/)"});
 
 }  // namespace

@@ -1,5 +1,4 @@
-// Parses the command line, runs a subcommand, and turns failures into exit statuses.
-#include <algorithm>
+// Finds and runs a subcommand, and turns failures into exit statuses.
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -18,19 +17,6 @@
 namespace wg::cli {
 namespace {
 
-/// CLI11 would take the next flag for the value, as when a shell variable is empty.
-void require_values(const CLI::App& command, const std::vector<std::string>& words) {
-  const auto flag = [&](const std::string& word) {
-    return word.starts_with("--") ? command.get_option_no_throw(word.substr(0, word.find('='))) : nullptr;
-  };
-  for (size_t i = 0; i + 1 < words.size(); ++i) {
-    const CLI::Option* option = words[i].find('=') >= words[i].size() - 1 ? flag(words[i]) : nullptr;
-    WG_REQUIRE(!option || option->get_expected_min() == 0 || !flag(words[i + 1]),
-               "{0} needs a value, and is followed by the flag {1}. If that is the value, write {0}={1}",
-               option->get_name(), words[i + 1]);
-  }
-}
-
 int run_program(std::vector<std::string> words) {
   CLI::App app("Widegrad trains GPT-style models, with bf16 parameters and true fp32 gradients.", "widegrad");
   app.get_formatter()->column_width(28);
@@ -40,43 +26,27 @@ int run_program(std::vector<std::string> words) {
   widegrad train --data book.txt --out runs/book
   widegrad sample --model runs/book --prompt "Once"
   widegrad train --help)");
-  if (!words.empty() && words[0] == "help") words = {words.size() > 1 ? words[1] : "--help", "--help"};
+  if (!words.empty() && words[0] == "help") words = {words.size() > 1 ? words[1] : "-h", "--help"};
 
-  std::unique_ptr<Command> command;
-  const CLI::App* chosen = &app;
-  std::ranges::sort(commands(), {}, &CommandInfo::position);
-  for (const CommandInfo& info : commands()) {
-    CLI::App* below =
-        app.add_subcommand(info.name, info.summary)->footer(fmt::format("Examples:\n{}", info.examples));
-    if (words.empty() || words[0] != info.name) continue;
-    Flags flags(*below);
-    (command = info.make())->declare(flags);
-    for (CLI::Option* option : below->get_options(std::mem_fn(&CLI::Option::get_required)))
-      option->description(option->get_description() + " (required)");
-    chosen = below;
+  const Registration* chosen = nullptr;
+  for (const auto& [position, command] : Registration::all()) {
+    app.add_subcommand(command->info.name, command->info.summary)
+        ->footer(fmt::format("Examples:\n{}", command->info.examples));
+    if (!words.empty() && words[0] == command->info.name) chosen = command;
   }
-  WG_REQUIRE(command || words.empty() || words[0] == "--help" || words[0] == "-h" || words[0] == "--version",
-             "there is no command '{}'.{} See widegrad --help", words[0],
-             suggestion(words[0], known_words(app)));
-  if (words.empty()) return std::fputs(app.help().c_str(), stderr), 2;
-  require_values(*chosen, words);
+  if (words.empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return 2;
+  }
   try {
-    app.parse(std::vector(words.rbegin(), words.rend()));
+    Flags flags(chosen ? *app.get_subcommand(words[0]) : app, words);
+    if (chosen) return chosen->run(flags);
+    flags.parse();  // for help or the version, or to refuse the first word
+    refuse("the command comes first. See widegrad --help");
   } catch (const CLI::Success& request) {
     print(request.get_name() == "CallForVersion" ? app.version() + "\n" : app.help());
     return 0;
-  } catch (const CLI::ParseError& error) {
-    const std::string help = fmt::format("widegrad {} --help", chosen->get_name());
-    for (const std::string& extra : app.remaining(true)) {
-      WG_REQUIRE(extra == "--", "{} does not expect '{}'.{} See {}", chosen->get_name(), extra,
-                 extra.starts_with('-') ? suggestion(extra.substr(0, extra.find('=')), known_words(*chosen))
-                                        : " Quote a value that has spaces.",
-                 help);
-    }
-    const std::string cause = error.what();
-    refuse("{}{} See {}", cause, cause.ends_with('.') || cause.ends_with('?') ? "" : ".", help);
   }
-  return command->run();
 }
 
 /// Prints the exception in flight and returns the exit status for it.

@@ -33,12 +33,12 @@ std::string weights_fingerprint(const nn::Module& model) {
   return sum.hex();
 }
 
-class TrainCommand : public Command {
+class TrainCommand {
  public:
-  void declare(Flags& flags) override;
-  int run() override;
+  int run(Flags& flags);
 
  private:
+  void declare(Flags& flags);
   void resolve();
   train::MemoryPlan fit_in_memory(const dist::Communicator& communicator);
   void train_model(const std::shared_ptr<dist::Communicator>& communicator);
@@ -196,7 +196,9 @@ train::MemoryPlan TrainCommand::fit_in_memory(const dist::Communicator& communic
   return plan;
 }
 
-int TrainCommand::run() {
+int TrainCommand::run(Flags& flags) {
+  declare(flags);
+  flags.parse();
   resolve();
   if (machine_.starts_ranks()) {
     model_ = {};  // each rank opens its own
@@ -283,11 +285,11 @@ void TrainCommand::print_result(const train::Trainer& trainer,
       run);
 }
 
-const Registration<TrainCommand> kTrainCommand(
-    {.name = "train",
-     .position = 10,
-     .summary = "Train a model, or resume a run",
-     .examples = R"(  widegrad train --data book.txt --out runs/book
+const Registration kTrainCommand([](Flags& flags) { return TrainCommand().run(flags); },
+                                 {.name = "train",
+                                  .position = 10,
+                                  .summary = "Train a model, or resume a run",
+                                  .examples = R"(  widegrad train --data book.txt --out runs/book
   widegrad train --data shards/ --model gpt2 --batch 512 --steps 19000 --ranks 8 --out runs/gpt2
   widegrad train --data chat.jsonl --model SmolLM2-135M/ --seq-len 512 --steps 200 --out runs/chat
   widegrad train --config run.toml --precision bf16-stochastic)"});
