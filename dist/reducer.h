@@ -1,7 +1,6 @@
 // Gradient reduction: gradients live in flat buckets, which are reduce-scattered while backward goes on.
 #pragma once
 
-#include <memory>
 #include <vector>
 
 #include <widegrad/autograd/variable.h>

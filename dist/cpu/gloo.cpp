@@ -1,7 +1,6 @@
 // Collectives between CPU processes. A worker thread runs them, so that they overlap the caller's computing.
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <deque>
 #include <future>
 #include <map>
@@ -94,7 +93,7 @@ class GlooCommunicator final : public Communicator {
   explicit GlooCommunicator(std::unique_ptr<Roster> roster)
       : Communicator(roster->rank(), roster->size(), Device::cpu()),
         roster_(std::move(roster)),
-        worker_(background_thread([this] { work(); })) {
+        worker_(background_thread([this](const std::stop_token& stop) { work(stop); })) {
     gloo_roster = roster_.get();
     if (std::get_terminate() != exit_on_uncaught_gloo_error)
       earlier_terminate = std::set_terminate(exit_on_uncaught_gloo_error);
@@ -102,13 +101,12 @@ class GlooCommunicator final : public Communicator {
 
   ~GlooCommunicator() override {
     const bool unwinding = std::uncaught_exceptions() > 0;
-    {
-      const std::lock_guard lock(mutex_);
+    if (unwinding) {
       // After an error here, the other ranks may never issue what is still queued.
-      if (unwinding) queue_.clear();
-      closing_ = true;
+      const std::lock_guard lock(mutex_);
+      queue_.clear();
     }
-    wake_.notify_one();
+    worker_.request_stop();
     worker_.join();
     if (!unwinding) roster_->leave();
     context_.reset();
@@ -162,12 +160,11 @@ class GlooCommunicator final : public Communicator {
     return last_;
   }
 
-  void work() {
+  void work(const std::stop_token& stop) {
     std::string failure;  // once set, Gloo's connections are in an unknown state for good
     for (;;) {
       std::unique_lock lock(mutex_);
-      wake_.wait(lock, [&] { return closing_ || !queue_.empty(); });
-      if (queue_.empty()) return;
+      if (!wake_.wait(lock, stop, [&] { return !queue_.empty(); })) return;
       Job job = std::move(queue_.front());
       queue_.pop_front();
       lock.unlock();
@@ -294,10 +291,9 @@ class GlooCommunicator final : public Communicator {
   std::vector<std::byte> inbox_;
 
   std::mutex mutex_;
-  std::condition_variable wake_;
+  std::condition_variable_any wake_;
   std::deque<Job> queue_;
-  bool closing_ = false;
-  std::thread worker_;
+  std::jthread worker_;
 };
 
 }  // namespace

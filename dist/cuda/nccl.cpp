@@ -1,7 +1,6 @@
 // Collectives between GPUs: one NCCL communicator on one stream, which events join to the caller's streams.
 #include <atomic>
 #include <cstdlib>
-#include <cstring>
 
 #include <nccl.h>
 

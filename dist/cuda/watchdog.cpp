@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
@@ -25,26 +26,22 @@ constexpr std::chrono::seconds kGraceAfterFault{3};
   std::_Exit(1);
 }
 
+/// Sleeps until the next round. False as soon as the thread is asked to stop.
+bool wait_for_round(const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  return !std::condition_variable_any().wait_for(lock, stop, kPatrolInterval,
+                                                 [&] { return stop.stop_requested(); });
+}
+
 }  // namespace
 
 Watchdog::Watchdog(Roster& roster, Device device, std::function<std::string()> probe)
     : roster_(roster),
       device_(device),
       probe_(std::move(probe)),
-      thread_(background_thread([this] { patrol(); })),
-      sentry_(
-          background_thread([this, ended = patrol_ended_.get_future().share()] { guard_patrol(ended); })) {}
-
-Watchdog::~Watchdog() {
-  {
-    const std::lock_guard lock(mutex_);
-    closing_ = true;
-  }
-  wake_.notify_one();
-  thread_.join();
-  patrol_ended_.set_value();
-  sentry_.join();
-}
+      sentry_(background_thread([this](const std::stop_token& stop) { guard_patrol(stop); })),
+      patrol_(background_thread([this](const std::stop_token& stop) { patrol(stop); })) {}
 
 void Watchdog::watch(std::string name, const std::function<Event()>& call) {
   std::unique_lock lock(mutex_);
@@ -68,15 +65,14 @@ void Watchdog::stand_down() {
   stood_down_ = true;
 }
 
-void Watchdog::patrol() {
+void Watchdog::patrol(const std::stop_token& stop) {
   try {
     WG_CUDA(cudaSetDevice(device_.index()));
     // Otherwise a query here would break a graph capture on another thread.
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     WG_CUDA(cudaThreadExchangeStreamCaptureMode(&mode));
-    std::unique_lock lock(mutex_);
-    for (auto before = Clock::now(); !wake_.wait_for(lock, kPatrolInterval, [&] { return closing_; });
-         before = Clock::now()) {
+    for (auto before = Clock::now(); wait_for_round(stop); before = Clock::now()) {
+      const std::lock_guard lock(mutex_);
       // Time for which the process was suspended does not count against a collective.
       const Clock::time_point now = Clock::now();
       for (Operation& operation : pending_) {
@@ -92,11 +88,11 @@ void Watchdog::patrol() {
 
 /// A query can block behind a host thread that is stuck in the driver, and the patrol with it. So this thread
 /// calls neither CUDA nor NCCL, and takes no lock that the patrol holds.
-void Watchdog::guard_patrol(const std::shared_future<void>& ended) {
+void Watchdog::guard_patrol(const std::stop_token& stop) {
   // Counted in rounds, so that the time for which the whole process was suspended is not held against it.
   Clock::time_point seen;
   std::chrono::milliseconds stuck_for{};
-  while (ended.wait_for(kPatrolInterval) == std::future_status::timeout) {
+  while (wait_for_round(stop)) {
     const Clock::time_point last = last_round_;
     stuck_for = std::exchange(seen, last) == last ? stuck_for + kPatrolInterval : kPatrolInterval;
     if (stuck_for > roster_.timeout() + 2 * kPatrolInterval)

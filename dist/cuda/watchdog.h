@@ -3,9 +3,7 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
-#include <future>
 #include <list>
 #include <mutex>
 #include <optional>
@@ -21,9 +19,6 @@ class Watchdog {
  public:
   /// `probe` returns the library's asynchronous error, or nothing. It runs on the watchdog's thread.
   Watchdog(Roster& roster, Device device, std::function<std::string()> probe);
-  ~Watchdog();
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
 
   /// Runs `call`, which may block. The operation lasts until it has returned and the event that it returns is
   /// done.
@@ -42,23 +37,20 @@ class Watchdog {
     Roster::Waiting waiting;
   };
 
-  void patrol();
+  void patrol(const std::stop_token& stop);
   void inspect();
-  void guard_patrol(const std::shared_future<void>& ended);
+  void guard_patrol(const std::stop_token& stop);
 
   Roster& roster_;
   Device device_;
   std::function<std::string()> probe_;
 
   std::mutex mutex_;
-  std::condition_variable wake_;
   std::list<Operation> pending_;
   std::optional<Clock::time_point> broken_since_;
   bool stood_down_ = false;
-  bool closing_ = false;
   std::atomic<Clock::time_point> last_round_ = Clock::now();
-  std::promise<void> patrol_ended_;
-  std::thread thread_, sentry_;
+  std::jthread sentry_, patrol_;  // In this order, the sentry still watches while the patrol ends.
 };
 
 }  // namespace wg::dist

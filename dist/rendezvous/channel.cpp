@@ -10,7 +10,6 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include <widegrad/core/error.h>
 #include <widegrad/dist/rendezvous/channel.h>
@@ -26,7 +25,7 @@ struct Endpoint {
 };
 
 Endpoint unix_endpoint(const Placement& placement) {
-  const std::string name = fmt::format("widegrad-{}-{:016x}", getuid(), stable_hash(placement.run));
+  const std::string name = fmt::format("widegrad-{}-{}", getuid(), checksum(as_bytes(placement.run)));
   Endpoint endpoint;
   auto* address = reinterpret_cast<sockaddr_un*>(&endpoint.storage);
   address->sun_family = AF_UNIX;
@@ -105,8 +104,6 @@ std::optional<std::string_view> take_text(std::string_view& wire) {
 }
 
 }  // namespace
-
-uint64_t stable_hash(std::string_view text) { return XXH3_64bits(text.data(), text.size()); }
 
 bool is_loopback(std::string_view host) {
   return host == "localhost" || host == "::1" || host.starts_with("127.");

@@ -16,9 +16,6 @@ namespace wg::dist {
 
 using Clock = std::chrono::steady_clock;
 
-/// The same value in every process and build, unlike std::hash.
-uint64_t stable_hash(std::string_view text);
-
 /// Whether `host` is "localhost" or a loopback address. It is not looked up.
 bool is_loopback(std::string_view host);
 

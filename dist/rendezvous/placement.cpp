@@ -31,21 +31,13 @@ std::optional<int> whole_variable(const Environment& environment, const char* na
 }
 
 /// The first host of a Slurm list such as "gpu[07-09,12],login".
-std::string first_slurm_host(std::string_view list) {
-  std::string host;
-  bool in_brackets = false, skipping = false;
-  for (const char c : list) {
-    if (c == ',' && !in_brackets) break;
-    if (c == '[' || c == ']') {
-      in_brackets = c == '[';
-      skipping = false;
-    } else if (in_brackets && (c == ',' || c == '-')) {
-      skipping = true;
-    } else if (!skipping) {
-      host += c;
-    }
+std::string first_slurm_host(std::string list) {
+  // Each pair of brackets before the first comma gives way to its first number.
+  for (size_t open = list.find('['); open < list.find(','); open = list.find('[')) {
+    const std::string numbers = list.substr(open + 1, list.find(']', open) - open - 1);
+    list.replace(open, numbers.size() + 2, numbers.substr(0, numbers.find_first_of(",-")));
   }
-  return host;
+  return list.substr(0, list.find(','));
 }
 
 struct LauncherVariables {
@@ -82,7 +74,8 @@ int meeting_port(const Environment& environment, const Placement& placement) {
   if (const auto port = whole_variable(environment, "WIDEGRAD_PORT", 1, kHighestPort)) return *port;
   const std::optional<int> master = whole_variable(environment, "MASTER_PORT", 1, kHighestPort);
   // Below the range that Linux hands out to outgoing connections.
-  if (!master) return 20000 + static_cast<int>(stable_hash(placement.run) % 9000);
+  if (!master)
+    return 20000 + static_cast<int>(std::stoull(checksum(as_bytes(placement.run)), nullptr, 16) % 9000);
   // torchrun itself listens on MASTER_PORT.
   if (environment("TORCHELASTIC_RUN_ID").empty()) return *master;
   return *master == kHighestPort ? *master - 1 : *master + 1;

@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <csignal>
-#include <memory>
 
 #include <widegrad/core/error.h>
 #include <widegrad/dist/rendezvous/hub.h>
@@ -8,36 +6,19 @@
 
 namespace wg::dist {
 
-std::thread background_thread(std::function<void()> body) {
-  sigset_t all, previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
-  const auto restore = [](const sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
-  const std::unique_ptr<sigset_t, decltype(restore)> guard(&previous);
-  return std::thread(std::move(body));
-}
-
 Roster::Roster(Placement placement, double timeout_seconds)
     : placement_(std::move(placement)),
       timeout_(std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout_seconds))) {
   if (rank() == 0) {
-    auto listener = std::make_shared<Socket>(listen_for_ranks(placement_));
-    auto ends = std::make_shared<std::pair<Socket, Socket>>(socket_pair());
-    channel_ = Channel(std::move(ends->first));
-    hub_ = background_thread([this, listener, ends] {
-      run_hub(placement_, std::move(*listener), Channel(std::move(ends->second)));
-    });
+    Socket listener = listen_for_ranks(placement_);
+    auto [own_end, hub_end] = socket_pair();
+    channel_ = Channel(std::move(own_end));
+    hub_ = background_thread(run_hub, placement_, std::move(listener), Channel(std::move(hub_end)));
   } else {
     channel_ = Channel(connect_to_rank_zero(placement_, Clock::now() + timeout_));
     send(hello(placement_));
   }
   listener_ = background_thread([this] { listen(); });
-}
-
-Roster::~Roster() {
-  channel_.hang_up();
-  listener_.join();
-  if (hub_.joinable()) hub_.join();
 }
 
 void Roster::send(const Message& message) {

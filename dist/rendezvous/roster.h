@@ -4,7 +4,8 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <functional>
+#include <csignal>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -17,7 +18,15 @@ namespace wg::dist {
 
 /// Starts a thread with every signal blocked, as are the threads that it starts. The program's handlers then
 /// run on its own threads, and a write to a dead rank's socket is an error instead of SIGPIPE.
-std::thread background_thread(std::function<void()> body);
+template <class... Args>
+std::jthread background_thread(Args&&... args) {
+  sigset_t all, previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  const auto restore = [](const sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> guard(&previous);
+  return std::jthread(std::forward<Args>(args)...);
+}
 
 class Roster {
  public:
@@ -35,9 +44,7 @@ class Roster {
 
   /// Connects to rank 0's hub, or starts it. The first all_gather() is where the ranks meet.
   Roster(Placement placement, double timeout_seconds);
-  ~Roster();
-  Roster(const Roster&) = delete;
-  Roster& operator=(const Roster&) = delete;
+  ~Roster() { channel_.hang_up(); }
 
   int rank() const { return placement_.rank; }
   int size() const { return placement_.size; }
@@ -65,6 +72,7 @@ class Roster {
 
   const Placement placement_;
   const std::chrono::milliseconds timeout_;
+  std::jthread hub_;  // Runs until channel_ closes, so it is declared first.
   Channel channel_;
   std::mutex sending_;
   std::atomic<int> waiting_ = 0;
@@ -76,8 +84,7 @@ class Roster {
   std::string fault_;
   bool refused_ = false;
 
-  std::thread hub_;
-  std::thread listener_;
+  std::jthread listener_;
 };
 
 }  // namespace wg::dist
