@@ -77,9 +77,8 @@ void Corpus::add_chunk(const TextChunk& chunk, const std::filesystem::path& path
     const auto bad = std::ranges::find_if(chunk.ids, [&](int32_t id) { return id >= vocab_size_; });
     refuse_token_id(path, size_ - start_of_file + (bad - chunk.ids.begin()), "", *bad, vocab_size_);
   }
-  const IdType type = *largest < 256 ? IdType::uint8 : *largest < 65536 ? IdType::uint16 : IdType::int32;
-  Part part = {size_, std::ssize(chunk.ids), type, {}, std::nullopt, pack_ids(chunk.ids, type)};
-  parts_.push_back(std::move(part));
+  const IdType type = *largest < 256 ? IdType(uint8_t{}) : *largest < 65536 ? IdType(uint16_t{}) : int32_t{};
+  parts_.push_back({size_, std::ssize(chunk.ids), type, {}, std::nullopt, pack_ids(chunk.ids, type)});
   for (const TokenRange& prompt : chunk.prompts)
     prompts_.push_back({size_ + prompt.begin, size_ + prompt.end});
   size_ += std::ssize(chunk.ids);
@@ -124,14 +123,15 @@ void Corpus::read_part(const Part& part, int64_t first, std::span<int32_t> out) 
   const auto bytes =
       (part.file ? part.ids : std::span(part.owned)).subspan(first * width, out.size() * width);
   int64_t done = 0, id = 0;
-  visit_id_type(part.type, [&](auto stored) {
+  const auto unpack = [&](auto stored) {
     for (; done < std::ssize(out); ++done) {
       std::memcpy(&stored, bytes.data() + done * sizeof stored, sizeof stored);
       id = stored;  // NOLINT(bugprone-signed-char-misuse): int8 ids are numbers
       if (id < 0 || id >= vocab_size_) return;
       out[done] = static_cast<int32_t>(id);
     }
-  });
+  };
+  std::visit(unpack, part.type);
   if (!part.file) return;
   part.file->require_unchanged();
   part.file->release(bytes);

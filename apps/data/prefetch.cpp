@@ -1,122 +1,77 @@
-#include <array>
-#include <condition_variable>
-#include <mutex>
-#include <thread>
-
 #include <widegrad/apps/data/prefetch.h>
-#include <widegrad/core/stream.h>
 
 namespace wg::data {
 
-/// A ring of pinned slots. Batch n uses slot n % kSlots, which belongs to the reading thread until `filled_`
-/// passes n, and then to the caller and its device until `released_` does. Only the caller's thread talks to
-/// the device, so the reading thread cannot disturb a graph capture.
-class Prefetcher::State {
- public:
-  State(const Dataset& dataset, Device device, int64_t capacity, int64_t batches, Plan plan)
-      : dataset_(dataset), device_(device), batches_(batches), plan_(std::move(plan)) {
-    const ExampleLayout layout = dataset.layout();
-    const Shape inputs = layout.input_shape.inserted(0, capacity);
-    const Shape targets = layout.target_shape.inserted(0, capacity);
-    out_ = {Tensor::empty(inputs, layout.input_dtype, device),
-            Tensor::empty(targets, layout.target_dtype, device)};
-    for (Slot& slot : slots_) {
-      slot.rows = {Tensor::pinned(inputs, layout.input_dtype, device),
-                   Tensor::pinned(targets, layout.target_dtype, device)};
-    }
-    reader_ = std::jthread([this](const std::stop_token& stop) { read_ahead(stop); });
-  }
-
-  ~State() {
-    reader_.request_stop();
-    reader_.join();
-    try {
-      for (const Slot& slot : slots_) slot.copied.synchronize();
-    } catch (const Error&) {
-      // A device that has failed copies no more, and whoever uses it next reports why.
-    }
-  }
-
-  void wait_for(int64_t number) {
-    WG_REQUIRE(number < batches_ && number <= taken_ + kMaxAhead, "Prefetcher: batch {} is not being read",
-               number);
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return filled_ > number || failure_; });
-    if (filled_ <= number) std::rethrow_exception(failure_);
-  }
-
-  Batch next() {
-    WG_REQUIRE(taken_ < batches_, "Prefetcher: all {} batches have been taken", batches_);
-    const int64_t oldest = taken_ - kCopiesInFlight;
-    if (oldest >= 0) slots_[oldest % kSlots].copied.synchronize();
-    {
-      const std::lock_guard lock(mutex_);
-      released_ = std::max(released_, oldest + 1);
-      changed_.notify_all();
-    }
-    wait_for(taken_);
-    Slot& slot = slots_[taken_++ % kSlots];
-    const Batch rows = slot.rows.slice(0, slot.count);
-    Batch out = out_.slice(0, slot.count);
-    out.inputs.copy_from_async(rows.inputs);
-    out.targets.copy_from_async(rows.targets);
-    slot.copied.record(Stream::current(device_));
-    return out;
-  }
-
- private:
-  /// The caller can be this many batches ahead of the device before it waits.
-  static constexpr int64_t kCopiesInFlight = 4;
-  static constexpr int64_t kSlots = 2 * kCopiesInFlight;
-
-  struct Slot {
-    Batch rows;
-    int64_t count = 0;
-    Event copied;
-  };
-
-  void read_ahead(const std::stop_token& stop) {
-    std::unique_lock lock(mutex_);
-    for (int64_t number = 0; number < batches_ && !failure_; ++number) {
-      changed_.wait(lock, stop, [&] { return number < released_ + kSlots; });
-      if (stop.stop_requested()) return;
-      lock.unlock();
-      try {
-        const std::vector<int64_t> indices = plan_(number);
-        Slot& slot = slots_[number % kSlots];
-        read_batch_into(slot.rows, dataset_, indices);
-        slot.count = std::ssize(indices);
-        lock.lock();
-        ++filled_;
-      } catch (...) {
-        lock.lock();
-        failure_ = std::current_exception();
-      }
-      changed_.notify_all();
-    }
-  }
-
-  const Dataset& dataset_;
-  const Device device_;
-  const int64_t batches_;
-  const Plan plan_;
-  Batch out_;
-  std::array<Slot, kSlots> slots_;
-  int64_t taken_ = 0;
-
-  std::mutex mutex_;  // guards the three below
-  int64_t filled_ = 0, released_ = 0;
-  std::exception_ptr failure_;
-  std::condition_variable_any changed_;
-  std::jthread reader_;
-};
-
 Prefetcher::Prefetcher(const Dataset& dataset, Device device, int64_t capacity, int64_t batches, Plan plan)
-    : state_(std::make_unique<State>(dataset, device, capacity, batches, std::move(plan))) {}
+    : dataset_(dataset), device_(device), batches_(batches), plan_(std::move(plan)) {
+  const ExampleLayout layout = dataset.layout();
+  const Shape inputs = layout.input_shape.inserted(0, capacity);
+  const Shape targets = layout.target_shape.inserted(0, capacity);
+  out_ = {Tensor::empty(inputs, layout.input_dtype, device),
+          Tensor::empty(targets, layout.target_dtype, device)};
+  for (Slot& slot : slots_) {
+    slot.rows = {Tensor::pinned(inputs, layout.input_dtype, device),
+                 Tensor::pinned(targets, layout.target_dtype, device)};
+  }
+  reader_ = std::jthread([this](const std::stop_token& stop) { read_ahead(stop); });
+}
 
-Prefetcher::~Prefetcher() = default;
+Prefetcher::~Prefetcher() {
+  reader_.request_stop();
+  reader_.join();
+  try {
+    for (const Slot& slot : slots_) slot.copied.synchronize();
+  } catch (const Error&) {
+    // A device that has failed copies no more, and whoever uses it next reports why.
+  }
+}
 
-void Prefetcher::wait_for(int64_t number) { state_->wait_for(number); }
-Batch Prefetcher::next() { return state_->next(); }
+void Prefetcher::wait_for(int64_t number) {
+  WG_REQUIRE(number < batches_ && number <= taken_ + kMaxAhead, "Prefetcher: batch {} is not being read",
+             number);
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return filled_ > number || failure_; });
+  if (filled_ <= number) std::rethrow_exception(failure_);
+}
+
+Batch Prefetcher::next() {
+  WG_REQUIRE(taken_ < batches_, "Prefetcher: all {} batches have been taken", batches_);
+  const int64_t oldest = taken_ - kCopiesInFlight;
+  if (oldest >= 0) slots_[oldest % kSlots].copied.synchronize();
+  {
+    const std::lock_guard lock(mutex_);
+    released_ = std::max(released_, oldest + 1);
+    changed_.notify_all();
+  }
+  wait_for(taken_);
+  Slot& slot = slots_[taken_++ % kSlots];
+  const Batch rows = slot.rows.slice(0, slot.count);
+  Batch out = out_.slice(0, slot.count);
+  out.inputs.copy_from_async(rows.inputs);
+  out.targets.copy_from_async(rows.targets);
+  slot.copied.record(Stream::current(device_));
+  return out;
+}
+
+void Prefetcher::read_ahead(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  for (int64_t number = 0; number < batches_ && !failure_; ++number) {
+    changed_.wait(lock, stop, [&] { return number < released_ + kSlots; });
+    if (stop.stop_requested()) return;
+    lock.unlock();
+    try {
+      const std::vector<int64_t> indices = plan_(number);
+      Slot& slot = slots_[number % kSlots];
+      read_batch_into(slot.rows, dataset_, indices);
+      slot.count = std::ssize(indices);
+      lock.lock();
+      ++filled_;
+    } catch (...) {
+      lock.lock();
+      failure_ = std::current_exception();
+    }
+    changed_.notify_all();
+  }
+}
 
 }  // namespace wg::data

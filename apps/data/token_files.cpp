@@ -18,10 +18,10 @@ struct LlmcKind {
 };
 
 constexpr LlmcKind kLlmcKinds[] = {
-    {20240520, 1, IdType::uint16, "shard"}, {20240801, 7, IdType::uint32, "shard"},
-    {20240522, 0, {}, "evaluation set"},    {20240326, 0, {}, "file of GPT-2 weights"},
-    {20240327, 0, {}, "debug state"},       {20240803, 0, {}, "file of Llama weights"},
-    {20240328, 0, {}, "tokenizer"},         {20240527, 0, {}, "optimizer state"}};
+    {20240520, 1, uint16_t{}, "shard"},  {20240801, 7, uint32_t{}, "shard"},
+    {20240522, 0, {}, "evaluation set"}, {20240326, 0, {}, "file of GPT-2 weights"},
+    {20240327, 0, {}, "debug state"},    {20240803, 0, {}, "file of Llama weights"},
+    {20240328, 0, {}, "tokenizer"},      {20240527, 0, {}, "optimizer state"}};
 
 template <class T>
 T value_at(std::span<const std::byte> bytes, int64_t offset) {
@@ -42,7 +42,7 @@ const LlmcKind* find_llmc_kind(std::span<const std::byte> bytes) {
 }
 
 std::string format_name(std::string_view layout, IdType type) {
-  const bool is_signed = visit_id_type(type, [](auto id) { return std::is_signed_v<decltype(id)>; });
+  const bool is_signed = std::visit([](auto id) { return std::is_signed_v<decltype(id)>; }, type);
   return fmt::format("{}, {}int{}", layout, is_signed ? "" : "u", 8 * size_of(type));
 }
 
@@ -85,12 +85,12 @@ TokenFile open_raw(const MappedFile& file) {
       name);
   WG_REQUIRE(file.size() > 0 && file.size() % 2 == 0,
              "{}: is truncated, or does not hold uint16 ids: it has {} bytes", name, file.size());
-  return {file, IdType::uint16, file.bytes(), format_name("bare ids", IdType::uint16)};
+  return {file, uint16_t{}, file.bytes(), format_name("bare ids", uint16_t{})};
 }
 
 IdType megatron_id_type(int code, std::string_view name) {
-  const std::map<int, IdType> types = {{1, IdType::uint8}, {2, IdType::int8},  {3, IdType::int16},
-                                       {4, IdType::int32}, {5, IdType::int64}, {8, IdType::uint16}};
+  const std::map<int, IdType> types = {{1, uint8_t{}}, {2, int8_t{}},  {3, int16_t{}},
+                                       {4, int32_t{}}, {5, int64_t{}}, {8, uint16_t{}}};
   WG_REQUIRE(types.contains(code), "{}: has dtype code {}, which is not a type of integer", name, code);
   return types.at(code);
 }
@@ -140,12 +140,13 @@ TokenFile open_megatron(const MappedFile& file) {
 
 std::vector<std::byte> pack_ids(std::span<const int32_t> ids, IdType type) {
   std::vector<std::byte> bytes(ids.size() * size_of(type));
-  visit_id_type(type, [&]<class T>(T /*id*/) {
+  const auto pack = [&]<class T>(T /*zero*/) {
     for (size_t i = 0; i < ids.size(); ++i) {
       const auto id = static_cast<T>(ids[i]);
       std::memcpy(bytes.data() + i * sizeof id, &id, sizeof id);
     }
-  });
+  };
+  std::visit(pack, type);
   return bytes;
 }
 
@@ -163,7 +164,7 @@ TokenFile open_token_file(const DataFile& file) {
 
 ShardWriter::ShardWriter(std::filesystem::path path, int64_t vocab_size, int64_t shard_tokens)
     : path_(std::move(path)),
-      type_(vocab_size <= 65536 ? IdType::uint16 : IdType::uint32),
+      type_(vocab_size <= 65536 ? IdType(uint16_t{}) : IdType(uint32_t{})),
       shard_tokens_(shard_tokens) {
   WG_REQUIRE(shard_tokens > 0 && shard_tokens <= kMaxShardTokens, "a shard holds 1 to {} tokens, not {}",
              kMaxShardTokens, shard_tokens);

@@ -3,40 +3,18 @@
 
 #include <deque>
 #include <optional>
+#include <variant>
 
 #include <widegrad/apps/data/data_files.h>
 #include <widegrad/core/file.h>
 
 namespace wg::data {
 
-enum class IdType { uint8, int8, uint16, int16, uint32, int32, int64 };
-
-/// Calls `f` with a value of the C++ type that `type` names.
-template <class F>
-decltype(auto) visit_id_type(IdType type, F&& f) {
-  // NOLINTBEGIN(bugprone-branch-clone): the branches differ in type
-  switch (type) {
-    case IdType::uint8:
-      return f(uint8_t{});
-    case IdType::int8:
-      return f(int8_t{});
-    case IdType::uint16:
-      return f(uint16_t{});
-    case IdType::int16:
-      return f(int16_t{});
-    case IdType::uint32:
-      return f(uint32_t{});
-    case IdType::int32:
-      return f(int32_t{});
-    case IdType::int64:
-      return f(int64_t{});
-  }
-  fail("there is no id type number {}", static_cast<int>(type));
-  // NOLINTEND(bugprone-branch-clone)
-}
+/// The type of some ids, given by a zero of that type.
+using IdType = std::variant<uint8_t, int8_t, uint16_t, int16_t, uint32_t, int32_t, int64_t>;
 
 inline int64_t size_of(IdType type) {
-  return visit_id_type(type, [](auto id) { return static_cast<int64_t>(sizeof id); });
+  return std::visit([](auto id) { return static_cast<int64_t>(sizeof id); }, type);
 }
 
 /// `ids` as an array of `type`, which holds every one of them.

@@ -80,17 +80,32 @@ void append_composed(std::vector<int32_t>& codes, std::string& out) {
 
 }  // namespace
 
-std::string class_members(CharacterClass characters) {
-  switch (characters) {
-    case CharacterClass::space:
-      return R"(\t-\r\x{85}\p{Z})";  // PCRE2's own \s also takes U+180E
-    case CharacterClass::letter:
-      return R"(\p{L})" + class_ranges(kLettersOfUnicode16);
-    case CharacterClass::number:
-      return R"(\p{N})" + class_ranges(kNumbersOfUnicode16);
-    default:
-      return class_members(CharacterClass::number) + class_ranges(kNumbersOfUnicode17);
+std::string spell_out_classes(std::string_view pattern) {
+  struct Escape {
+    std::string text, negation, members;
+  };
+  const std::string spaces = R"(\t-\r\x{85}\p{Z})";  // PCRE2's own \s also takes U+180E
+  const std::string numbers = R"(\p{N})" + class_ranges(kNumbersOfUnicode16);
+  const Escape escapes[] = {{"\\s", "", spaces},
+                            {"\\S", "^", spaces},
+                            {"\\p{L}", "", R"(\p{L})" + class_ranges(kLettersOfUnicode16)},
+                            {"\\p{N}", "", numbers},
+                            {"\\d", "", numbers + class_ranges(kNumbersOfUnicode17)}};
+  std::string out;
+  bool in_brackets = false;
+  while (!pattern.empty()) {
+    const auto* escape =
+        std::ranges::find_if(escapes, [&](const Escape& e) { return pattern.starts_with(e.text); });
+    if (escape == std::end(escapes)) {
+      in_brackets = pattern[0] == '[' || (in_brackets && pattern[0] != ']');
+      out += pattern[0];
+      pattern.remove_prefix(1);
+    } else {
+      out += in_brackets ? escape->members : fmt::format("[{}{}]", escape->negation, escape->members);
+      pattern.remove_prefix(escape->text.size());
+    }
   }
+  return out;
 }
 
 size_t leading_space(std::string_view text) {

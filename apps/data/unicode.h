@@ -6,11 +6,9 @@
 
 namespace wg::data {
 
-/// The \s, \p{L} and \p{N} of a pattern, and what the Digits step splits off.
-enum class CharacterClass { space, letter, number, digit };
-
-/// The class in PCRE2's syntax, for between square brackets.
-std::string class_members(CharacterClass characters);
+/// `pattern` for PCRE2, with the members of \s, \S, \p{L} and \p{N} listed. \d stands for what the Digits
+/// step splits off.
+std::string spell_out_classes(std::string_view pattern);
 
 /// The length in bytes of the White_Space character that starts or ends `text`; 0 if there is none.
 size_t leading_space(std::string_view text);

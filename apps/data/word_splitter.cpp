@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
@@ -21,34 +19,6 @@ constexpr std::string_view kQwen2Words = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\
                                          R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 constexpr size_t kMaxSplitSteps = 16;
-
-std::string spell_out_classes(std::string_view pattern) {
-  struct Escape {
-    std::string_view text, negation;
-    CharacterClass characters;
-  };
-  constexpr Escape kEscapes[] = {{"\\s", "", CharacterClass::space},
-                                 {"\\S", "^", CharacterClass::space},
-                                 {"\\p{L}", "", CharacterClass::letter},
-                                 {"\\p{N}", "", CharacterClass::number},
-                                 {"\\d", "", CharacterClass::digit}};
-  std::string out;
-  bool in_brackets = false;
-  while (!pattern.empty()) {
-    const auto* escape =
-        std::ranges::find_if(kEscapes, [&](const Escape& e) { return pattern.starts_with(e.text); });
-    if (escape == std::end(kEscapes)) {
-      in_brackets = pattern[0] == '[' || (in_brackets && pattern[0] != ']');
-      out += pattern[0];
-      pattern.remove_prefix(1);
-    } else {
-      const std::string members = class_members(escape->characters);
-      out += in_brackets ? members : fmt::format("[{}{}]", escape->negation, members);
-      pattern.remove_prefix(escape->text.size());
-    }
-  }
-  return out;
-}
 
 }  // namespace
 
