@@ -170,7 +170,7 @@ class Pool {
     std::vector<Cached>& blocks = found->second;
     // The newest block is the likeliest to be in the processor's cache still.
     const auto idle = std::find_if(blocks.rbegin(), blocks.rend(), [](const Cached& cached) {
-      return std::all_of(cached.uses.begin(), cached.uses.end(), [](const Event& use) { return use.done(); });
+      return std::ranges::all_of(cached.uses, &Event::done);
     });
     if (idle == blocks.rend()) return nullptr;
     std::byte* data = idle->data;
@@ -245,9 +245,7 @@ Block::~Block() {
 
 void Block::record_stream(Stream stream) {
   if (stream.native() == nullptr || stream == stream_ || pool_ == &Pool::of(Device::cpu())) return;
-  if (std::find(other_streams_.begin(), other_streams_.end(), stream) == other_streams_.end()) {
-    other_streams_.push_back(stream);
-  }
+  if (std::ranges::find(other_streams_, stream) == other_streams_.end()) other_streams_.push_back(stream);
 }
 
 std::shared_ptr<void> reserve_memory(Stream stream, const std::function<void()>& capture) {

@@ -10,32 +10,25 @@
 namespace wg::kernels {
 namespace {
 
-struct TuningState {
-  std::atomic<bool> autotune = false;
-  std::atomic<bool> plan_checks = true;
-  std::mutex mutex;
-  std::map<std::string, int> choices;
-  std::vector<std::string> fallbacks;
-};
+std::atomic<bool> autotune_on = false, plan_checks_on = true;
 
-TuningState& tuning_state() {
-  static TuningState state;
-  return state;
-}
+std::mutex tuning_mutex;  // guards the two below
+std::map<std::string, int> tuned_choices;
+std::vector<std::string> noted_fallbacks;
 
 thread_local int fleeting_scopes = 0;
 
 }  // namespace
 
-void set_autotune(bool on) { tuning_state().autotune = on; }
-bool autotune() { return tuning_state().autotune; }
-void set_plan_checks(bool on) { tuning_state().plan_checks = on; }
-bool plan_checks() { return tuning_state().plan_checks; }
+void set_autotune(bool on) { autotune_on = on; }
+bool autotune() { return autotune_on; }
+void set_plan_checks(bool on) { plan_checks_on = on; }
+bool plan_checks() { return plan_checks_on; }
 
 std::string export_tuning() {
-  const std::lock_guard lock(tuning_state().mutex);
+  const std::lock_guard lock(tuning_mutex);
   std::string text;
-  for (const auto& [key, choice] : tuning_state().choices) text += fmt::format("{} {}\n", choice, key);
+  for (const auto& [key, choice] : tuned_choices) text += fmt::format("{} {}\n", choice, key);
   return text;
 }
 
@@ -59,8 +52,8 @@ void import_tuning(std::string_view text) {
 }
 
 std::vector<std::string> plan_fallbacks() {
-  const std::lock_guard lock(tuning_state().mutex);
-  return tuning_state().fallbacks;
+  const std::lock_guard lock(tuning_mutex);
+  return noted_fallbacks;
 }
 
 detail::FleetingShapes::FleetingShapes() { ++fleeting_scopes; }
@@ -69,19 +62,19 @@ bool detail::FleetingShapes::active() { return fleeting_scopes > 0; }
 
 void detail::note_fallback(const std::string& line) {
   logging::warning("{}", line);
-  const std::lock_guard lock(tuning_state().mutex);
-  tuning_state().fallbacks.push_back(line);
+  const std::lock_guard lock(tuning_mutex);
+  noted_fallbacks.push_back(line);
 }
 
 int detail::tuned_choice(const std::string& key) {
-  const std::lock_guard lock(tuning_state().mutex);
-  const auto found = tuning_state().choices.find(key);
-  return found == tuning_state().choices.end() ? -1 : found->second;
+  const std::lock_guard lock(tuning_mutex);
+  const auto found = tuned_choices.find(key);
+  return found == tuned_choices.end() ? -1 : found->second;
 }
 
 void detail::set_tuned_choice(const std::string& key, int choice) {
-  const std::lock_guard lock(tuning_state().mutex);
-  tuning_state().choices[key] = choice;
+  const std::lock_guard lock(tuning_mutex);
+  tuned_choices[key] = choice;
 }
 
 }  // namespace wg::kernels

@@ -36,8 +36,7 @@ int32_t sample_token(std::span<const float> logits, const Sampling& sampling, do
   check_sampling(sampling);
   WG_REQUIRE(!logits.empty(), "sample_token: there are no logits");
   const auto best = std::max_element(logits.begin(), logits.end());
-  WG_ENSURE(std::isfinite(*best) &&
-                std::none_of(logits.begin(), logits.end(), [](float x) { return std::isnan(x); }),
+  WG_ENSURE(std::isfinite(*best) && std::ranges::none_of(logits, [](float x) { return std::isnan(x); }),
             "cannot sample: the logits hold a NaN or an infinity, so the weights are damaged or overflow");
   if (sampling.temperature == 0) return static_cast<int32_t>(best - logits.begin());
 

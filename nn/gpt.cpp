@@ -143,8 +143,7 @@ Block& Gpt::block(int64_t index) const {
 }
 
 bool Gpt::supports_cache() const {
-  return std::all_of(blocks_.begin(), blocks_.end(),
-                     [](const Block* block) { return block->attention().supports_cache(); });
+  return std::ranges::all_of(blocks_, [](const Block* block) { return block->attention().supports_cache(); });
 }
 
 }  // namespace wg::nn

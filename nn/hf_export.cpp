@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <typeinfo>
 
 #include <widegrad/core/json.h>
@@ -77,10 +76,8 @@ NamedFiles earlier_export(const fs::path& folder, const ExportOptions& options) 
 std::vector<fs::path> check_export_folder(const fs::path& folder, const NamedFiles& files,
                                           const ExportOptions& options) {
   NamedFiles earlier = earlier_export(folder, options);
-  std::vector<const char*> names(detail::kHfCompanions.begin(), detail::kHfCompanions.end());
-  names.push_back(detail::kHfConfig);
   std::vector<fs::path> stale;
-  for (const char* name : names) {
+  for (const char* name : detail::kHfCompanions) {
     const fs::path path = folder / name;
     if (!path_exists(path)) continue;
     const std::string sum = file_checksum(path);
@@ -119,11 +116,7 @@ void write_hf_weights(const Gpt& model, const fs::path& path, DType dtype, const
 }  // namespace
 
 void copy_hf_companions(const fs::path& from, const fs::path& to) {
-  const fs::path source = resolve_hf_folder(from);
-  NamedFiles files = read_companion_files(source);
-  if (path_exists(source / detail::kHfConfig)) {
-    files[detail::kHfConfig] = read_file(source / detail::kHfConfig, kMaxJsonBytes);
-  }
+  const NamedFiles files = read_companion_files(resolve_hf_folder(from));
   make_folder(to);
   for (const auto& [name, bytes] : files) write_file(to / name, bytes);
 }

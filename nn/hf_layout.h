@@ -15,7 +15,7 @@ inline constexpr const char* kHfWeights = "model.safetensors";
 inline constexpr const char* kHfIndex = "model.safetensors.index.json";
 inline constexpr const char* kHfHead = "lm_head.weight";
 
-/// The files beside the config and the weights that go wherever a model goes.
+/// The files beside the weights that go wherever a model goes.
 inline constexpr std::array kHfCompanions = {"tokenizer.json",
                                              "tokenizer_config.json",
                                              "special_tokens_map.json",
@@ -25,7 +25,8 @@ inline constexpr std::array kHfCompanions = {"tokenizer.json",
                                              "tokenizer.model",
                                              "chat_template.jinja",
                                              "chat_template.json",
-                                             kHfGenerationConfig};
+                                             kHfGenerationConfig,
+                                             kHfConfig};
 
 enum class HfFamily { gpt2, llama, qwen2, qwen3 };
 

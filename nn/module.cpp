@@ -102,8 +102,7 @@ void Module::require_free_name(const std::string& name) const {
   const auto clashes = [&](const auto& other) {
     return (name + ".").starts_with(other.name + ".") || other.name.starts_with(name + ".");
   };
-  WG_REQUIRE(std::none_of(parameters_.begin(), parameters_.end(), clashes) &&
-                 std::none_of(children_.begin(), children_.end(), clashes),
+  WG_REQUIRE(std::ranges::none_of(parameters_, clashes) && std::ranges::none_of(children_, clashes),
              "{}: the name '{}' is taken by another parameter or child", module_type_name(*this), name);
 }
 

@@ -10,12 +10,12 @@ constexpr const Family* kFamilies[] = {&kCopy,      &kElementwise, &kReduce,   &
 }  // namespace
 
 void Table::add(std::string name, std::function<void(Trial&)> body) {
-  const RandomKey key = key_.fork(name);
-  cases_.push_back({family_, std::move(name), [key, body = std::move(body)](Device device) {
-                      Trial trial(device, key);
-                      body(trial);
-                      return trial.outcome();
-                    }});
+  auto run = [key = key.fork(name), body = std::move(body)](Device device) {
+    Trial trial(device, key);
+    body(trial);
+    return trial.outcome();
+  };
+  cases.push_back({family, std::move(name), std::move(run)});
 }
 
 std::vector<std::string> families() {
@@ -27,7 +27,7 @@ std::vector<std::string> families() {
 std::vector<Case> op_cases() {
   std::vector<Case> cases;
   for (const Family* family : kFamilies) {
-    Table table(family->name, RandomKey(0), cases);
+    Table table = {family->name, RandomKey(0), cases};
     family->add_fixed(table);
   }
   return cases;
@@ -36,9 +36,8 @@ std::vector<Case> op_cases() {
 std::vector<Case> random_cases(uint64_t seed, int count) {
   std::vector<Case> cases;
   for (const Family* family : kFamilies) {
-    const RandomKey key = RandomKey(seed).fork(family->name);
-    Table table(family->name, key, cases);
-    Dice dice(key);
+    Table table = {family->name, RandomKey(seed).fork(family->name), cases};
+    Dice dice(table.key);
     for (int i = 0; i < count; ++i) family->add_random(table, dice);
   }
   return cases;

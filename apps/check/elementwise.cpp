@@ -9,12 +9,15 @@ namespace {
 using kernels::Binary;
 using kernels::Unary;
 
-struct UnaryRule {
+template <class Op, class Function>
+struct ElementwiseRule {
   const char* name;
-  Unary op;
-  bool positive;  ///< Whether its argument has to be.
-  double (*f)(double);
+  Op op;
+  bool positive;  ///< Whether its arguments have to be.
+  Function* f;
 };
+using UnaryRule = ElementwiseRule<Unary, double(double)>;
+using BinaryRule = ElementwiseRule<Binary, double(double, double)>;
 
 constexpr UnaryRule kUnaryRules[] = {
     {"exp", Unary::exp, false, [](double x) { return std::exp(x); }},
@@ -28,13 +31,6 @@ constexpr UnaryRule kUnaryRules[] = {
     {"abs", Unary::abs, false, [](double x) { return std::fabs(x); }},
     {"sin", Unary::sin, false, [](double x) { return std::sin(x); }},
     {"cos", Unary::cos, false, [](double x) { return std::cos(x); }}};
-
-struct BinaryRule {
-  const char* name;
-  Binary op;
-  bool positive;
-  double (*f)(double, double);
-};
 
 constexpr BinaryRule kBinaryRules[] = {
     {"add", Binary::add, false, [](double a, double b) { return a + b; }},

@@ -125,17 +125,12 @@ int64_t broadcast_source(int64_t index, const Shape& full, const Shape& small);
 double slope(const std::function<double(double)>& f, double x);
 
 /// Collects one family's cases.
-class Table {
- public:
-  Table(std::string family, RandomKey key, std::vector<Case>& cases)
-      : family_(std::move(family)), key_(key), cases_(cases) {}
-
+struct Table {
   void add(std::string name, std::function<void(Trial&)> body);
 
- private:
-  std::string family_;
-  RandomKey key_;
-  std::vector<Case>& cases_;
+  std::string family;
+  RandomKey key;
+  std::vector<Case>& cases;
 };
 
 struct Family {

@@ -102,9 +102,8 @@ std::string draw_axes(const Chart& chart, const Ruler& x, const Ruler& y) {
     labels += svg_text(x.pixel(tick), kPlotBottom + 18, fmt::format("{:.7g}", tick), "middle");
   }
   const std::vector<double> y_ticks = y.ticks();
-  const bool powers = std::all_of(y_ticks.begin(), y_ticks.end(), [](double tick) {
-    return std::abs(std::remainder(std::log10(tick), 1)) < 1e-9;
-  });
+  const bool powers = std::ranges::all_of(
+      y_ticks, [](double tick) { return std::abs(std::remainder(std::log10(tick), 1)) < 1e-9; });
   for (const double tick : y_ticks) {
     grid += fmt::format("M{} {:.1f}H{}", kPlotLeft, y.pixel(tick), kPlotRight);
     const std::string text =
@@ -129,8 +128,7 @@ std::string draw_line(const Series& series, size_t index, const Ruler& x, const 
   bool gap = true, skipped = false;
   const auto flush = [&](bool then_gap) {
     if (column.empty()) return;
-    const auto [low, high] =
-        std::minmax_element(column.begin(), column.end(), [](Point a, Point b) { return a.y < b.y; });
+    const auto [low, high] = std::ranges::minmax_element(column, {}, &Point::y);
     for (const auto point : {std::min(low, high), std::max(low, high)}) {
       path += fmt::format("{}{:.1f} {:.1f}", gap ? 'M' : 'L', point->x, point->y);
       gap = false;
@@ -171,12 +169,11 @@ std::string draw_scatter(const Chart& chart, const Ruler& x, const Ruler& y) {
       const double step = pixel.y > (kPlotTop + kPlotBottom) / 2 ? -kLineHeight : kLineHeight;
       const double centre = std::max(kPlotLeft + half, std::min(pixel.x, kChartWidth - half));
       Box box{centre - half, centre + half, pixel.y + step + 4};
-      while (std::any_of(taken.begin(), taken.end(), [&](const Box& other) {
+      const auto overlaps = [&](const Box& other) {
         return other.left < box.right && box.left < other.right &&
                std::abs(other.y - box.y) < kLineHeight - 1;
-      })) {
-        box.y += step;
-      }
+      };
+      while (std::ranges::any_of(taken, overlaps)) box.y += step;
       taken.push_back(box);
       svg +=
           draw_mark(pixel, 6, i) + svg_text(centre, box.y, chart.series[i].name, "middle", series_color(i));

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include <widegrad/apps/report/chart.h>
 #include <widegrad/apps/report/html.h>
@@ -14,24 +15,19 @@ using train::StepMetrics;
 
 struct MetricPlot {
   const char* title;
-  std::optional<double> (*read)(const StepMetrics&);
+  std::function<std::optional<double>(const StepMetrics&)> read;
   bool noisy;
   Scale scale = Scale::linear;
 };
 
-template <auto Field>
-std::optional<double> read_metric(const StepMetrics& step) {
-  return step.*Field;
-}
-
-constexpr MetricPlot kMetricPlots[] = {
-    {"Training loss", read_metric<&StepMetrics::loss>, true},
-    {"Validation loss", read_metric<&StepMetrics::val_loss>, false},
-    {"Gradient norm", read_metric<&StepMetrics::grad_norm>, false, Scale::log10},
-    {"Learning rate", read_metric<&StepMetrics::lr>, false},
-    {"Tokens per second", read_metric<&StepMetrics::tokens_per_s>, true},
-    {"Share of updates lost", read_metric<&StepMetrics::lost_updates>, true},
-    {"Loss scale", read_metric<&StepMetrics::loss_scale>, false, Scale::log2},
+const MetricPlot kMetricPlots[] = {
+    {"Training loss", &StepMetrics::loss, true},
+    {"Validation loss", &StepMetrics::val_loss, false},
+    {"Gradient norm", &StepMetrics::grad_norm, false, Scale::log10},
+    {"Learning rate", &StepMetrics::lr, false},
+    {"Tokens per second", &StepMetrics::tokens_per_s, true},
+    {"Share of updates lost", &StepMetrics::lost_updates, true},
+    {"Loss scale", &StepMetrics::loss_scale, false, Scale::log2},
 };
 
 std::vector<Cell> summary_row(const Run& run) {

@@ -54,8 +54,7 @@ Table lost_by_layer_table(const Results& results) {
   for (const RecipeResult& result : results.recipes) {
     table.push_back({{to_string(result.recipe)}});
     for (const auto& column : results.recipes[0].by_layer) {
-      const auto layer = std::find_if(result.by_layer.begin(), result.by_layer.end(),
-                                      [&](const auto& other) { return other.name == column.name; });
+      const auto layer = std::ranges::find(result.by_layer, column.name, &optim::ParameterQuality::name);
       table.back().push_back(share_cell(layer->quality.lost_updates()));
     }
   }
@@ -89,6 +88,7 @@ std::string error_chart(const std::vector<AccumulationError>& errors) {
 
 Json errors_json(const std::vector<AccumulationError>& errors) {
   std::vector<Json> rows;
+  rows.reserve(errors.size());
   for (const auto& [count, bf16, round_then_add, direct] : errors) {
     rows.push_back(Json::object(
         {{"micro_batches", count}, {"bf16", bf16}, {"round_then_add", round_then_add}, {"direct", direct}}));

@@ -16,9 +16,8 @@ namespace {
 /// The part of a Gpt that a parameter belongs to. Norm gains sit near 1, where bf16 is coarsest, so they are
 /// kept apart from the matrices around them.
 std::string layer_of(const std::string& parameter) {
-  if (parameter.find("norm.") != std::string::npos)
-    return parameter.ends_with("bias") ? "biases" : "norm gains";
   if (parameter.ends_with("bias")) return "biases";
+  if (parameter.find("norm.") != std::string::npos) return "norm gains";
   if (!parameter.starts_with("blocks.")) return parameter.starts_with("head") ? "head" : "embeddings";
   const size_t index = parameter.find('.') + 1, part = parameter.find('.', index) + 1;
   return parameter.substr(part, parameter.find('.', part) - part) + " " +
@@ -27,8 +26,7 @@ std::string layer_of(const std::string& parameter) {
 
 void add_by_layer(std::vector<optim::ParameterQuality>& layers, const optim::ParameterQuality& parameter) {
   const std::string name = layer_of(parameter.name);
-  const auto found =
-      std::find_if(layers.begin(), layers.end(), [&](const auto& layer) { return layer.name == name; });
+  const auto found = std::ranges::find(layers, name, &optim::ParameterQuality::name);
   (found == layers.end() ? layers.emplace_back(optim::ParameterQuality{name}) : *found).quality +=
       parameter.quality;
 }

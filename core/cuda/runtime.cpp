@@ -27,19 +27,6 @@ const char* cure_for(cudaError_t status) {
   }
 }
 
-}  // namespace
-
-void cuda::check(cudaError_t status, const char* what) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // clears the error, so that the next launch is not blamed for it
-  const std::string message = fmt::format("{} failed: {} ({}){}", what, cudaGetErrorString(status),
-                                          cudaGetErrorName(status), cure_for(status));
-  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
-  throw Error(message);
-}
-
-namespace {
-
 class CudaRuntime final : public detail::GpuRuntime {
  public:
   int count_devices(std::string& reason) override {
@@ -173,6 +160,15 @@ class CudaRuntime final : public detail::GpuRuntime {
 };
 
 }  // namespace
+
+void cuda::check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // clears the error, so that the next launch is not blamed for it
+  const std::string message = fmt::format("{} failed: {} ({}){}", what, cudaGetErrorString(status),
+                                          cudaGetErrorName(status), cure_for(status));
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw Error(message);
+}
 
 detail::GpuRuntime& detail::gpu_runtime() {
   static auto& runtime = *new CudaRuntime;

@@ -13,23 +13,19 @@ namespace wg::kernels::cuda {
 void* find_cublaslt_function(const char* name);
 
 template <class Function>
-class LazyFunction;
-
-template <class Result, class... Args>
-class LazyFunction<Result(Args...)> {
+class LazyFunction {
  public:
-  using Pointer = Result (*)(Args...);
   constexpr explicit LazyFunction(const char* name) : name_(name) {}
 
   /// Lets the object be called, or passed on, as the function would be.
-  operator Pointer() const {
-    if (address_ == nullptr) address_ = reinterpret_cast<Pointer>(find_cublaslt_function(name_));
+  operator Function*() const {
+    if (address_ == nullptr) address_ = reinterpret_cast<Function*>(find_cublaslt_function(name_));
     return address_;
   }
 
  private:
   const char* name_;
-  mutable std::atomic<Pointer> address_ = nullptr;
+  mutable std::atomic<Function*> address_ = nullptr;
 };
 
 #define WG_LAZY_CUBLASLT(name) inline const LazyFunction<decltype(::name)> name(#name)

@@ -5,7 +5,6 @@
 
 #include <widegrad/core/cuda/check.h>
 #include <widegrad/core/log.h>
-#include <widegrad/core/stream.h>
 #include <widegrad/kernels/cuda/cublaslt_loader.h>
 #include <widegrad/kernels/cuda/planning.h>
 #include <widegrad/kernels/tuning.h>
