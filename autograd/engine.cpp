@@ -24,31 +24,23 @@ void call_hooks(Node& node) {
 
 using Nodes = std::vector<std::shared_ptr<Node>>;
 
-/// Keeps other threads' passes away from these leaves. It takes all or none, so two cannot block each other.
-class LeafClaim {
- public:
-  explicit LeafClaim(const Nodes& leaves) {
-    const std::thread::id self = std::this_thread::get_id(), nobody;
-    std::unique_lock lock(mutex_);
-    released_.wait(lock, [&] {
-      return std::ranges::all_of(
-          leaves, [&](const auto& leaf) { return leaf->claimant == nobody || leaf->claimant == self; });
-    });
-    for (const auto& leaf : leaves) {
-      if (std::exchange(leaf->claimant, self) == nobody) claimed_.push_back(leaf);
-    }
-  }
-  ~LeafClaim() {
-    const std::lock_guard lock(mutex_);
-    for (const auto& leaf : claimed_) leaf->claimant = {};
-    released_.notify_all();
-  }
-
- private:
-  static inline std::mutex mutex_;
-  static inline std::condition_variable released_;
-  Nodes claimed_;
-};
+/// Keeps other threads' passes away from these leaves until the result is destroyed. It takes all or none, so
+/// two passes cannot block each other.
+ScopeExit claim_leaves(Nodes leaves) {
+  static std::mutex mutex;
+  static std::condition_variable released;
+  const auto claimed = [](const auto& leaf) { return leaf->claimant != std::thread::id(); };
+  std::unique_lock lock(mutex);
+  // A hook may start a pass inside this thread's own.
+  std::erase_if(leaves, [](const auto& leaf) { return leaf->claimant == std::this_thread::get_id(); });
+  released.wait(lock, [&] { return std::ranges::none_of(leaves, claimed); });
+  for (const auto& leaf : leaves) leaf->claimant = std::this_thread::get_id();
+  return ScopeExit([leaves = std::move(leaves)] {
+    const std::lock_guard relock(mutex);
+    for (const auto& leaf : leaves) leaf->claimant = {};
+    released.notify_all();
+  });
+}
 
 /// Seeds a pass over `nodes`, refusing before any gradient has been touched.
 void start_pass(const Nodes& nodes, Node& root, const Tensor& seed) {
@@ -105,13 +97,8 @@ void Node::propagate() {
   watches.clear();
   if (!reached) return;
   Sinks sinks(*this);
-  try {
-    function(dy, sinks);
-  } catch (...) {
-    sinks.drop_unwritten();
-    throw;
-  }
-  sinks.drop_unwritten();
+  const ScopeExit tidy([&] { sinks.drop_unwritten(); });
+  function(dy, sinks);
   sinks.check_written();
 }
 
@@ -144,7 +131,7 @@ void run_backward(const std::shared_ptr<Node>& root, const Tensor& seed) {
       if (is_leaf(input) && uses_left[input.get()]++ == 0) leaves.push_back(input);
     }
   }
-  const LeafClaim claim(leaves);
+  const ScopeExit claim = claim_leaves(leaves);
   start_pass(nodes, *root, seed);
   // A pass that threw before it had added anything may simply be run again.
   if (std::ranges::none_of(leaves, &Node::has_grad)) {

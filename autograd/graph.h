@@ -10,13 +10,11 @@
 namespace wg::detail {
 
 /// One variable that needs a gradient: a leaf, a view of another node, or the result of an op.
-struct Node {
+struct Node : Scoped {
   enum class Kind { leaf, view, op };
 
   Node(Kind node_kind, const char* node_name, const Tensor& value, DType dtype);
   ~Node();
-  Node(const Node&) = delete;
-  Node& operator=(const Node&) = delete;
 
   /// Counts up as nodes are made, so a node's inputs always come before it.
   static uint64_t next_order();

@@ -40,12 +40,10 @@ Modes& modes();
 
 /// Sets one field of modes() for a scope.
 template <class T, T Modes::*Field>
-class [[nodiscard]] ModeScope {
+class [[nodiscard]] ModeScope : Scoped {
  public:
   explicit ModeScope(T value) : previous_(std::move(modes().*Field)) { modes().*Field = std::move(value); }
   ~ModeScope() { modes().*Field = std::move(previous_); }
-  ModeScope(const ModeScope&) = delete;
-  ModeScope& operator=(const ModeScope&) = delete;
 
  private:
   T previous_;

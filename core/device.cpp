@@ -1,15 +1,13 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
-#include <cstring>
 #include <fstream>
 #include <map>
 #include <mutex>
 #include <ostream>
-#include <vector>
+#include <thread>
 
 #include <omp.h>
-#include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -78,22 +76,14 @@ DeviceInfo describe_cpu() {
 /// OpenMP ends the process when it cannot start a thread, so that many are tried first.
 void require_threads_start(int threads) {
   std::mutex gate;
-  std::vector<pthread_t> started;
-  started.reserve(threads);
-  const auto pass = [](void* closed) -> void* {
-    const std::lock_guard lock(*static_cast<std::mutex*>(closed));
-    return nullptr;
-  };
-  int error = 0;
-  gate.lock();
-  for (pthread_t thread{};
-       std::ssize(started) + 1 < threads && (error = pthread_create(&thread, nullptr, pass, &gate)) == 0;)
-    started.push_back(thread);
-  gate.unlock();
-  for (const pthread_t thread : started) pthread_join(thread, nullptr);
-  WG_REQUIRE(error == 0,
-             "only {} of {} threads could start ({}); lower --threads, or raise `ulimit -v` and `ulimit -u`",
-             started.size() + 1, threads, std::strerror(error));
+  std::vector<std::jthread> started;
+  const std::lock_guard closed(gate);
+  try {
+    while (std::ssize(started) + 1 < threads) started.emplace_back([&] { const std::lock_guard pass(gate); });
+  } catch (const std::system_error& error) {
+    refuse("only {} of {} threads could start ({}); lower --threads, or raise `ulimit -v` and `ulimit -u`",
+           started.size() + 1, threads, error.what());
+  }
 }
 
 }  // namespace

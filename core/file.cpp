@@ -31,13 +31,15 @@ bool path_exists(const std::filesystem::path& path) {
   return exists(symlink_status(path, ignored));
 }
 
-InputFile::InputFile(std::filesystem::path path)
+InputFile::InputFile(std::filesystem::path path, int64_t limit)
     // Without O_NONBLOCK, opening a pipe waits for a writer.
     : path_(std::move(path)), file_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   struct stat status = {};
   if (!file_.is_open() || fstat(file_.descriptor(), &status) != 0) refuse_unreadable(path_, errno);
   WG_REQUIRE(!S_ISDIR(status.st_mode), "{}: is a folder, where a file is needed", path_.string());
   WG_REQUIRE(S_ISREG(status.st_mode), "{}: is a pipe or a device; save it as a file first", path_.string());
+  WG_REQUIRE(status.st_size <= limit, "{}: has {} bytes, over the limit of {} for such a file",
+             path_.string(), status.st_size, limit);
   absolute_path_ = absolute(path_);
   size_ = status.st_size;
   identity_ = {status.st_dev, status.st_ino};
@@ -65,25 +67,18 @@ void InputFile::require_unchanged() const {
 }
 
 std::string read_file(const std::filesystem::path& path, int64_t limit) {
-  InputFile file(path);
-  WG_REQUIRE(file.size() <= limit, "{}: has {} bytes, over the limit of {} for such a file", path.string(),
-             file.size(), limit);
-  return file.read(file.size());
+  return InputFile(path, limit).read(limit);
 }
 
-struct Checksum::State {
-  std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash{XXH3_createState(), XXH3_freeState};
-};
-
-Checksum::Checksum() : state_(new State, [](State* state) { delete state; }) {
-  WG_ENSURE(XXH3_64bits_reset(state_->hash.get()) == XXH_OK, "no memory for a checksum");
+Checksum::Checksum() : state_(XXH3_createState(), [](XXH3_state_t* state) { XXH3_freeState(state); }) {
+  WG_ENSURE(XXH3_64bits_reset(state_.get()) == XXH_OK, "no memory for a checksum");
 }
 
 void Checksum::add(std::span<const std::byte> bytes) {
-  if (!bytes.empty()) XXH3_64bits_update(state_->hash.get(), bytes.data(), bytes.size());
+  if (!bytes.empty()) XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
 }
 
-std::string Checksum::hex() const { return fmt::format("{:016x}", XXH3_64bits_digest(state_->hash.get())); }
+std::string Checksum::hex() const { return fmt::format("{:016x}", XXH3_64bits_digest(state_.get())); }
 
 std::string checksum(std::span<const std::byte> bytes) {
   Checksum sum;
@@ -107,7 +102,6 @@ std::string file_checksum(const std::filesystem::path& path) {
   InputFile file(path);
   Checksum sum;
   for (std::string part; !(part = file.read(1 << 20)).empty();) sum.add(as_bytes(part));
-  file.require_unchanged();
   return sum.hex();
 }
 

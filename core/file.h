@@ -11,6 +11,9 @@
 #include <utility>
 
 #include <widegrad/core/error.h>
+#include <widegrad/core/scope.h>
+
+struct XXH3_state_s;
 
 namespace wg {
 
@@ -23,7 +26,7 @@ inline std::string_view as_text(std::span<const std::byte> bytes) {
 class Descriptor {
  public:
   explicit Descriptor(int descriptor = -1) : descriptor_(descriptor) {}
-  Descriptor(Descriptor&& other) noexcept : descriptor_(other.release()) {}
+  Descriptor(Descriptor&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept {
     std::swap(descriptor_, other.descriptor_);
     return *this;
@@ -32,7 +35,9 @@ class Descriptor {
 
   int descriptor() const { return descriptor_; }
   bool is_open() const { return descriptor_ >= 0; }
-  int release() { return std::exchange(descriptor_, -1); }
+  /// Leads to what is open, wherever that has been moved, and never to something that has taken its name.
+  std::filesystem::path path() const { return kPaths + std::to_string(descriptor_); }
+  static constexpr const char* kPaths = "/proc/self/fd/";
 
  private:
   int descriptor_;
@@ -41,7 +46,8 @@ class Descriptor {
 /// A regular file, read from its start.
 class InputFile {
  public:
-  explicit InputFile(std::filesystem::path path);
+  /// Refuses one of more than `limit` bytes.
+  explicit InputFile(std::filesystem::path path, int64_t limit = INT64_MAX);
 
   /// The size when it was opened.
   int64_t size() const { return size_; }
@@ -94,15 +100,13 @@ std::string read_file(const std::filesystem::path& path, int64_t limit = INT64_M
 /// left is removed by the next writer of `path`.
 ///
 /// A missing or read-only folder throws InputError; a full disk or a failed device throws Error.
-class AtomicFile {
+class AtomicFile : wg::detail::Scoped {
  public:
   explicit AtomicFile(std::filesystem::path path);
   /// Another file in the folder of `first`, which stays open until all are written. The next writer of
   /// `first` removes what a killed process left of the whole set.
   AtomicFile(std::filesystem::path path, const AtomicFile& first);
   ~AtomicFile();
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
 
   /// Appends. There is no buffer, so pass large pieces.
   void write(std::span<const std::byte> bytes);
@@ -124,6 +128,9 @@ class AtomicFile {
   int64_t size_ = 0;
 };
 
+/// Writes all of `bytes` at `offset`. Returns 0, or the errno of the failure.
+int write_all_at(int descriptor, int64_t offset, std::span<const std::byte> bytes);
+
 /// Writes a whole file through AtomicFile.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
@@ -137,19 +144,9 @@ void sync_folder(const std::filesystem::path& folder);
 [[noreturn]] void throw_write_error(const std::filesystem::path& path, int error);
 
 /// Holds on to a folder, whatever happens to its name.
-class OpenFolder {
- public:
-  explicit OpenFolder(const std::filesystem::path& folder);
+Descriptor open_folder(const std::filesystem::path& folder);
 
-  /// Leads to this folder wherever it has been moved, and never to another that has taken its name. It is
-  /// valid in this process, while this object lives.
-  std::filesystem::path path() const;
-
- private:
-  Descriptor folder_;
-};
-
-/// `path` for a message: one that goes through an OpenFolder is given by its present name.
+/// `path` for a message: one that goes through a Descriptor::path() is given by its present name.
 std::string shown_path(const std::filesystem::path& path);
 
 /// Keeps other FolderLocks, in any process, out of an existing folder, through its file ".lock". The system
@@ -175,8 +172,7 @@ class Checksum {
   std::string hex() const;
 
  private:
-  struct State;
-  std::unique_ptr<State, void (*)(State*)> state_;
+  std::unique_ptr<XXH3_state_s, void (*)(XXH3_state_s*)> state_;
 };
 
 std::string checksum(std::span<const std::byte> bytes);

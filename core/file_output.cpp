@@ -1,11 +1,11 @@
 // Writing files, and holding folders.
 #include <atomic>
 #include <cstdio>
+#include <cstring>
 #include <system_error>
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <widegrad/core/file.h>
@@ -15,28 +15,8 @@
 namespace wg {
 namespace {
 
-constexpr std::string_view kOpenFiles = "/proc/self/fd/";
-
-/// Returns 0, or the errno of the failure.
-int write_all_at(int descriptor, int64_t offset, std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = pwrite(descriptor, bytes.data(), bytes.size(), offset);
-    if (written < 0 && errno == EINTR) continue;
-    if (written < 0) return errno;
-    bytes = bytes.subspan(written);
-    offset += written;
-  }
-  return 0;
-}
-
 std::filesystem::path folder_of(const std::filesystem::path& path) {
   return path.has_parent_path() ? path.parent_path() : ".";
-}
-
-bool is_named(const Descriptor& file, const std::filesystem::path& path) {
-  struct stat opened = {}, named = {};
-  return fstat(file.descriptor(), &opened) == 0 && stat(path.c_str(), &named) == 0 &&
-         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
 /// Removes the temporary files PREFIXPID-N.tmp that no writer has locked, and the later files of their sets.
@@ -54,6 +34,17 @@ void remove_abandoned(const std::filesystem::path& folder, const std::string& pr
 }
 
 }  // namespace
+
+int write_all_at(int descriptor, int64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(descriptor, bytes.data(), bytes.size(), offset);
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) return errno;
+    bytes = bytes.subspan(written);
+    offset += written;
+  }
+  return 0;
+}
 
 void throw_write_error(const std::filesystem::path& path, int error) {
   const std::string name = shown_path(path), cause = std::generic_category().message(error);
@@ -146,26 +137,23 @@ void make_folder(const std::filesystem::path& folder) {
   if (error) throw_write_error(folder, error.value());
 }
 
+Descriptor open_folder(const std::filesystem::path& folder) {
+  Descriptor opened(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!opened.is_open()) throw_write_error(folder, errno);
+  return opened;
+}
+
 void sync_folder(const std::filesystem::path& folder) {
-  const Descriptor opened(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const Descriptor opened = open_folder(folder);
   // Some file systems have no way to sync a folder.
-  if (!opened.is_open() || (fsync(opened.descriptor()) != 0 && errno != EINVAL && errno != ENOTSUP))
+  if (fsync(opened.descriptor()) != 0 && errno != EINVAL && errno != ENOTSUP)
     throw_write_error(folder, errno);
-}
-
-OpenFolder::OpenFolder(const std::filesystem::path& folder)
-    : folder_(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)) {
-  if (!folder_.is_open()) throw_write_error(folder, errno);
-}
-
-std::filesystem::path OpenFolder::path() const {
-  return fmt::format("{}{}", kOpenFiles, folder_.descriptor());
 }
 
 std::string shown_path(const std::filesystem::path& path) {
   const std::string text = path;
-  if (!text.starts_with(kOpenFiles)) return text;
-  const std::string link = text.substr(0, text.find('/', kOpenFiles.size()));
+  if (!text.starts_with(Descriptor::kPaths)) return text;
+  const std::string link = text.substr(0, text.find('/', std::strlen(Descriptor::kPaths)));
   std::error_code ignored;
   const std::filesystem::path name = std::filesystem::read_symlink(link, ignored);
   const std::string relative = name.lexically_proximate(std::filesystem::current_path(ignored));
@@ -190,6 +178,9 @@ FolderLock::FolderLock(const std::filesystem::path& folder)
   }
 }
 
-bool FolderLock::held() const { return is_named(file_, path_); }
+bool FolderLock::held() const {
+  std::error_code ignored;
+  return std::filesystem::equivalent(file_.path(), path_, ignored);
+}
 
 }  // namespace wg

@@ -106,15 +106,10 @@ Json::Json(Document&& document)
     : document_(std::make_shared<Document>(std::move(document))), node_(&document_->root) {}
 Json::Json(std::nullptr_t) : Json(Document{}) {}
 Json::Json(std::string_view text) : Json(Document{replace_invalid_utf8(text)}) {}
-
-template <class T>
-Json Json::scalar(T value) {
-  return Json(Document{value});
-}
-template Json Json::scalar(bool);
-template Json Json::scalar(int64_t);
-template Json Json::scalar(uint64_t);
-template Json Json::scalar(double);
+Json::Json(double value) : Json(Document{value}) {}
+Json::Json(int64_t value) : Json(Document{value}) {}
+Json::Json(uint64_t value) : Json(Document{value}) {}
+Json::Json(bool value) : Json(Document{value}) {}
 
 Json Json::array(const std::vector<Json>& elements) {
   Tree array = Tree::array();

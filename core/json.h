@@ -2,7 +2,6 @@
 // nlohmann's tree holds them, and stays out of this header. Internal: it is not part of the stable API.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -31,10 +30,12 @@ class Json {
   Json(const std::string& text) : Json(std::string_view(text)) {}
   Json(const char* text) : Json(std::string_view(text)) {}
   /// A number that is not finite is written as null.
-  template <class T>
-  requires std::is_arithmetic_v<T> Json(T value)
-      : Json(scalar<std::conditional_t<std::floating_point<T>, double,
-                                       std::conditional_t<std::is_signed_v<T>, int64_t, T>>>(value)) {}
+  Json(double value);
+  Json(int64_t value);
+  Json(uint64_t value);
+  Json(int value) : Json(int64_t{value}) {}
+  Json(bool value);
+  Json(const void*) = delete;  // it would pass for true
   template <class T>
   Json(const std::optional<T>& value) : Json(value ? Json(*value) : Json()) {}
   template <class T>
@@ -93,13 +94,9 @@ class Json {
   Json(std::shared_ptr<const Document> document, const void* node)
       : document_(std::move(document)), node_(node) {}
   explicit Json(Document&& document);
-  template <class T>
-  static Json scalar(T value);
 
   std::shared_ptr<const Document> document_;
   const void* node_;  // in the document's tree
 };
-
-inline std::string json_quote(std::string_view text) { return Json(text).dump(); }
 
 }  // namespace wg

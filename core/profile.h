@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <widegrad/core/device.h>
+#include <widegrad/core/scope.h>
 
 namespace wg::profile {
 
@@ -23,12 +24,10 @@ void set_enabled(bool on);
 std::vector<Entry> take();
 
 /// Times a stretch of code under `name`, which has to outlive the scope.
-class Scope {
+class Scope : wg::detail::Scoped {
  public:
   Scope(const char* name, Device device);
   ~Scope();
-  Scope(const Scope&) = delete;
-  Scope& operator=(const Scope&) = delete;
 
  private:
   const char* name_ = nullptr;

@@ -182,7 +182,7 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vec
     const int64_t end = offset + shape.numel() * size_of(dtype);
     members.emplace_back(
         name, Json::object({{"dtype", std::ranges::find(kStoredTypes, dtype, &StoredType::dtype)->name},
-                            {"shape", Json::array({shape.begin(), shape.end()})},
+                            {"shape", std::vector(shape.begin(), shape.end())},
                             {"data_offsets", std::vector{offset, end}}}));
     offset = end;
   }

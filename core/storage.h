@@ -12,15 +12,13 @@ namespace wg::detail {
 
 /// An owned range of memory, which goes back to the cache when destroyed. A freed block is reused only by the
 /// stream that allocated it, so reuse is ordered behind the work that last touched it.
-class Block {
+class Block : Scoped {
  public:
   enum class Kind { ordinary, pinned };
 
   /// A pinned block is host memory that `device` can copy from and to without the host waiting.
   Block(int64_t bytes, Device device, Kind kind = Kind::ordinary);
   ~Block();
-  Block(const Block&) = delete;
-  Block& operator=(const Block&) = delete;
 
   std::byte* data() const { return data_; }
   /// Notes that `stream` also uses this memory, so reuse has to wait for it too.

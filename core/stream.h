@@ -4,6 +4,7 @@
 #include <memory>
 
 #include <widegrad/core/device.h>
+#include <widegrad/core/scope.h>
 
 struct CUstream_st;
 struct CUevent_st;
@@ -52,12 +53,10 @@ class Event {
 };
 
 /// Makes a stream the current one, for this thread and scope.
-class StreamScope {
+class StreamScope : wg::detail::Scoped {
  public:
   explicit StreamScope(Stream stream);
   ~StreamScope();
-  StreamScope(const StreamScope&) = delete;
-  StreamScope& operator=(const StreamScope&) = delete;
 
  private:
   Stream previous_;

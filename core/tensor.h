@@ -9,6 +9,7 @@
 
 #include <widegrad/core/device.h>
 #include <widegrad/core/dtype.h>
+#include <widegrad/core/scope.h>
 #include <widegrad/core/shape.h>
 
 namespace wg {

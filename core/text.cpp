@@ -4,7 +4,6 @@
 #include <unicode/ucnv.h>
 #include <unicode/utf8.h>
 
-#include <widegrad/core/file.h>
 #include <widegrad/core/text.h>
 
 namespace wg {
@@ -38,8 +37,7 @@ void require_unpacked(std::string_view bytes, std::string_view source) {
   bytes = bytes.substr(0, 512);
   WG_REQUIRE(!bytes.starts_with("version https://git-lfs.github.com/spec/"),
              "{}: is a Git LFS pointer; fetch the file with `git lfs pull` first", source);
-  if (bytes.find('\0') == bytes.npos && utf8_length(bytes.substr(find_invalid_utf8(bytes).value_or(0))) != 0)
-    return;
+  if (bytes.find('\0') == bytes.npos && !find_invalid_utf8(whole_characters(bytes))) return;
   // The other kinds that libmagic knows have signatures so short that token ids match them.
   const std::string kind = file_kind(bytes);
   for (const char* packed : {"gzip", "Zstandard", "XZ", "bzip2", "LZ4", "7-zip", "Zip", "POSIX tar",
@@ -49,11 +47,10 @@ void require_unpacked(std::string_view bytes, std::string_view source) {
   }
 }
 
-int utf8_length(std::string_view text) {
-  std::string_view rest = text;
-  if (text.empty()) return -1;
-  if (take_character(rest) >= 0) return static_cast<int>(text.size() - rest.size());
-  return rest.empty() && U8_IS_LEAD(text[0]) ? -1 : 0;
+std::string_view whole_characters(std::string_view bytes) {
+  size_t length = bytes.size();
+  U8_TRUNCATE_IF_INCOMPLETE(reinterpret_cast<const uint8_t*>(bytes.data()), 0U, length);
+  return bytes.substr(0, length);
 }
 
 std::optional<int64_t> find_invalid_utf8(std::string_view text) {
@@ -83,65 +80,51 @@ std::string replace_invalid_utf8(std::string_view bytes) {
   return text;
 }
 
-bool has_byte_order_mark(std::string_view bytes) {
+const char* byte_order_mark(std::string_view bytes, int* length) {
   UErrorCode status = U_ZERO_ERROR;
-  return ucnv_detectUnicodeSignature(bytes.data(), std::min<size_t>(bytes.size(), 8), nullptr, &status) !=
-         nullptr;
+  if (bytes.starts_with('+')) return nullptr;  // UTF-7's mark is ordinary text
+  return ucnv_detectUnicodeSignature(bytes.data(), static_cast<int>(bytes.size()), length, &status);
 }
 
-struct TextDecoder::Converter {
-  explicit Converter(const char* name)
-      : encoding(name), from(ucnv_open(name, &status)), to(ucnv_open("UTF-8", &status)) {
-    ucnv_setToUCallBack(from.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
-  }
-
-  const char* encoding;
+bool TextReader::append_to(std::string& text) {
+  const std::string block = file_.read(1 << 17);
   UErrorCode status = U_ZERO_ERROR;
-  icu::LocalUConverterPointer from, to;
-  UChar pivot[1024], *pivot_begin = pivot, *pivot_end = pivot;
-  int64_t line = 1;
-};
-
-void TextDecoder::decode(std::string_view bytes, std::string& text) {
-  const bool last = bytes.empty();
-  if (!std::exchange(started_, true) && !last) {
-    UErrorCode status = U_ZERO_ERROR;
-    int mark = 0;
-    const char* encoding =
-        ucnv_detectUnicodeSignature(bytes.data(), std::min<size_t>(bytes.size(), 8), &mark, &status);
-    if (encoding != nullptr && encoding != std::string_view("UTF-8"))
-      converter_ = std::make_shared<Converter>(encoding);
-    if (encoding == nullptr) require_unpacked(bytes, source_);
-    WG_REQUIRE(encoding != nullptr || bytes.substr(0, 2).find('\0') == bytes.npos,
-               "{}: starts with a zero byte; if it is UTF-16 with no byte-order mark, save it as UTF-8",
-               source_);
-    bytes.remove_prefix(mark);
+  int mark = 0;
+  if (line_ == 0) {
+    line_ = 1;
+    const char* encoding = byte_order_mark(block, &mark);
+    if (encoding == nullptr) {
+      require_unpacked(block, source_);
+      WG_REQUIRE(block.find('\0') > 1,
+                 "{}: starts with a zero byte; if it is UTF-16 with no byte-order mark, save it as UTF-8",
+                 source_);
+    } else if (encoding != std::string_view("UTF-8")) {
+      from_ = {ucnv_open(encoding, &status), ucnv_close};
+      to_ = {ucnv_open("UTF-8", &status), ucnv_close};
+      ucnv_setToUCallBack(from_.get(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
+    }
   }
-  if (!converter_) return void(text += bytes);
-  Converter& c = *converter_;
-  std::string out(2 * bytes.size() + 8, '\0');
+  if (!from_) {
+    text.append(block, mark);
+    return !block.empty();
+  }
+  std::string out(2 * block.size() + 8, '\0');
   char* end = out.data();
-  const char* in = last ? "" : bytes.data();
-  ucnv_convertEx(c.to.getAlias(), c.from.getAlias(), &end, end + out.size(), &in, in + bytes.size(), c.pivot,
-                 &c.pivot_begin, &c.pivot_end, std::end(c.pivot), false, static_cast<UBool>(last), &c.status);
-  c.line += std::count(out.data(), end, '\n') + std::count(c.pivot_begin, c.pivot_end, u'\n');
-  WG_REQUIRE(U_SUCCESS(c.status), "{}: line {} is not valid {}{}; save the file as UTF-8", source_, c.line,
-             c.encoding, last ? ": it is cut short" : "");
+  const char* in = block.data() + mark;
+  UChar pivot[1024], *taken = pivot, *given = pivot;
+  ucnv_convertEx(to_.get(), from_.get(), &end, end + out.size(), &in, block.data() + block.size(), pivot,
+                 &taken, &given, std::end(pivot), false, block.empty(), &status);
+  line_ += std::count(out.data(), end, '\n') + std::count(taken, given, u'\n');
+  WG_REQUIRE(U_SUCCESS(status), "{}: line {} is not valid UTF-16 or UTF-32{}; save the file as UTF-8",
+             source_, line_, block.empty() ? ": it is cut short" : "");
   text.append(out.data(), end);
-}
-
-std::string_view decode_text(std::string_view bytes, std::string_view source, std::string& buffer) {
-  constexpr size_t kBlock = size_t{1} << 20;
-  TextDecoder decoder{std::string(source)};
-  buffer.clear();
-  for (size_t at = 0; at < bytes.size(); at += kBlock) decoder.decode(bytes.substr(at, kBlock), buffer);
-  decoder.decode("", buffer);
-  return buffer;
+  return !block.empty();
 }
 
 std::string read_text(const std::filesystem::path& path, int64_t limit) {
   std::string text;
-  require_utf8(decode_text(read_file(path, limit), path.string(), text), path.string());
+  for (TextReader reader(path, limit); reader.append_to(text);) continue;
+  require_utf8(text, path.string());
   return text;
 }
 

@@ -1,12 +1,11 @@
 // Turning bytes into text, and making text safe to show. ICU and libmagic do the work.
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
-#include <memory>
 #include <optional>
-#include <string>
-#include <string_view>
+
+#include <widegrad/core/file.h>
+
+struct UConverter;
 
 namespace wg {
 
@@ -14,8 +13,8 @@ namespace wg {
 /// pointer. `source` names it in the message. Bytes that are not text take about 0.2 ms.
 void require_unpacked(std::string_view bytes, std::string_view source);
 
-/// The length of the UTF-8 character that starts `text`: 0 if it is malformed, -1 if `text` ends inside it.
-int utf8_length(std::string_view text);
+/// `bytes` without a last UTF-8 character that is only begun.
+std::string_view whole_characters(std::string_view bytes);
 
 /// The offset of the first byte that is not part of a well-formed UTF-8 character.
 std::optional<int64_t> find_invalid_utf8(std::string_view text);
@@ -28,26 +27,26 @@ void require_utf8(std::string_view text, std::string_view source, int64_t first_
 /// `bytes` with U+FFFD for each malformed sequence.
 std::string replace_invalid_utf8(std::string_view bytes);
 
-bool has_byte_order_mark(std::string_view bytes);
+/// The encoding that a mark at the start of `bytes` announces, or null. `length` gets that of the mark.
+const char* byte_order_mark(std::string_view bytes, int* length = nullptr);
 
-/// Turns a file's bytes into text, a block at a time. A byte-order mark is dropped, and what it announces is
-/// converted to UTF-8. Other bytes are neither changed nor validated.
-class TextDecoder {
+/// A file's text, a block at a time. A byte-order mark is dropped, and what it announces is converted to
+/// UTF-8. Other bytes are neither changed nor validated.
+class TextReader {
  public:
-  explicit TextDecoder(std::string source) : source_(std::move(source)) {}
+  explicit TextReader(const std::filesystem::path& path, int64_t limit = INT64_MAX)
+      : source_(path), file_(path, limit) {}
 
-  /// Appends the next block's text. The first block is a few bytes at least; an empty one ends the file.
-  void decode(std::string_view bytes, std::string& text);
+  /// Appends the next block's text. False at the end.
+  bool append_to(std::string& text);
+  const InputFile& file() const { return file_; }
 
  private:
-  struct Converter;
   std::string source_;
-  bool started_ = false;
-  std::shared_ptr<Converter> converter_;
+  InputFile file_;
+  int64_t line_ = 0;  // 0 before the first block
+  std::shared_ptr<UConverter> from_, to_;
 };
-
-/// The same for a whole file. The result is a view of `buffer`.
-std::string_view decode_text(std::string_view bytes, std::string_view source, std::string& buffer);
 
 /// A small file of text, such as a config, as valid UTF-8.
 std::string read_text(const std::filesystem::path& path, int64_t limit = INT64_MAX);

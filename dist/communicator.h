@@ -35,11 +35,9 @@ class Work {
 /// When a rank dies or stalls, the others throw an Error that names it. A GPU cannot be called back from a
 /// collective, so there they log the same message and exit with status 1. So does the CPU in the rare case
 /// that Gloo's own thread meets the loss first. Subclasses are not part of the stable API.
-class Communicator {
+class Communicator : wg::detail::Scoped {
  public:
   virtual ~Communicator() = default;
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
 
   /// The communicator of a run with one rank. It uses no network, and its collectives do nothing.
   static std::shared_ptr<Communicator> alone(Device device = {});

@@ -118,14 +118,10 @@ void Reducer::backward(const Variable& loss, const Tensor& seed, bool last) {
   }
   in_last_pass_ = last;
   running_reducer = this;
-  try {
-    loss.backward(seed);
-  } catch (...) {
-    running_reducer = nullptr;
-    failed_ = true;
-    throw;
-  }
-  running_reducer = nullptr;
+  const wg::detail::ScopeExit ended([] { running_reducer = nullptr; });
+  const bool failed_before = std::exchange(failed_, true);  // which stays so if the pass throws
+  loss.backward(seed);
+  failed_ = failed_before;
   if (last) finish();
 }
 

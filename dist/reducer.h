@@ -11,15 +11,13 @@ namespace wg::dist {
 
 /// Every rank reduces every bucket once a step, in the layout's order, whichever parameters it used. So a
 /// bucket that completes out of turn waits, and ranks cannot disagree about the order of collectives.
-class Reducer {
+class Reducer : wg::detail::Scoped {
  public:
   /// Binds the gradients of `parameters`, which are those of `layout`. The arguments must outlive it.
   /// `scaled` says that the seeds it gets carry a loss scale, which no other reducer's seeds do.
   Reducer(const Layout& layout, const std::vector<Variable>& parameters, Communicator& communicator,
           bool overlap, bool scaled);
   ~Reducer();
-  Reducer(const Reducer&) = delete;
-  Reducer& operator=(const Reducer&) = delete;
 
   /// loss.backward(seed). If `last`, buckets are reduced as they complete, and the rest when it ends.
   void backward(const Variable& loss, const Tensor& seed, bool last);

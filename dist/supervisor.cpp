@@ -27,31 +27,24 @@ constexpr std::chrono::milliseconds kTimeToReport{3000};
 // One bit per signal number.
 std::atomic<uint32_t> signals_caught = 0, signals_to_forward = 0;
 
-/// Catches the forwarded signals for a scope.
-class SignalRelay {
- public:
-  SignalRelay() {
-    struct sigaction action {};
-    action.sa_flags = SA_SIGINFO | SA_RESTART;
-    action.sa_sigaction = [](int signal, siginfo_t* origin, void* /*context*/) {
-      signals_caught |= 1U << signal;
-      // The terminal sends Ctrl-C to the ranks itself.
-      if (signal != SIGINT || origin->si_code != SI_KERNEL) signals_to_forward |= 1U << signal;
-    };
-    for (const int signal : stop_signals()) sigaction(signal, &action, &previous_[signal]);
-    // A process that inherits an ignored SIGCHLD cannot read its children's statuses.
-    const struct sigaction standard {};
-    sigaction(SIGCHLD, &standard, &previous_[SIGCHLD]);
-  }
-  ~SignalRelay() {
-    for (const auto& [signal, action] : previous_) sigaction(signal, &action, nullptr);
-  }
-  SignalRelay(const SignalRelay&) = delete;
-  SignalRelay& operator=(const SignalRelay&) = delete;
-
- private:
-  std::map<int, struct sigaction> previous_;
-};
+/// Catches the signals to forward, until the result is destroyed.
+wg::detail::ScopeExit relay_signals() {
+  std::map<int, struct sigaction> previous;
+  struct sigaction action {};
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  action.sa_sigaction = [](int signal, siginfo_t* origin, void* /*context*/) {
+    signals_caught |= 1U << signal;
+    // The terminal sends Ctrl-C to the ranks itself.
+    if (signal != SIGINT || origin->si_code != SI_KERNEL) signals_to_forward |= 1U << signal;
+  };
+  for (const int signal : stop_signals()) sigaction(signal, &action, &previous[signal]);
+  // A process that inherits an ignored SIGCHLD cannot read its children's statuses.
+  const struct sigaction standard {};
+  sigaction(SIGCHLD, &standard, &previous[SIGCHLD]);
+  return wg::detail::ScopeExit([previous] {
+    for (const auto& [signal, earlier] : previous) sigaction(signal, &earlier, nullptr);
+  });
+}
 
 std::vector<char*> null_terminated(std::vector<std::string>& texts) {
   std::vector<char*> pointers;
@@ -62,15 +55,12 @@ std::vector<char*> null_terminated(std::vector<std::string>& texts) {
 }
 
 /// The ranks that are still running. None outlives this object.
-class LocalRanks {
+class LocalRanks : wg::detail::Scoped {
  public:
-  LocalRanks() = default;
   ~LocalRanks() {
     send(SIGKILL);
     for (const auto& [rank, process] : processes_) waitpid(process, nullptr, 0);
   }
-  LocalRanks(const LocalRanks&) = delete;
-  LocalRanks& operator=(const LocalRanks&) = delete;
 
   bool empty() const { return processes_.empty(); }
   int first() const { return processes_.begin()->first; }
@@ -154,7 +144,7 @@ int supervise(int ranks, const std::vector<std::string>& command, const std::fun
   const double timeout = read_timeout({});
   const auto time_to_finish =
       std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout));
-  const SignalRelay relay;
+  const auto relay = relay_signals();
   const std::vector<int> signals = stop_signals();
   const std::vector<std::string> variables = rank_environment(ranks);
   LocalRanks running;

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include <widegrad/core/scope.h>
+
 namespace wg::kernels {
 
 /// With this on, the first use of each GEMM shape times cuBLASLt's candidates, and the first use of each
@@ -31,12 +33,10 @@ std::vector<std::string> plan_fallbacks();
 
 namespace detail {
 /// While one exists, this thread's shapes are not expected to recur, so attention builds no plans for them.
-class [[nodiscard]] FleetingShapes {
+class [[nodiscard]] FleetingShapes : wg::detail::Scoped {
  public:
   FleetingShapes();
   ~FleetingShapes();
-  FleetingShapes(const FleetingShapes&) = delete;
-  FleetingShapes& operator=(const FleetingShapes&) = delete;
 
   static bool active();
 };

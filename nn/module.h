@@ -44,12 +44,10 @@ struct BuildOptions {
 const BuildOptions& build_options();
 
 /// Applies to the modules that this thread constructs within the scope.
-class [[nodiscard]] BuildScope {
+class [[nodiscard]] BuildScope : wg::detail::Scoped {
  public:
   explicit BuildScope(const BuildOptions& options);
   ~BuildScope();
-  BuildScope(const BuildScope&) = delete;
-  BuildScope& operator=(const BuildScope&) = delete;
 
  private:
   BuildOptions previous_;
@@ -147,12 +145,10 @@ class Layer : public Module {
 
 /// Puts a module in evaluation mode for a scope, and then each of its parts back in the mode it had. Scopes
 /// on several threads may overlap: the last to end restores the modes.
-class [[nodiscard]] EvalScope {
+class [[nodiscard]] EvalScope : wg::detail::Scoped {
  public:
   explicit EvalScope(Module& module);
   ~EvalScope();
-  EvalScope(const EvalScope&) = delete;
-  EvalScope& operator=(const EvalScope&) = delete;
 
  private:
   std::vector<Module*> modules_;

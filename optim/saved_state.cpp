@@ -102,7 +102,7 @@ std::string to_json(const StateHeader& header) {
   std::vector<Json> parameters;
   for (const auto& [name, shape, grad_dtype, frozen] : header.parameters) {
     parameters.push_back(Json::object({{"name", name},
-                                       {"shape", Json::array({shape.begin(), shape.end()})},
+                                       {"shape", std::vector(shape.begin(), shape.end())},
                                        {"grad_dtype", to_string(grad_dtype)},
                                        {"frozen", frozen}}));
   }

@@ -14,15 +14,13 @@ namespace wg::optim::detail {
 /// The arrays that a rank keeps for the elements it owns are numbered; the moments follow these two.
 inline constexpr size_t kWeightKind = 0, kMasterKind = 1, kFirstMomentKind = 2;
 
-class Shards {
+class Shards : wg::detail::Scoped {
  public:
   /// Moves `parameters`, which are those of `layout`, into buckets. The arguments must outlive it.
   /// Collective.
   Shards(const dist::Layout& layout, const std::vector<Variable>& parameters,
          dist::Communicator& communicator, const Recipe& recipe, size_t moments);
   ~Shards();
-  Shards(const Shards&) = delete;
-  Shards& operator=(const Shards&) = delete;
 
   /// This rank's shard of a bucket. Undefined for a kind that the recipe, or a frozen bucket, does not have.
   const Tensor& shard(size_t bucket, size_t kind) const { return buckets_[bucket].shards[kind]; }

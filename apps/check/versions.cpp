@@ -14,10 +14,10 @@ std::vector<Version> versions() {
 #if WG_WITH_CUDA
   for (Version& version : detail::cuda_versions()) all.push_back(std::move(version));
 #endif
-  all.push_back({"BLAS", openblas_get_config()});
+  all.emplace_back("BLAS", openblas_get_config());
 #ifndef WG_WITHOUT_GLOO
-  all.push_back(
-      {"Gloo", fmt::format("{}.{}.{}", GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH)});
+  all.emplace_back("Gloo",
+                   fmt::format("{}.{}.{}", GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH));
 #endif
   return all;
 }

@@ -6,10 +6,8 @@
 
 namespace wg::check {
 
-struct Version {
-  std::string component;
-  std::string version;
-};
+/// A component's name, and its version.
+using Version = std::pair<std::string, std::string>;
 
 /// Needs neither a driver nor a GPU.
 std::vector<Version> versions();

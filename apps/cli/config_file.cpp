@@ -57,9 +57,6 @@ void read_config(CLI::App& command, const std::filesystem::path& file) {
     const toml::array* list = node.as_array();
     WG_REQUIRE(!list || (flag.get_expected_max() > 1 ? !list->empty() : list->size() == 1),
                "{}: needs one value{}", where, flag.get_expected_max() > 1 ? " or more" : "");
-    WG_REQUIRE(flag.get_expected_min() > 0 || list || config_word(node, where) == "true" ||
-                   config_word(node, where) == "false",
-               "{}: needs true or false", where);
     for (size_t i = 0; i < (list ? list->size() : 1); ++i)
       flag.add_result(config_word(list ? (*list)[i] : node, where));
     try {

@@ -12,7 +12,6 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/format.h>
-#include <widegrad/core/json.h>
 #include <widegrad/dist/launch.h>
 #include <widegrad/kernels/tuning.h>
 
@@ -95,7 +94,8 @@ class Doctor {
               between(1, 240));
     flags.add("--only CHECK...", only_, "Run just these rows of the table", one_of(all_families()));
     flags.add("--json", json_, "Print one JSON object");
-    flags.parse();
+    flags.parse({"widegrad doctor", "widegrad doctor --device cuda --only matmul attention",
+                 "srun widegrad doctor    # the collectives, across a whole job"});
 
     if (const char* family = std::getenv(kFamilyVariable)) return run_family(family);
     if (dist::launched()) {
@@ -121,22 +121,21 @@ class Doctor {
   static std::vector<check::Version> machine() {
     std::vector<check::Version> facts = check::versions();
     const DeviceInfo& cpu = device_info(Device::cpu());
-    facts.push_back({"CPU", fmt::format("{}, {}, {}", cpu.name, format_count(cpu.processors, "core"),
-                                        format_bytes(cpu.memory_bytes))});
-    if (cuda_device_count() == 0) facts.push_back({"GPU", "none: " + cuda_unavailable_reason()});
+    facts.emplace_back("CPU", fmt::format("{}, {}, {}", cpu.name, format_count(cpu.processors, "core"),
+                                          format_bytes(cpu.memory_bytes)));
+    if (cuda_device_count() == 0) facts.emplace_back("GPU", "none: " + cuda_unavailable_reason());
     for (int index = 0; index < cuda_device_count(); ++index) {
       const DeviceInfo& gpu = device_info(Device::cuda(index));
-      facts.push_back({fmt::format("GPU {}", index),
-                       fmt::format("{}, sm_{}, {} multiprocessors, {}", gpu.name, gpu.compute_capability,
-                                   gpu.processors, format_bytes(gpu.memory_bytes))});
+      facts.emplace_back(fmt::format("GPU {}", index),
+                         fmt::format("{}, sm_{}, {} multiprocessors, {}", gpu.name, gpu.compute_capability,
+                                     gpu.processors, format_bytes(gpu.memory_bytes)));
     }
     return facts;
   }
 
   void print_machine() const {
     if (json_) return;
-    for (const check::Version& fact : machine())
-      print(fmt::format("{:<15}{}\n", fact.component, fact.version));
+    for (const auto& [component, version] : machine()) print(fmt::format("{:<15}{}\n", component, version));
   }
 
   /// Prints each row as soon as `find` returns it.
@@ -152,14 +151,11 @@ class Doctor {
       if (!json_) print(finding.to_row());
     }
     if (json_) {
-      Json::Members facts;
-      for (const check::Version& fact : machine()) facts.emplace_back(fact.component, fact.version);
-      print(Json::object({{"ok", failed == 0},
-                          {"device", to_string(device)},
-                          {"machine", Json::object(facts)},
-                          {"checks", rows}})
-                .line() +
-            "\n");
+      const std::vector<check::Version> facts = machine();
+      print_json({{"ok", failed == 0},
+                  {"device", to_string(device)},
+                  {"machine", Json::object({facts.begin(), facts.end()})},
+                  {"checks", rows}});
     } else {
       print(fmt::format("\n{} of {} failed on {}.\n", failed == 0 ? "None" : std::to_string(failed),
                         format_count(std::ssize(families), "check"), device));
@@ -179,13 +175,12 @@ class Doctor {
     // A file in memory, which a kill does not leave behind. The processes inherit it.
     const Descriptor report(memfd_create("doctor", 0));
     WG_ENSURE(report.is_open(), "cannot make a file in memory: {}", std::strerror(errno));
-    const std::string path = fmt::format("/proc/self/fd/{}", report.descriptor());
     setenv(kFamilyVariable, family.c_str(), 1);
-    setenv(kReportVariable, path.c_str(), 1);
+    setenv(kReportVariable, report.path().c_str(), 1);
     setenv("WIDEGRAD_TIMEOUT", "120", /*replace=*/0);
     const int status = dist::supervise(ranks, dist::own_command(), [](int) { fail("interrupted"); });
 
-    const std::string text = read_file(path);
+    const std::string text = read_file(report.path());
     if (!text.ends_with('}')) return {.family = family, .problem = "could not start; see the log"};
     Finding finding = Finding::from_json(Json::parse(text, family));
     if (status != 0 && finding.problem.empty()) finding.problem = "failed on its way out; see the log";
@@ -214,13 +209,8 @@ class Doctor {
   bool json_ = false;
 };
 
-const Registration kDoctor([](Flags& flags) { return Doctor().run(flags); },
-                           {.name = "doctor",
-                            .position = 100,
-                            .summary = "Check this machine's driver, libraries, kernels and collectives",
-                            .examples = "  widegrad doctor\n"
-                                        "  widegrad doctor --device cuda --only matmul attention\n"
-                                        "  srun widegrad doctor    # the collectives, across a whole job\n"});
-
 }  // namespace
+
+int run_doctor(Flags& flags) { return Doctor().run(flags); }
+
 }  // namespace wg::cli

@@ -7,19 +7,8 @@
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/core/format.h>
-#include <widegrad/core/json.h>
 
 namespace wg::cli {
-namespace {
-
-void print_evaluation(const train::Evaluation& result, bool as_json) {
-  const double perplexity = std::exp(result.loss);
-  const Json json =
-      Json::object({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.targets}});
-  print(as_json ? json.line() + "\n"
-                : fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", result.loss, perplexity,
-                              format_count(result.targets, "token")));
-}
 
 int run_eval(Flags& flags) {
   std::filesystem::path folder;
@@ -33,14 +22,14 @@ int run_eval(Flags& flags) {
   flags.add("--data PATH...", paths, "Text, JSON Lines, token files, or folders of them")->required();
   flags.add("--seq-len T", asked_seq_len, "Tokens per window (default: the run's, or the context up to 1024)",
             between(1, nn::GptConfig::kMaxContextLength));
-  flags.add("--tokenizer DIR", tokenizer_path,
-            "A folder with tokenizer.json (default: the model's, else bytes)");
+  flags.add("--tokenizer DIR", tokenizer_path, kTokenizerHelp);
   flags.add("--precision NAME", precision,
             "A recipe, for its weights' dtype (default: the run's, else fp32)");
   flags.add("--micro-batch N", micro_batch, "Windows per forward pass (default: what fits)", at_least(1));
   machine.declare(flags, true);
   flags.add("--json", as_json, "Print the result as JSON");
-  flags.parse();
+  flags.parse({"widegrad eval --model runs/book --data sequel.txt",
+               "widegrad eval --model gpt2/ --data val.bin --seq-len 1024 --ranks 4 --json"});
 
   train::ModelSource source = train::ModelSource::open_trained(folder);
   const int64_t seq_len = fit_seq_len(source, asked_seq_len);
@@ -74,15 +63,13 @@ int run_eval(Flags& flags) {
              "--data: every target in a whole window belongs to a prompt; lower --seq-len");
   WG_ENSURE(std::isfinite(result.loss),
             "the loss is not finite in {}; check the weights, or try --precision fp32", recipe.param_dtype);
-  if (communicator->rank() == 0) print_evaluation(result, as_json);
+  if (communicator->rank() > 0) return 0;
+  const double perplexity = std::exp(result.loss);
+  if (as_json) print_json({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.targets}});
+  if (!as_json)
+    print(fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", result.loss, perplexity,
+                      format_count(result.targets, "token")));
   return 0;
 }
 
-const Registration kEvalCommand(run_eval, {.name = "eval",
-                                           .position = 20,
-                                           .summary = "Measure a model's loss and perplexity on data",
-                                           .examples = R"(  widegrad eval --model runs/book --data sequel.txt
-  widegrad eval --model gpt2/ --data val.bin --seq-len 1024 --ranks 4 --json)"});
-
-}  // namespace
 }  // namespace wg::cli

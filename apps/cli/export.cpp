@@ -15,6 +15,8 @@ std::string origin_of(const train::ModelSource& source) {
   return checksum(as_bytes(canonical(train::run_folder_of(source.folder)).string()));
 }
 
+}  // namespace
+
 int run_export(Flags& flags) {
   std::filesystem::path run, out;
   std::optional<std::filesystem::path> tokenizer_path;
@@ -25,7 +27,8 @@ int run_export(Flags& flags) {
   flags.add("--dtype DTYPE", dtype, "Of the weights; fp32 keeps every bit", one_of({"fp32", "bf16", "fp16"}));
   flags.add("--tokenizer DIR", tokenizer_path, "The tokenizer to include (default: the run's)");
   flags.add("--overwrite", overwrite, "Also replace the export of another run");
-  flags.parse();
+  flags.parse({"widegrad export runs/book --out book-model",
+               "widegrad export runs/book/checkpoints/step-00000750 --out book-750 --dtype bf16"});
 
   WG_REQUIRE(!train::is_run_folder(out), "--out {} is a run; export to another folder", out.string());
   const train::ModelSource source = train::ModelSource::open_trained(run);
@@ -44,11 +47,4 @@ int run_export(Flags& flags) {
   return 0;
 }
 
-const Registration kExportCommand(run_export, {.name = "export",
-                                               .position = 40,
-                                               .summary = "Write a run as a Hugging Face folder",
-                                               .examples = R"(  widegrad export runs/book --out book-model
-  widegrad export runs/book/checkpoints/step-00000750 --out book-750 --dtype bf16)"});
-
-}  // namespace
 }  // namespace wg::cli

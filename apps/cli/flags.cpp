@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <numeric>
 
@@ -81,35 +80,6 @@ CLI::Validator one_of(const std::vector<std::string>& words) {
   return reworded(CLI::IsMember(words), fmt::format("one of {}", fmt::join(words, ", ")), words);
 }
 
-template <class T>
-CLI::Validator decimal() {
-  const auto rewrite = [](std::string& word) -> std::string {
-    T value{};
-    const char* last = word.data() + word.size();
-    const auto [end, error] = std::from_chars(word.data() + (word.starts_with('+') ? 1 : 0), last, value);
-    if (error == std::errc::result_out_of_range) return word + " is out of range";
-    if (error != std::errc() || end != last || !std::isfinite(value)) {
-      return fmt::format("'{}' is not a {}", word,
-                         std::is_floating_point_v<T> ? "finite number; write it like 0.001 or 1e-3"
-                         : std::is_signed_v<T>       ? "whole number; write it in plain digits, like 1000"
-                                                     : "whole number from 0 up");
-    }
-    // CLI11 goes through long double, and rounding twice changes the last bit of a few numbers.
-    if constexpr (std::is_integral_v<T>) {
-      word = fmt::to_string(value);
-    } else if (static_cast<T>(std::strtold(word.c_str(), nullptr)) != value) {
-      word = fmt::format("{:.25g}", value);
-    }
-    return "";
-  };
-  return {rewrite, ""};
-}
-template CLI::Validator decimal<int>();
-template CLI::Validator decimal<int64_t>();
-template CLI::Validator decimal<uint64_t>();
-template CLI::Validator decimal<float>();
-template CLI::Validator decimal<double>();
-
 CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CLI::Validator& check,
                            bool is_path) {
   // The last one wins, so that a script can override a flag by adding it again.
@@ -124,7 +94,8 @@ CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CL
       std::string(option->get_positional() ? " " : usage.substr(usage.find(' ') + 1)));
 }
 
-void Flags::parse() {
+void Flags::parse(const std::vector<std::string_view>& examples) {
+  command_.footer(fmt::format("Examples:\n  {}", fmt::join(examples, "\n  ")));
   CLI::App& program = command_.get_parent() != nullptr ? *command_.get_parent() : command_;
   for (CLI::Option* option : command_.get_options(std::mem_fn(&CLI::Option::get_required)))
     option->description(option->get_description() + " (required)");

@@ -1,6 +1,7 @@
 // Declaring a subcommand's flags. CLI11 parses, converts and checks them, and writes --help.
 #pragma once
 
+#include <charconv>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -15,9 +16,27 @@ namespace wg::cli {
 CLI::Validator at_least(double least);
 CLI::Validator between(double least, double most);
 CLI::Validator one_of(const std::vector<std::string>& words);
-/// Lets only plain decimal numbers that fit a T through. CLI11 would read 010 as 8, and nan as a number.
+
+/// What is wrong with `word` as a decimal T, if anything. CLI11 would read 010 as 8, and nan as a number.
 template <class T>
-CLI::Validator decimal();
+std::string require_decimal(std::string& word) {
+  T value{};
+  const char* last = word.data() + word.size();
+  const auto [end, error] = std::from_chars(word.data() + (word.starts_with('+') ? 1 : 0), last, value);
+  if (error == std::errc::result_out_of_range) return word + " is out of range";
+  if (error != std::errc() || end != last || !std::isfinite(value)) {
+    return fmt::format("'{}' is not a {}", word,
+                       std::is_floating_point_v<T> ? "finite number; write it like 0.001 or 1e-3"
+                       : std::is_signed_v<T>       ? "whole number; write it in plain digits, like 1000"
+                                                   : "whole number from 0 up");
+  }
+  if constexpr (std::is_integral_v<T>) {
+    word = fmt::to_string(value);
+  } else if (static_cast<T>(std::strtold(word.c_str(), nullptr)) != value) {
+    word = fmt::format("{:.25g}", value);  // CLI11 rounds twice, by way of long double
+  }
+  return "";
+}
 
 /// What a flag's words are converted to: T, or what an optional or a vector holds.
 template <class T>
@@ -47,15 +66,16 @@ class Flags {
           help += " (default: " + shown + ")";
       }
       CLI::Option* option = command_.add_option(name, value, help);
-      if constexpr (std::is_arithmetic_v<Element>) option->transform(decimal<Element>());
+      if constexpr (std::is_arithmetic_v<Element>)
+        option->transform(CLI::Validator(require_decimal<Element>, ""));
       return finish(option, usage, check, std::is_same_v<Element, std::filesystem::path>);
     }
   }
 
   /// Adds --config FILE, a TOML file whose keys are the other flags' names.
   void add_config();
-  /// Fills in the values. Throws CLI::Success where the words ask for help.
-  void parse();
+  /// Fills in the values. Throws CLI::Success where the words ask for help, which ends with `examples`.
+  void parse(const std::vector<std::string_view>& examples);
 
  private:
   CLI::Option* finish(CLI::Option* option, std::string_view usage, const CLI::Validator& check, bool is_path);

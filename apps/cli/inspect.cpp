@@ -8,7 +8,6 @@
 #include <widegrad/apps/train/model_source.h>
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/core/format.h>
-#include <widegrad/core/json.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/gpt_cost.h>
 #include <widegrad/nn/hugging_face.h>
@@ -33,7 +32,7 @@ std::string facts_as_lines(std::string_view label, const train::Facts& facts) {
   return facts.empty() ? "" : text + "\n";
 }
 
-std::string inspect_run(const std::filesystem::path& path, bool json) {
+void print_run(const std::filesystem::path& path, bool json) {
   const train::OpenCheckpoint checkpoint = train::read_run(path);
   const train::Manifest& manifest = checkpoint.manifest;
   const optim::StateHeader& header = checkpoint.state.header();
@@ -56,7 +55,7 @@ std::string inspect_run(const std::filesystem::path& path, bool json) {
                          ranks.size() > 1 ? fmt::format("{}-{}", ranks.front(), ranks.back())
                                           : fmt::to_string(fmt::join(ranks, "")));
     tensors.push_back(Json::object({{"name", spec.name},
-                                    {"shape", Json::array({spec.shape.begin(), spec.shape.end()})},
+                                    {"shape", std::vector(spec.shape.begin(), spec.shape.end())},
                                     {"dtype", dtype},
                                     {"grad_dtype", grad_dtype},
                                     {"master", master},
@@ -76,10 +75,10 @@ std::string inspect_run(const std::filesystem::path& path, bool json) {
     text += facts_as_lines(name, manifest.*facts);
   }
   members.emplace_back("tensors", tensors);
-  return json ? Json::object(members).line() + "\n" : text + "\n" + table;
+  json ? print_json(members) : print(text + "\n" + table);
 }
 
-std::string inspect_model(const std::filesystem::path& path, bool json) {
+void print_model(const std::filesystem::path& path, bool json) {
   const train::ModelSource source = train::ModelSource::open_folder(path);
   const int64_t parameters = nn::parameter_count(source.config);
   const std::string type = Json::read(source.folder / "config.json").get<std::string>("model_type", "gpt2");
@@ -92,19 +91,19 @@ std::string inspect_model(const std::filesystem::path& path, bool json) {
     tokenizer = fmt::format("unusable: {}", error.what());
   }
   if (json) {
-    return Json::object({{"kind", "model"},
-                         {"type", type},
-                         {"parameters", parameters},
-                         {"weights", source.has_weights()},
-                         {"tokenizer", tokenizer},
-                         {"config", Json::parse(source.config.to_json(), "config")}})
-               .line() +
-           "\n";
+    return print_json({{"kind", "model"},
+                       {"type", type},
+                       {"parameters", parameters},
+                       {"weights", source.has_weights()},
+                       {"tokenizer", tokenizer},
+                       {"config", Json::parse(source.config.to_json(), "config")}});
   }
-  return fmt::format("model       {}: {}\nparameters  {}\nweights     {}\ntokenizer   {}\n", type,
-                     describe(source.config), format_count(parameters),
-                     source.has_weights() ? "safetensors" : "none, so random", printable(tokenizer));
+  print(fmt::format("model       {}: {}\nparameters  {}\nweights     {}\ntokenizer   {}\n", type,
+                    describe(source.config), format_count(parameters),
+                    source.has_weights() ? "safetensors" : "none, so random", printable(tokenizer)));
 }
+
+}  // namespace
 
 int run_inspect(Flags& flags) {
   std::filesystem::path path;
@@ -113,27 +112,19 @@ int run_inspect(Flags& flags) {
   flags.add("PATH", path, "A run, a checkpoint, a Hugging Face folder, or a data file or folder")->required();
   flags.add("--tokenizer DIR", tokenizer, "For data: counts text's tokens, and decodes ids");
   flags.add("--json", json, "Print the description as JSON");
-  flags.parse();
+  flags.parse({"widegrad inspect runs/book", "widegrad inspect train_000001.bin --tokenizer gpt2/"});
 
   std::error_code ignored;
   if (train::is_run_folder(path) || train::is_checkpoint_folder(path)) {
-    print(inspect_run(path, json));
+    print_run(path, json);
   } else if (is_directory(path, ignored) && exists(nn::resolve_hf_folder(path) / "config.json", ignored)) {
-    print(inspect_model(path, json));
+    print_model(path, json);
   } else {
     const data::DataDescription description =
         data::describe_data(path, train::load_tokenizer(tokenizer.value_or("bytes")));
-    const std::string text = json ? to_json(description) : to_string(description);
-    print(text.ends_with('\n') ? text : text + "\n");
+    print(json ? to_json(description) + "\n" : to_string(description));
   }
   return 0;
 }
 
-const Registration kInspectCommand(run_inspect, {.name = "inspect",
-                                                 .position = 60,
-                                                 .summary = "Describe a run, a model folder or data",
-                                                 .examples = R"(  widegrad inspect runs/book
-  widegrad inspect train_000001.bin --tokenizer gpt2/)"});
-
-}  // namespace
 }  // namespace wg::cli

@@ -1,7 +1,8 @@
-// Finds and runs a subcommand, and turns failures into exit statuses.
+// Finds and runs a subcommand, prints its results, and turns failures into exit statuses.
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
@@ -12,36 +13,52 @@
 #include <widegrad/apps/cli/main.h>
 #include <widegrad/config.h>
 #include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 #include <widegrad/dist/launch.h>
 
 namespace wg::cli {
 namespace {
+
+struct Command {
+  const char* name;
+  int (*run)(Flags&);
+  const char* summary;
+};
+
+constexpr Command kCommands[] = {
+    {"train", run_train, "Train a model, or resume a run"},
+    {"eval", run_eval, "Measure a model's loss and perplexity on data"},
+    {"sample", run_sample, "Continue a prompt"},
+    {"export", run_export, "Write a run as a Hugging Face folder"},
+    {"tokenize", run_tokenize, "Turn text into token ids"},
+    {"inspect", run_inspect, "Describe a run, a model folder or data"},
+    {"plan", run_plan, "Show the memory that training takes on each rank"},
+    {"study", run_study, "Compare the precision recipes on one model"},
+    {"report", run_report, "Compare runs on one HTML page"},
+    {"doctor", run_doctor, "Check this machine's driver, libraries, kernels and collectives"}};
 
 int run_program(std::vector<std::string> words) {
   CLI::App app("Widegrad trains GPT-style models, with bf16 parameters and true fp32 gradients.", "widegrad");
   app.get_formatter()->column_width(28);
   app.set_version_flag(
       "--version", fmt::format("widegrad {} ({})", WG_VERSION, WG_WITH_CUDA ? "CPU and CUDA" : "CPU only"));
-  app.require_subcommand(1)->footer(R"(Examples:
-  widegrad train --data book.txt --out runs/book
-  widegrad sample --model runs/book --prompt "Once"
-  widegrad train --help)");
+  app.require_subcommand(1);
   if (!words.empty() && words[0] == "help") words = {words.size() > 1 ? words[1] : "-h", "--help"};
 
-  const Registration* chosen = nullptr;
-  for (const auto& [position, command] : Registration::all()) {
-    app.add_subcommand(command->info.name, command->info.summary)
-        ->footer(fmt::format("Examples:\n{}", command->info.examples));
-    if (!words.empty() && words[0] == command->info.name) chosen = command;
-  }
+  for (const Command& command : kCommands) app.add_subcommand(command.name, command.summary);
   if (words.empty()) {
     std::fputs(app.help().c_str(), stderr);
     return 2;
   }
   try {
-    Flags flags(chosen ? *app.get_subcommand(words[0]) : app, words);
-    if (chosen) return chosen->run(flags);
-    flags.parse();  // for help or the version, or to refuse the first word
+    for (const Command& command : kCommands) {
+      Flags flags(*app.get_subcommand(command.name), words);
+      if (words[0] == command.name) return command.run(flags);
+    }
+    // This asks for help or the version, or refuses the first word.
+    Flags(app, words)
+        .parse({"widegrad train --data book.txt --out runs/book",
+                R"(widegrad sample --model runs/book --prompt "Once")", "widegrad train --help"});
     refuse("the command comes first. See widegrad --help");
   } catch (const CLI::Success& request) {
     print(request.get_name() == "CallForVersion" ? app.version() + "\n" : app.help());
@@ -81,6 +98,17 @@ void exit_on_signal(int /*signal*/) {
 }
 
 }  // namespace
+
+void print(std::string_view results) {
+  std::string text(results);
+  if (isatty(STDOUT_FILENO) != 0) {
+    std::erase(text, '\r');  // what a model has learnt from CRLF
+    text = printable(text, "\n\t");
+  }
+  const bool written =
+      std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0;
+  WG_ENSURE(written, "cannot write to standard output: {}", std::strerror(errno));
+}
 
 int main(int argc, char** argv) {
   occupy_closed_streams();

@@ -4,7 +4,6 @@
 #include <widegrad/apps/train/plan.h>
 
 namespace wg::cli {
-namespace {
 
 int run_plan(Flags& flags) {
   std::string model, device = "auto";
@@ -24,7 +23,9 @@ int run_plan(Flags& flags) {
   flags.add("--device NAME", device, "The kind of device; it need not be here",
             one_of({"auto", "cpu", "cuda"}));
   flags.add("--json", json, "Print the plan as JSON");
-  flags.parse();
+  flags.parse(
+      {"widegrad plan --model gpt2-xl --ranks 8 --micro-batch 4",
+       "widegrad plan --model Llama-3.2-1B/ --precision bf16-split --seq-len 4096 --recompute --json"});
 
   train::ModelSource source = train::ModelSource::open(model);
   request.seq_len = fit_seq_len(source, seq_len);
@@ -37,12 +38,4 @@ int run_plan(Flags& flags) {
   return 0;
 }
 
-const Registration kPlanCommand(run_plan,
-                                {.name = "plan",
-                                 .position = 70,
-                                 .summary = "Show the memory that training takes on each rank",
-                                 .examples = R"(  widegrad plan --model gpt2-xl --ranks 8 --micro-batch 4
-  widegrad plan --model Llama-3.2-1B/ --precision bf16-split --seq-len 4096 --recompute --json)"});
-
-}  // namespace
 }  // namespace wg::cli

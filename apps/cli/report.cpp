@@ -39,6 +39,8 @@ std::optional<std::string> sample(const std::filesystem::path& folder, const std
   }
 }
 
+}  // namespace
+
 int run_report(Flags& flags) {
   std::vector<std::filesystem::path> folders;
   std::filesystem::path out;
@@ -51,7 +53,7 @@ int run_report(Flags& flags) {
   flags.add("--tokens N", tokens, "The length of each sample; 0 leaves them out and loads no model",
             at_least(0));
   machine.declare(flags, false);
-  flags.parse();
+  flags.parse({R"(widegrad report runs/master runs/nomaster --out report.html --prompt "Once")"});
 
   WG_REQUIRE(out.extension() == ".html" || out.extension() == ".htm" || !std::filesystem::exists(out),
              "--out: {} exists and is not an HTML page; choose a name that ends in .html", out.string());
@@ -73,12 +75,4 @@ int run_report(Flags& flags) {
   return 0;
 }
 
-const Registration kReportCommand(
-    run_report,
-    {.name = "report",
-     .position = 90,
-     .summary = "Compare runs on one HTML page",
-     .examples = "  widegrad report runs/master runs/nomaster --out report.html --prompt \"Once\""});
-
-}  // namespace
 }  // namespace wg::cli

@@ -2,10 +2,8 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/prompt.h>
 #include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/core/json.h>
 
 namespace wg::cli {
-namespace {
 
 int run_sample(Flags& flags) {
   std::filesystem::path folder;
@@ -24,12 +22,13 @@ int run_sample(Flags& flags) {
   flags.add("--top-p X", sampling.top_p, "Draw among the likeliest that reach this probability",
             between(0, 1));
   flags.add("--seed N", asked.seed, "For the draws");
-  flags.add("--tokenizer DIR", tokenizer_path,
-            "A folder with tokenizer.json (default: the model's, else bytes)");
+  flags.add("--tokenizer DIR", tokenizer_path, kTokenizerHelp);
   flags.add("--precision NAME", precision.precision, "A recipe, for its weights' dtype");
   machine.declare(flags, false);
   flags.add("--json", json, "Print the prompt, the new text and its ids as JSON, at the end");
-  flags.parse();
+  flags.parse(
+      {R"(widegrad sample --model runs/book --prompt "Once")",
+       R"(widegrad sample --model gpt2/ --prompt "The capital of France is" --tokens 20 --temperature 0)"});
 
   const train::ModelSource source = train::ModelSource::open_trained(folder);
   auto [tokenizer, prompt, options] = prepare_prompt(source, tokenizer_path, text, asked);
@@ -37,7 +36,7 @@ int run_sample(Flags& flags) {
 
   if (json) {
     const std::vector<int32_t> ids = nn::generate(model, prompt, options);
-    print(Json::object({{"prompt", text}, {"text", tokenizer.decode(ids)}, {"ids", ids}}).line() + "\n");
+    print_json({{"prompt", text}, {"text", tokenizer.decode(ids)}, {"ids", ids}});
     return 0;
   }
   // The prompt waits for the first token, so that a failure prints nothing.
@@ -53,12 +52,4 @@ int run_sample(Flags& flags) {
   return 0;
 }
 
-const Registration kSampleCommand(run_sample,
-                                  {.name = "sample",
-                                   .position = 30,
-                                   .summary = "Continue a prompt",
-                                   .examples = R"(  widegrad sample --model runs/book --prompt "Once"
-  widegrad sample --model gpt2/ --prompt "The capital of France is" --tokens 20 --temperature 0)"});
-
-}  // namespace
 }  // namespace wg::cli

@@ -14,10 +14,10 @@ namespace {
 
 constexpr int64_t kDefaultSeqLen = 1024;
 
-std::string device_summary(Device device) {
-  const std::string& name = device_info(device).name;
-  if (device.is_cuda()) return fmt::format("device {} ({})", device, name);
-  return fmt::format("device cpu ({}), {}", name, format_count(num_threads(), "thread"));
+void log_device(Device device, int ranks) {
+  logging::info("device {} ({}){}{}", device, device_info(device).name,
+                device.is_cpu() ? ", " + format_count(num_threads(), "thread") : "",
+                ranks > 1 ? ", " + format_count(ranks, "rank") : "");
 }
 
 }  // namespace
@@ -53,17 +53,14 @@ std::shared_ptr<dist::Communicator> MachineFlags::join() const {
   WG_REQUIRE(ranks.value_or(size) == size, "--ranks is {}, but the launcher started {}; leave the flag out",
              *ranks, size);
   use_threads(threads);
-  if (communicator->rank() == 0) {
-    logging::info("{}{}", device_summary(communicator->device()),
-                  size > 1 ? fmt::format(", {} ranks", size) : "");
-  }
+  if (communicator->rank() == 0) log_device(communicator->device(), size);
   return communicator;
 }
 
 Device MachineFlags::select() const {
   const Device selected = select_device(device);
   use_threads(threads);
-  logging::info("{}", device_summary(selected));
+  log_device(selected, 1);
   return selected;
 }
 

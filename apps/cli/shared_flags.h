@@ -8,6 +8,8 @@
 
 namespace wg::cli {
 
+inline constexpr const char* kTokenizerHelp =
+    "A folder with tokenizer.json (default: the model's, else bytes)";
 inline constexpr int kMaxThreads = 1024;
 /// The largest rate or decay that the fp32 update can take.
 inline constexpr double kMaxRate = 3.4e38;

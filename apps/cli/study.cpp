@@ -9,7 +9,6 @@
 #include <widegrad/core/log.h>
 
 namespace wg::cli {
-namespace {
 
 int run_study(Flags& flags) {
   std::vector<std::filesystem::path> paths;
@@ -35,7 +34,9 @@ int run_study(Flags& flags) {
   flags.add("--seed N", options.seed, "For initial weights, data order and rounding");
   machine.declare(flags, false);
   flags.add("--json", json, "Print the results as JSON");
-  flags.parse();
+  flags.parse({"widegrad study --data book.txt --out study",
+               "widegrad study --data book.txt --out study --lr 1e-3 --recipes fp32 bf16-nomaster "
+               "bf16-grads,master=none"});
 
   for (const std::string& name : recipes) {
     const optim::Recipe recipe = optim::parse_recipe(name);
@@ -62,11 +63,4 @@ int run_study(Flags& flags) {
   return 0;
 }
 
-const Registration kStudyCommand(run_study, {.name = "study",
-                                             .position = 80,
-                                             .summary = "Compare the precision recipes on one model",
-                                             .examples = R"(  widegrad study --data book.txt --out study
-  widegrad study --data book.txt --out study --lr 1e-3 --recipes fp32 bf16-nomaster bf16-grads,master=none)"});
-
-}  // namespace
 }  // namespace wg::cli

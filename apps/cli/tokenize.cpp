@@ -33,12 +33,11 @@ void encode(const Paths& inputs, data::TextEncoder encoder,
 void print_ids(const Paths& inputs, const data::Tokenizer& tokenizer) {
   // The opening waits for the first ids, so that an input that is refused at once prints nothing.
   bool opened = false;
-  encode(inputs, {tokenizer, std::nullopt},
-         [&](const data::DataFile& /*file*/, const data::TextChunk& chunk) {
-           if (chunk.ids.empty()) return;
-           print(fmt::format("{}{}", std::exchange(opened, true) ? "," : R"({"ids":[)",
-                             fmt::join(chunk.ids, ",")));
-         });
+  const auto emit = [&](const data::DataFile& /*file*/, const data::TextChunk& chunk) {
+    if (chunk.ids.empty()) return;
+    print(fmt::format("{}{}", std::exchange(opened, true) ? "," : R"({"ids":[)", fmt::join(chunk.ids, ",")));
+  };
+  encode(inputs, {tokenizer, std::nullopt}, emit);
   print(opened ? "]}\n" : "{\"ids\":[]}\n");
 }
 
@@ -48,24 +47,25 @@ void write_shards(const Paths& inputs, const data::Tokenizer& tokenizer, const s
   const train::StopSignals signals("\n");  // so that unfinished shards are removed
   data::ShardWriter writer(out, tokenizer.vocab_size(), shard_tokens);
   int64_t tokens = 0, documents = 0;
-  encode(
-      inputs, {tokenizer, tokenizer.end_of_text()},
-      [&](const data::DataFile& file, const data::TextChunk& chunk) {
-        WG_REQUIRE(
-            chunk.prompts.empty(),
-            "{}: has prompts, which a shard cannot mask; give this file to `widegrad train --data` as it is",
-            file.path.string());
-        WG_ENSURE(!train::StopSignals::received(), "interrupted");
-        writer.write(chunk.ids);
-        tokens += std::ssize(chunk.ids);
-        documents += chunk.documents;
-      });
+  const auto emit = [&](const data::DataFile& file, const data::TextChunk& chunk) {
+    WG_REQUIRE(
+        chunk.prompts.empty(),
+        "{}: has prompts, which a shard cannot mask; give this file to `widegrad train --data` as it is",
+        file.path.string());
+    WG_ENSURE(!train::StopSignals::received(), "interrupted");
+    writer.write(chunk.ids);
+    tokens += std::ssize(chunk.ids);
+    documents += chunk.documents;
+  };
+  encode(inputs, {tokenizer, tokenizer.end_of_text()}, emit);
   WG_REQUIRE(tokens > 0, "{}: is empty: it has no tokens", inputs[0].string());
   const Paths shards = writer.finish();
   print(fmt::format("{} of {} in {}{}\n", format_count(tokens, "token"), format_count(documents, "document"),
                     printable(out.string()),
                     shards.size() > 1 ? " to " + printable(shards.back().string()) : ""));
 }
+
+}  // namespace
 
 int run_tokenize(Flags& flags) {
   Paths inputs;
@@ -80,7 +80,8 @@ int run_tokenize(Flags& flags) {
   flags.add("--shard-tokens N", shard_tokens, "After this many tokens, go on in NAME_000001.bin and so on",
             between(1, data::kMaxShardTokens));
   flags.add("--threads N", threads, "Threads to use (default: every core)", between(1, kMaxThreads));
-  flags.parse();
+  flags.parse({"widegrad tokenize --tokenizer gpt2 corpus/ --out tokens/train.bin",
+               "widegrad tokenize --tokenizer gpt2 note.txt --json"});
 
   WG_REQUIRE(out.has_value() != json, "tokenize: give either --out FILE or --json");
   use_threads(threads);
@@ -89,12 +90,4 @@ int run_tokenize(Flags& flags) {
   return 0;
 }
 
-const Registration kTokenize(
-    run_tokenize, {.name = "tokenize",
-                   .position = 50,
-                   .summary = "Turn text into token ids",
-                   .examples = "  widegrad tokenize --tokenizer gpt2 corpus/ --out tokens/train.bin\n"
-                               "  widegrad tokenize --tokenizer gpt2 note.txt --json"});
-
-}  // namespace
 }  // namespace wg::cli

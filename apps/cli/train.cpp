@@ -13,7 +13,6 @@
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/format.h>
-#include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/tuning.h>
@@ -73,8 +72,7 @@ void TrainCommand::declare(Flags& flags) {
   flags.add(
       "--model PRESET|DIR", model_name_,
       "tiny, small, gpt2, gpt2-medium, gpt2-large, gpt2-xl, llama-tiny, a Hugging Face folder or a run");
-  flags.add("--tokenizer DIR", tokenizer_path_,
-            "A folder with tokenizer.json (default: the model's, else bytes)");
+  flags.add("--tokenizer DIR", tokenizer_path_, kTokenizerHelp);
   flags.add("--vocab-size N", vocab_size_,
             "A preset's number of token ids (default: its own, or the tokenizer's)",
             between(1, nn::GptConfig::kMaxVocabSize));
@@ -198,7 +196,11 @@ train::MemoryPlan TrainCommand::fit_in_memory(const dist::Communicator& communic
 
 int TrainCommand::run(Flags& flags) {
   declare(flags);
-  flags.parse();
+  flags.parse(
+      {"widegrad train --data book.txt --out runs/book",
+       "widegrad train --data shards/ --model gpt2 --batch 512 --steps 19000 --ranks 8 --out runs/gpt2",
+       "widegrad train --data chat.jsonl --model SmolLM2-135M/ --seq-len 512 --steps 200 --out runs/chat",
+       "widegrad train --config run.toml --precision bf16-stochastic"});
   resolve();
   if (machine_.starts_ranks()) {
     model_ = {};  // each rank opens its own
@@ -285,14 +287,8 @@ void TrainCommand::print_result(const train::Trainer& trainer,
       run);
 }
 
-const Registration kTrainCommand([](Flags& flags) { return TrainCommand().run(flags); },
-                                 {.name = "train",
-                                  .position = 10,
-                                  .summary = "Train a model, or resume a run",
-                                  .examples = R"(  widegrad train --data book.txt --out runs/book
-  widegrad train --data shards/ --model gpt2 --batch 512 --steps 19000 --ranks 8 --out runs/gpt2
-  widegrad train --data chat.jsonl --model SmolLM2-135M/ --seq-len 512 --steps 200 --out runs/chat
-  widegrad train --config run.toml --precision bf16-stochastic)"});
-
 }  // namespace
+
+int run_train(Flags& flags) { return TrainCommand().run(flags); }
+
 }  // namespace wg::cli

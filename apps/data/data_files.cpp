@@ -37,7 +37,7 @@ std::optional<DataFile> classify_file(const fs::path& path) {
   require_unpacked(start, path.string());
   if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json")
     return as(FileFormat::json_lines);
-  if (extension == ".txt" || start.find('\0') == start.npos || has_byte_order_mark(start))
+  if (extension == ".txt" || start.find('\0') == start.npos || byte_order_mark(start))
     return as(FileFormat::text);
   return std::nullopt;
 }

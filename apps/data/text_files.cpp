@@ -3,10 +3,8 @@
 
 #include <widegrad/apps/data/parallel.h>
 #include <widegrad/apps/data/text_files.h>
-#include <widegrad/core/file.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
-#include <widegrad/core/text.h>
 
 namespace wg::data {
 namespace {
@@ -54,26 +52,6 @@ Record parse_record(std::string_view line, const std::string& source) {
 
 }  // namespace
 
-/// A file that is being read, and cut into pieces.
-struct TextEncoder::Source {
-  explicit Source(const DataFile& data) : file(data), input(data.path), decoder(data.path.string()) {}
-
-  void read_more() {
-    const std::string block = input.read(kPieceBytes);
-    input.require_unchanged();
-    decoder.decode(block, text);
-    ended = block.empty();
-    unreported_bytes += std::ssize(block);
-  }
-
-  const DataFile& file;
-  InputFile input;
-  TextDecoder decoder;
-  std::string text;  ///< What no piece has taken yet.
-  bool ended = false;
-  int64_t unreported_bytes = 0;
-};
-
 struct TextEncoder::Piece {
   const DataFile& file;
   std::string text;
@@ -83,30 +61,21 @@ struct TextEncoder::Piece {
   void require_utf8() const { wg::require_utf8(text, file.path.string(), first_line, first_byte); }
 };
 
-/// Empty at the end of the file.
-std::string TextEncoder::next_piece(Source& source) const {
+/// Reads on until `text` reaches a little past the end of its first piece, and returns that end.
+size_t TextEncoder::read_piece(TextReader& reader, bool records, std::string& text,
+                               const std::string& name) const {
   // Whether a place can be cut depends on no more of the text after it than this.
   constexpr size_t kLookahead = 1024;
-  std::string& text = source.text;
-  size_t end = 0;
-  for (size_t from = kPieceBytes;; source.read_more()) {
-    end = source.file.format == FileFormat::json_lines ? skip_line_end(text, find_line_end(text, from))
-                                                       : tokenizer_.next_cut(text, from);
-    if (source.ended || end + kLookahead < text.size()) break;
-    WG_REQUIRE(
-        source.file.format != FileFormat::json_lines || text.size() < kMaxJsonBytes + 4 * kPieceBytes,
-        "{}: has a line of more than {} bytes, which is the limit; put each record on a line with `jq -c`",
-        source.file.path.string(), kMaxJsonBytes);
-    if (text.size() > 2 * kLookahead) from = std::max(from, text.size() - 2 * kLookahead);
+  bool ended = false;
+  for (size_t from = kPieceBytes;; ended = !reader.append_to(text)) {
+    size_t end = records ? skip_line_end(text, find_line_end(text, from)) : tokenizer_.next_cut(text, from);
+    // Bytes can be cut anywhere, but each piece is checked as UTF-8.
+    for (int i = 0; i < 3 && !records && end < text.size() && (text[end] & 0xC0) == 0x80; ++i) ++end;
+    if (ended || end + kLookahead < text.size()) return end;
+    WG_REQUIRE(!records || text.size() < kMaxJsonBytes + 4 * kPieceBytes,
+               "{}: has a line of more than {} bytes, the limit; split it with `jq -c`", name, kMaxJsonBytes);
+    from = std::max(from + 2 * kLookahead, text.size()) - 2 * kLookahead;
   }
-  // Bytes can be cut anywhere, but each piece is checked as UTF-8.
-  for (int i = 0;
-       i < 3 && source.file.format == FileFormat::text && end < text.size() && (text[end] & 0xC0) == 0x80;
-       ++i)
-    ++end;
-  std::string piece = text.substr(0, end);
-  text.erase(0, end);
-  return piece;
 }
 
 // Every document gets a separator before it, and flush() takes the very first one away.
@@ -162,6 +131,7 @@ void TextEncoder::flush(std::vector<Piece>& pieces,
       chunk.ids.erase(chunk.ids.begin());
       for (TokenRange& prompt : chunk.prompts) prompt = {prompt.begin - 1, prompt.end - 1};
     }
+    chunk.bytes = std::clamp<int64_t>(piece.file.bytes - piece.first_byte, 0, std::ssize(piece.text));
     emit(piece.file, chunk);
   }
   pieces.clear();
@@ -174,13 +144,14 @@ void TextEncoder::encode(std::span<const DataFile> files,
   std::vector<Piece> pieces;
   for (const DataFile& file : files) {
     WG_REQUIRE(!file.holds_tokens(), "{}: holds tokens already, not text", file.path.string());
-    Source source(file);
-    int64_t line = 1, byte = 0;
-    for (std::string text; !(text = next_piece(source)).empty();) {
-      const Piece& piece = pieces.emplace_back(
-          Piece{file, std::move(text), line, byte, {.bytes = std::exchange(source.unreported_bytes, 0)}});
-      line += file.format == FileFormat::json_lines ? count_line_ends(piece.text)
-                                                    : std::ranges::count(piece.text, '\n');
+    TextReader reader(file.path);
+    const bool records = file.format == FileFormat::json_lines;
+    std::string text;
+    for (int64_t line = 1, byte = 0; const size_t end = read_piece(reader, records, text, file.path);) {
+      reader.file().require_unchanged();
+      const Piece& piece = pieces.emplace_back(Piece{file, text.substr(0, end), line, byte});
+      text.erase(0, end);
+      line += records ? count_line_ends(piece.text) : std::ranges::count(piece.text, '\n');
       byte += std::ssize(piece.text);
       if (pieces.size() == pieces_per_round) flush(pieces, emit);
     }

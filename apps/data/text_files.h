@@ -6,6 +6,7 @@
 
 #include <widegrad/apps/data/data_files.h>
 #include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/core/text.h>
 
 namespace wg::data {
 
@@ -33,9 +34,8 @@ class TextEncoder {
   void encode(std::span<const DataFile> files, const std::function<void(const DataFile&, TextChunk&)>& emit);
 
  private:
-  struct Source;
   struct Piece;
-  std::string next_piece(Source& source) const;
+  size_t read_piece(TextReader& reader, bool records, std::string& text, const std::string& name) const;
   void encode_text(Piece& piece) const;
   void encode_records(Piece& piece) const;
   void start_document(TextChunk& chunk) const;

@@ -243,11 +243,9 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
 
 std::string StreamDecoder::push(int64_t id) {
   pending_ += tokenizer_.token_bytes(id);
-  const std::string_view bytes = pending_;
-  size_t whole = bytes.size() - std::min<size_t>(bytes.size(), 3);
-  while (utf8_length(bytes.substr(whole)) >= 0) ++whole;
-  std::string text = replace_invalid_utf8(bytes.substr(0, whole));
-  pending_.erase(0, whole);
+  const std::string_view whole = whole_characters(pending_);
+  std::string text = replace_invalid_utf8(whole);
+  pending_.erase(0, whole.size());
   return text;
 }
 

@@ -15,15 +15,8 @@ AppendFile::AppendFile(std::filesystem::path path, int64_t keep_bytes)
 }
 
 void AppendFile::append(std::string_view record) {
-  for (std::string_view rest = record; !rest.empty();) {
-    const ssize_t written = write(file_.descriptor(), rest.data(), rest.size());
-    const int error = errno;
-    if (written >= 0) {
-      rest.remove_prefix(written);
-    } else if (error != EINTR) {
-      throw_write_error(path_, ftruncate(file_.descriptor(), size_) == 0 ? error : errno);
-    }
-  }
+  if (const int error = write_all_at(file_.descriptor(), size_, as_bytes(record)))
+    throw_write_error(path_, ftruncate(file_.descriptor(), size_) == 0 ? error : errno);
   size_ += static_cast<int64_t>(record.size());
 }
 

@@ -1,4 +1,5 @@
-#include <limits>
+
+#include <cmath>
 
 #include <widegrad/apps/train/metrics.h>
 #include <widegrad/core/json.h>
@@ -22,17 +23,15 @@ constexpr std::pair<const char*, std::optional<double> StepMetrics::*> kOptional
 
 StepMetrics parse_metrics_line(const Json& line) {
   StepMetrics metrics{.step = line.get<int64_t>("step"), .skipped = line.get("skipped", false)};
-  for (const auto& [name, value] : line.members()) {
-    const auto number = [&json = value] {
-      return json.is_null() ? std::numeric_limits<double>::quiet_NaN() : json.as<double>();
-    };
-    for (const auto& [key, field] : kPlainMetrics) {
-      if (name == key) metrics.*field = number();
+  const Json::Members members = line.members();
+  const std::map<std::string, Json> values(members.begin(), members.end());
+  const auto read = [&](const auto& fields) {
+    for (const auto& [key, field] : fields) {
+      if (values.contains(key)) metrics.*field = line.get<double>(key, NAN);
     }
-    for (const auto& [key, field] : kOptionalMetrics) {
-      if (name == key) metrics.*field = number();
-    }
-  }
+  };
+  read(kPlainMetrics);
+  read(kOptionalMetrics);
   return metrics;
 }
 

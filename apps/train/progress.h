@@ -6,18 +6,18 @@
 #include <string>
 #include <string_view>
 
+#include <widegrad/core/scope.h>
+
 namespace wg::train {
 
 /// Log lines appear above the bar. Where several bars exist, only the oldest shows.
-class Progress {
+class Progress : wg::detail::Scoped {
  public:
   enum class Unit { count, bytes };
 
   /// `done` is the work that was finished before now, which the ETA leaves out.
   Progress(std::string label, int64_t total, int64_t done = 0, Unit unit = Unit::count);
   ~Progress();
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
 
   /// Cheap enough to call for every item. `note` follows the count, as in "loss 2.31".
   void update(int64_t done, std::string_view note = {});

@@ -84,7 +84,7 @@ RunFolder::RunFolder(const fs::path& folder, dist::Communicator& communicator) :
   on_first_rank(communicator_, "opening the run folder", [&] {
     require_run_or_empty(folder);
     make_folder(folder);
-    path_ = folder_.emplace(folder).path();
+    path_ = (folder_ = open_folder(folder)).path();
     lock_.emplace(path_);
     if (fs::exists(path_ / kRunMarker)) return;
     write_file(path_ / kRunMarker,
@@ -94,7 +94,7 @@ RunFolder::RunFolder(const fs::path& folder, dist::Communicator& communicator) :
     WG_REQUIRE(fs::exists(folder / kRunMarker),
                "rank {} cannot see {}; put the run on a file system that all share", communicator_.rank(),
                folder.string());
-    if (!folder_) path_ = folder_.emplace(folder).path();
+    if (!lock_) path_ = (folder_ = open_folder(folder)).path();
     return std::string();
   });
   on_first_rank(communicator_, "checking the run folder", [&] {

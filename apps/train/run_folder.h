@@ -29,7 +29,7 @@ class RunFolder {
   /// Creates the folder if need be, and locks it.
   RunFolder(const std::filesystem::path& folder, dist::Communicator& communicator);
 
-  /// For writing: see OpenFolder::path().
+  /// For writing: see Descriptor::path().
   const std::filesystem::path& path() const { return path_; }
   /// What the folder is called now.
   std::filesystem::path name() const { return shown_path(path_); }
@@ -50,7 +50,7 @@ class RunFolder {
  private:
   void require_locked() const;
 
-  std::optional<OpenFolder> folder_;
+  Descriptor folder_;
   std::filesystem::path path_;
   dist::Communicator& communicator_;
   std::optional<FolderLock> lock_;

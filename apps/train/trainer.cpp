@@ -49,17 +49,6 @@ void warn_of_unreached_rate(const optim::Schedule& schedule) {
 
 bool is_due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
-/// Profiles the kernels of a scope, if asked to.
-struct ProfiledSpan {
-  explicit ProfiledSpan(bool wanted) : on(wanted) {
-    if (on) profile::set_enabled(true);
-  }
-  ~ProfiledSpan() {
-    if (on) profile::set_enabled(false);
-  }
-  bool on;
-};
-
 std::string step_summary(const StepMetrics& metrics) {
   std::string text =
       fmt::format("loss {:.4f}, {} tok/s", metrics.loss, format_count(int64_t(metrics.tokens_per_s)));
@@ -254,15 +243,19 @@ std::optional<StepMetrics> Trainer::Loop::run() {
 
   std::chrono::duration<double> profiled_time{};
   int64_t profiled_steps = 0;
+  const wg::detail::ScopeExit unprofiled([&] {
+    if (options_.profile) profile::set_enabled(false);
+  });
   for (int64_t step = first; step <= last_step_; ++step) {
-    const StepRunner::Queued queued = [&] {
-      // The first step pays for plans and fresh memory, and would blur the profile.
-      const ProfiledSpan span(options_.profile && (step > first || step == last_step_));
-      StepRunner::Queued launched = runner.launch(step, stop_wanted);
-      if (span.on) profiled_time += launched.queued - launched.began;
-      if (span.on) ++profiled_steps;
-      return launched;
-    }();
+    // The first step pays for plans and fresh memory, and would blur the profile.
+    const bool profiled = options_.profile && (step > first || step == last_step_);
+    if (profiled) profile::set_enabled(true);
+    const StepRunner::Queued queued = runner.launch(step, stop_wanted);
+    if (profiled) {
+      profile::set_enabled(false);
+      profiled_time += queued.queued - queued.began;
+      ++profiled_steps;
+    }
     if (unread) read(*std::exchange(unread, std::nullopt));
     if (read_late && step < last_step_ && !validates_at(step) && !saves_at(step)) {
       unread = queued;

@@ -39,10 +39,8 @@ ncclDataType_t nccl_type(DType dtype) {
 }
 
 /// Keeps a collective's memory from being reused while NCCL's stream is at work on it.
-struct InFlight {
+struct InFlight : wg::detail::Scoped {
   InFlight(Tensor buffer, Stream on) : tensor(std::move(buffer)), stream(on) {}
-  InFlight(const InFlight&) = delete;
-  InFlight& operator=(const InFlight&) = delete;
   ~InFlight() {
     if (tensor.defined()) tensor.record_stream(stream);
   }

@@ -47,16 +47,12 @@ void Watchdog::watch(std::string name, const std::function<Event()>& call) {
   std::unique_lock lock(mutex_);
   Operation& operation = pending_.emplace_back(std::move(name), roster_);
   lock.unlock();
-  const auto returned = [&](const Event& end) {
+  Event end;
+  const wg::detail::ScopeExit returned([&] {
     lock.lock();
     operation.end = end;
-  };
-  try {
-    returned(call());
-  } catch (...) {
-    returned(Event());
-    throw;
-  }
+  });
+  end = call();
 }
 
 void Watchdog::stand_down() {

@@ -5,7 +5,6 @@
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -23,20 +22,17 @@ std::jthread background_thread(Args&&... args) {
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
-  const auto restore = [](const sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
-  const std::unique_ptr<sigset_t, decltype(restore)> guard(&previous);
+  const wg::detail::ScopeExit restore([&] { pthread_sigmask(SIG_SETMASK, &previous, nullptr); });
   return std::jthread(std::forward<Args>(args)...);
 }
 
 class Roster {
  public:
   /// While one of these exists, this rank answers a roll call by saying that it waits for the others.
-  class Waiting {
+  class Waiting : wg::detail::Scoped {
    public:
     explicit Waiting(Roster& roster) : count_(roster.waiting_) { ++count_; }
     ~Waiting() { --count_; }
-    Waiting(const Waiting&) = delete;
-    Waiting& operator=(const Waiting&) = delete;
 
    private:
     std::atomic<int>& count_;

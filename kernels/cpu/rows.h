@@ -20,12 +20,10 @@ inline constexpr int64_t kRunLength = 1024;
 inline int64_t grain_for(int64_t elements) { return ceil_div(16384, std::max<int64_t>(elements, 1)); }
 
 /// Uninitialised floats that start on a cache line.
-class Scratch {
+class Scratch : wg::detail::Scoped {
  public:
   explicit Scratch(int64_t count) : data_(new (kLine) float[count]) {}
   ~Scratch() { operator delete[](data_, kLine); }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
 
   operator float*() const { return data_; }
 

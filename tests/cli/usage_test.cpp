@@ -165,7 +165,7 @@ TEST(ConfigFile, MistakesAreNamedWithTheirLine) {
       {"seq-len = 4\nseq_len = 4", {"twice"}},
       {"\nwarmup = 1.5", {"line 2", "whole number"}},
       {"warmup = [1, 2]", {"one value"}},
-      {"recompute = \"yes\"", {"true or false"}},
+      {"recompute = \"maybe\"", {"recompute", "maybe"}},
       {"tokenizer = some/path", {"line 1", "TOML"}},
       {"config = \"run.toml\"", {"unknown key"}},
   };

@@ -11,8 +11,10 @@ namespace {
 
 template <size_t N>
 std::string decoded_text(const char (&bytes)[N]) {
-  std::string buffer;
-  return std::string(decode_text({bytes, N - 1}, "in.txt", buffer));
+  const ScratchDir dir;
+  std::string text;
+  for (TextReader reader(dir.write("in.txt", {bytes, N - 1})); reader.append_to(text);) continue;
+  return text;
 }
 
 TEST(Text, DecodesByTheByteOrderMarkAndChangesNothingElse) {
@@ -43,8 +45,8 @@ TEST(Text, FindsEveryKindOfMalformedUtf8) {
                                 "\xF4\x90\x80\x80", "\xF5\x80\x80\x80", "\xE4\xB8", "\xE4\xB8!"}) {
     EXPECT_EQ(find_invalid_utf8("123456789" + bad), 9) << excerpt(bad);
   }
-  EXPECT_EQ(utf8_length("\xE4\xB8"), -1);
-  EXPECT_EQ(utf8_length("\xE4\xB8!"), 0);
+  EXPECT_EQ(whole_characters("é\xE4\xB8"), "é");
+  EXPECT_EQ(whole_characters("\xE4\xB8!"), "\xE4\xB8!");
   EXPECT_EQ(replace_invalid_utf8("x\xE4\xB8y\x80\x80"), "x\uFFFDy\uFFFD\uFFFD");
   EXPECT_EQ(excerpt("é\n\x1B[\xFF"), "é\\n\\x1B[\\xFF");
   EXPECT_EQ(excerpt("abcdef", 3), "abc...");
@@ -62,7 +64,7 @@ TEST(Json, ReadsTypedFields) {
   EXPECT_EQ(json.get<int>("none", 7), 7);
   EXPECT_EQ(json.get<int>("absent", 8), 8);
   EXPECT_EQ(json.dump(), R"({"a":[true],"n":12.0,"none":null,"s":"é","seed":18446744073709551615,"x":-3})");
-  EXPECT_EQ(json_quote("a\"\n\xFF"), "\"a\\\"\\n\uFFFD\"");
+  EXPECT_EQ(Json("a\"\n\xFF").dump(), "\"a\\\"\\n\uFFFD\"");
 }
 
 TEST(Json, ErrorsNameTheFileAndKey) {
@@ -104,17 +106,17 @@ TEST(Figures, AreEasyToRead) {
 }
 
 TEST(Text, ACharacterMayStraddleTwoBlocks) {
-  const std::string bytes("\xFF\xFE\x61\0\x3D\xD8\0\xDE\x62\0", 10);
-  for (size_t cut = 4; cut < bytes.size(); ++cut) {
-    TextDecoder decoder("in.txt");
-    std::string text;
-    for (const std::string& block : {bytes.substr(0, cut), bytes.substr(cut), std::string()})
-      decoder.decode(block, text);
-    EXPECT_EQ(text, "a😀b") << cut;
+  const ScratchDir dir;
+  std::string bytes = "\xFF\xFE", text;
+  for (int i = 0; i < 100'000; ++i) {
+    bytes.append("\x3D\xD8\0\xDE", 4);
+    text += "😀";
   }
+  EXPECT_TRUE(read_text(dir.write("in.txt", bytes)) == text);
 }
 
 TEST(Text, WhatOnlyBeginsLikeAPackedFileIsLeftAlone) {
+  EXPECT_EQ(decoded_text("+/v8 is base64"), "+/v8 is base64");
   EXPECT_EQ(decoded_text("BZh is how it starts"), "BZh is how it starts");
   EXPECT_EQ(decoded_text("PAR1 and a zero"), "PAR1 and a zero");
   EXPECT_NO_THROW(require_unpacked("\x1F\x8B" + std::string(100, '\1'), "ids.bin"));
