@@ -24,8 +24,7 @@ void call_hooks(Node& node) {
 
 using Nodes = std::vector<std::shared_ptr<Node>>;
 
-/// Keeps other threads' passes away from these leaves until the result is destroyed. It takes all or none, so
-/// two passes cannot block each other.
+/// Keeps other threads' passes away from these leaves until the result is destroyed. It takes all at once.
 ScopeExit claim_leaves(Nodes leaves) {
   static std::mutex mutex;
   static std::condition_variable released;

@@ -20,6 +20,7 @@ class LossReducer {
  public:
   LossReducer(const Tensor& targets, Reduction reduction) {
     if (reduction == Reduction::sum) return;
+    detail::modes().took_mean = true;
     // Counted on the device, so the host does not wait: clamping target + 1 to [0, 1] marks the kept ones.
     const Tensor one = Tensor::empty({}, DType::fp32, targets.device()), count = Tensor::empty_like(one);
     kernels::fill(one, 1);
@@ -31,13 +32,6 @@ class LossReducer {
   void reduce(const Tensor& loss, const Tensor& losses) const {
     kernels::sum_into(loss, losses);
     if (count_.defined()) kernels::binary_into(loss, Binary::divide, loss, count_);
-  }
-
-  Variable noted(const Variable& loss) const {
-    detail::Totals* totals = detail::modes().totals;
-    if (totals && count_.defined()) *totals = {totals->summed, loss, count_, true};
-    if (totals && !count_.defined()) totals->summed = true;
-    return loss;
   }
 
   Tensor row_scale(const Tensor& dloss) const {
@@ -110,12 +104,11 @@ Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction 
   const Tensor loss = Tensor::empty({}, DType::fp32, rows.device());
   kernels::cross_entropy({rows, flat, losses});
   reducer.reduce(loss, losses);
-  return reducer.noted(
-      record("cross_entropy", loss, {logits, targets}, [=](const Tensor& dloss, Sinks& grad) {
-        const kernels::StagedSink dlogits(grad[0], rows.shape());
-        kernels::cross_entropy({rows, flat, {}, dlogits.sink(), reducer.row_scale(dloss)});
-        dlogits.commit();
-      }));
+  return record("cross_entropy", loss, {logits, targets}, [=](const Tensor& dloss, Sinks& grad) {
+    const kernels::StagedSink dlogits(grad[0], rows.shape());
+    kernels::cross_entropy({rows, flat, {}, dlogits.sink(), reducer.row_scale(dloss)});
+    dlogits.commit();
+  });
 }
 
 int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device) {
@@ -165,7 +158,7 @@ Variable linear_cross_entropy(const Variable& x, const Variable& weight, const T
     unread->reset();
   });
   result.before_next_read(fill);
-  return head->reducer.noted(result);
+  return result;
 }
 
 }  // namespace wg

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include <widegrad/autograd/variable.h>
 #include <widegrad/core/random.h>
 #include <widegrad/core/tensor.h>
 
@@ -21,20 +20,12 @@ struct RandomState {
 };
 
 namespace detail {
-/// How ops have reduced tensors to scalars, from which a trainer tells a mean loss from a summed one.
-struct Totals {
-  bool summed = false;     ///< Some op took a sum.
-  Variable mean;           ///< The latest mean.
-  Tensor count;            ///< What that one was divided by, as an fp32 scalar on the device.
-  bool mean_loss = false;  ///< Some mean was a cross-entropy.
-};
-
 struct Modes {
   bool grad = true;
   bool anomaly = false;
   RandomState random;
   std::vector<WriteWatch>* reads = nullptr;  ///< Inside recompute(), the inputs of every op so far.
-  Totals* totals = nullptr;                  ///< Inside a trainer's loss function.
+  bool took_mean = false;  ///< An op has averaged down to one number, which a trainer's loss should not.
 };
 Modes& modes();
 

@@ -59,6 +59,7 @@ Variable sum_op(const char* name, const Variable& x, const Shape& kept, const Sh
                 float scale) {
   const Tensor y = Tensor::empty(kept, dtype, x.device());
   kernels::sum_into(y, x.value(), scale);
+  if (scale != 1 && y.numel() == 1) detail::modes().took_mean = true;
   return record(name, y.view(shape), {x}, [kept, scale](const Tensor& dy, Sinks& grad) {
     kernels::affine_into(grad[0], dy.view(kept), scale);
   });
@@ -110,7 +111,7 @@ Variable pow(const Variable& x, float exponent) {
   return binary_op("pow", Binary::power, x, scalar_beside(x, exponent), x.dtype());
 }
 
-Variable& detail::assign(Variable& a, Variable result) {
+Variable& detail::Assignee::assign(Variable result) const {
   if (!grad_enabled() && a.defined() && a.is_leaf() && a.requires_grad()) {
     static std::once_flag warned;
     std::call_once(warned, [] {
@@ -134,18 +135,8 @@ Variable abs(const Variable& x) { return unary_op("abs", Unary::abs, x); }
 Variable sin(const Variable& x) { return unary_op("sin", Unary::sin, x); }
 Variable cos(const Variable& x) { return unary_op("cos", Unary::cos, x); }
 
-Variable sum(const Variable& x) {
-  if (detail::Totals* totals = detail::modes().totals) totals->summed = true;
-  return sum_op("sum", x, {}, {}, DType::fp32, 1);
-}
-Variable mean(const Variable& x) {
-  Variable result = sum_op("mean", x, {}, {}, DType::fp32, reciprocal(x.numel()));
-  if (detail::Totals* totals = detail::modes().totals) {
-    totals->mean = result;
-    totals->count = scalar_beside(x, static_cast<float>(x.numel())).value();
-  }
-  return result;
-}
+Variable sum(const Variable& x) { return sum_op("sum", x, {}, {}, DType::fp32, 1); }
+Variable mean(const Variable& x) { return sum_op("mean", x, {}, {}, DType::fp32, reciprocal(x.numel())); }
 Variable sum(const Variable& x, int dim, bool keep_dim) { return sum_along("sum", x, dim, keep_dim, 1); }
 Variable mean(const Variable& x, int dim, bool keep_dim) {
   return sum_along("mean", x, dim, keep_dim, reciprocal(x.size(dim)));

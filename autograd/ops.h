@@ -25,13 +25,22 @@ Variable operator*(float a, const Variable& b);
 Variable operator/(float a, const Variable& b);
 
 namespace detail {
-Variable& assign(Variable& a, Variable result);
-}
+/// The left side of += and its like. It takes a conversion, so a program's own operators win over these.
+struct Assignee {
+  Assignee(Variable& variable) : a(variable) {}
+  Variable& assign(Variable result) const;
+  Variable& a;
+};
+}  // namespace detail
 // `a += b` is `a = a + b`. Nothing is written in place, so other handles to `a` keep the old value.
-Variable& operator+=(Variable& a, const auto& b) { return detail::assign(a, a + b); }
-Variable& operator-=(Variable& a, const auto& b) { return detail::assign(a, a - b); }
-Variable& operator*=(Variable& a, const auto& b) { return detail::assign(a, a * b); }
-Variable& operator/=(Variable& a, const auto& b) { return detail::assign(a, a / b); }
+inline Variable& operator+=(detail::Assignee to, const Variable& b) { return to.assign(to.a + b); }
+inline Variable& operator-=(detail::Assignee to, const Variable& b) { return to.assign(to.a - b); }
+inline Variable& operator*=(detail::Assignee to, const Variable& b) { return to.assign(to.a * b); }
+inline Variable& operator/=(detail::Assignee to, const Variable& b) { return to.assign(to.a / b); }
+inline Variable& operator+=(detail::Assignee to, float b) { return to.assign(to.a + b); }
+inline Variable& operator-=(detail::Assignee to, float b) { return to.assign(to.a - b); }
+inline Variable& operator*=(detail::Assignee to, float b) { return to.assign(to.a * b); }
+inline Variable& operator/=(detail::Assignee to, float b) { return to.assign(to.a / b); }
 
 /// Where the operands tie, each gets half of the gradient.
 Variable maximum(const Variable& a, const Variable& b);

@@ -36,10 +36,11 @@ InputFile::InputFile(std::filesystem::path path, int64_t limit)
     : path_(std::move(path)), file_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
   struct stat status = {};
   if (!file_.is_open() || fstat(file_.descriptor(), &status) != 0) refuse_unreadable(path_, errno);
-  WG_REQUIRE(!S_ISDIR(status.st_mode), "{}: is a folder, where a file is needed", path_.string());
-  WG_REQUIRE(S_ISREG(status.st_mode), "{}: is a pipe or a device; save it as a file first", path_.string());
+  WG_REQUIRE(!S_ISDIR(status.st_mode), "{}: is a folder, where a file is needed", shown_path(path_));
+  WG_REQUIRE(S_ISREG(status.st_mode), "{}: is a pipe or a device; save it as a file first",
+             shown_path(path_));
   WG_REQUIRE(status.st_size <= limit, "{}: has {} bytes, over the limit of {} for such a file",
-             path_.string(), status.st_size, limit);
+             shown_path(path_), status.st_size, limit);
   absolute_path_ = absolute(path_);
   size_ = status.st_size;
   identity_ = {status.st_dev, status.st_ino};
@@ -62,7 +63,7 @@ void InputFile::require_unchanged() const {
   // A file that was removed or renamed over lives on, unchanged.
   if (stat(absolute_path_.c_str(), &now) != 0 || identity_ != std::pair(now.st_dev, now.st_ino)) return;
   WG_REQUIRE(now.st_size == size_ && modified_ == std::pair(now.st_mtim.tv_sec, now.st_mtim.tv_nsec),
-             "{}: changed while in use{}; restore it and run the command again", path_.string(),
+             "{}: changed while in use{}; restore it and run the command again", shown_path(path_),
              now.st_size == size_ ? "" : fmt::format(", from {} to {} bytes", size_, now.st_size));
 }
 

@@ -37,12 +37,13 @@ LogState& log_state() {
   return state;
 }
 
-/// A message holds users' text, which must neither steer the terminal nor pass for a line of the log. Only a
-/// table, which follows a blank line, keeps its line ends, and it is set off by a margin.
-std::string safe_message(std::string_view message) {
-  const size_t table = std::min(message.find("\n\n"), message.size());
-  std::string text = printable(message.substr(0, table));
-  for (const char c : printable(message.substr(table), "\n"))
+/// A message holds users' text, which must neither steer the terminal nor pass for a line of the log. Further
+/// lines are set off by a margin, and in a warning or an error they begin only with a table, after a blank
+/// line.
+std::string safe_message(Level level, std::string_view message) {
+  const size_t lines = level < Level::warning ? 0 : std::min(message.find("\n\n"), message.size());
+  std::string text = printable(message.substr(0, lines), "\t");
+  for (const char c : printable(message.substr(lines), "\n\t"))
     text += c == '\n' ? "\n  | " : std::string(1, c);
   return text;
 }
@@ -68,12 +69,13 @@ void write(Level level, std::string_view line) {
   LogState& state = log_state();
   const std::lock_guard lock(state.mutex);
   if (level < state.level || level == Level::off) return;
-  if (state.handler) return state.handler(level, safe_message(line));
+  if (state.handler) return state.handler(level, line);
   constexpr spdlog::level::level_enum kLevels[] = {spdlog::level::debug, spdlog::level::info,
                                                    spdlog::level::warn, spdlog::level::err};
   constexpr const char* kLabels[] = {"debug: ", "", "warning: ", "error: "};
   const auto index = static_cast<int>(level);
-  state.logger.log(kLevels[index], spdlog::string_view_t(state.prefix + kLabels[index] + safe_message(line)));
+  state.logger.log(kLevels[index],
+                   spdlog::string_view_t(state.prefix + kLabels[index] + safe_message(level, line)));
 }
 
 }  // namespace wg::logging

@@ -20,7 +20,7 @@ void set_prefix(std::string prefix);
 /// Sends lines to `handler` instead of standard error. An empty handler restores the default.
 void set_handler(std::function<void(Level, std::string_view)> handler);
 
-/// Control characters are escaped. A table of several lines goes after a blank line.
+/// On standard error, control characters are escaped and further lines get a margin.
 void write(Level level, std::string_view line);
 
 template <class... Args>

@@ -4,6 +4,7 @@
 #include <unicode/ucnv.h>
 #include <unicode/utf8.h>
 
+#include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 
 namespace wg {
@@ -34,7 +35,7 @@ std::string file_kind(std::string_view bytes) {
 }  // namespace
 
 void require_unpacked(std::string_view bytes, std::string_view source) {
-  bytes = bytes.substr(0, 512);
+  bytes = bytes.substr(0, 4096);
   WG_REQUIRE(!bytes.starts_with("version https://git-lfs.github.com/spec/"),
              "{}: is a Git LFS pointer; fetch the file with `git lfs pull` first", source);
   if (bytes.find('\0') == bytes.npos && !find_invalid_utf8(whole_characters(bytes))) return;
@@ -82,8 +83,11 @@ std::string replace_invalid_utf8(std::string_view bytes) {
 
 const char* byte_order_mark(std::string_view bytes, int* length) {
   UErrorCode status = U_ZERO_ERROR;
-  if (bytes.starts_with('+')) return nullptr;  // UTF-7's mark is ordinary text
-  return ucnv_detectUnicodeSignature(bytes.data(), static_cast<int>(bytes.size()), length, &status);
+  const char* found =
+      ucnv_detectUnicodeSignature(bytes.data(), static_cast<int>(bytes.size()), length, &status);
+  // ICU also knows encodings that nobody saves, whose marks can be ordinary text.
+  const std::string_view name = std::string_view(found != nullptr ? found : "").substr(0, 6);
+  return name == "UTF-8" || name == "UTF-16" || name == "UTF-32" ? found : nullptr;
 }
 
 bool TextReader::append_to(std::string& text) {
@@ -94,10 +98,11 @@ bool TextReader::append_to(std::string& text) {
     line_ = 1;
     const char* encoding = byte_order_mark(block, &mark);
     if (encoding == nullptr) {
+      mark = 0;
       require_unpacked(block, source_);
-      WG_REQUIRE(block.find('\0') > 1,
-                 "{}: starts with a zero byte; if it is UTF-16 with no byte-order mark, save it as UTF-8",
-                 source_);
+      constexpr const char* kAdvice = "if it is UTF-16 with no byte-order mark, save it as UTF-8";
+      WG_REQUIRE(block.find('\0') > 1, "{}: starts with a zero byte; {}", source_, kAdvice);
+      if (block.find('\0') != block.npos) logging::warning("{}: has zero bytes; {}", source_, kAdvice);
     } else if (encoding != std::string_view("UTF-8")) {
       from_ = {ucnv_open(encoding, &status), ucnv_close};
       to_ = {ucnv_open("UTF-8", &status), ucnv_close};

@@ -57,6 +57,7 @@ void read_config(CLI::App& command, const std::filesystem::path& file) {
     const toml::array* list = node.as_array();
     WG_REQUIRE(!list || (flag.get_expected_max() > 1 ? !list->empty() : list->size() == 1),
                "{}: needs one value{}", where, flag.get_expected_max() > 1 ? " or more" : "");
+    flag.allow_extra_args(false);  // or a name in square brackets would be taken for a list
     for (size_t i = 0; i < (list ? list->size() : 1); ++i)
       flag.add_result(config_word(list ? (*list)[i] : node, where));
     try {

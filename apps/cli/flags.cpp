@@ -37,7 +37,9 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 /// CLI11 would take the next flag for the value, as when a shell variable is empty.
 void require_values(const CLI::App& command, const std::vector<std::string>& words) {
   const auto flag = [&](const std::string& word) {
-    return word.starts_with("--") ? command.get_option_no_throw(word.substr(0, word.find('='))) : nullptr;
+    return word.starts_with("--") && word != "--help"
+               ? command.get_option_no_throw(word.substr(0, word.find('=')))
+               : nullptr;
   };
   for (size_t i = 0; i + 1 < words.size(); ++i) {
     const CLI::Option* option = words[i].find('=') >= words[i].size() - 1 ? flag(words[i]) : nullptr;
@@ -80,18 +82,18 @@ CLI::Validator one_of(const std::vector<std::string>& words) {
   return reworded(CLI::IsMember(words), fmt::format("one of {}", fmt::join(words, ", ")), words);
 }
 
-CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CLI::Validator& check,
-                           bool is_path) {
-  // The last one wins, so that a script can override a flag by adding it again.
-  if (!usage.ends_with("...")) option->take_last();
+CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CLI::Validator& form,
+                           const CLI::Validator& check) {
   // CLI11 lets `--` end the subcommand unless a positional argument is still unfilled, as this one stays.
   if (usage.ends_with("...") && option->get_positional() && std::ranges::count(words_, "--") > 0)
     command_.add_option("more")->group("");
-  if (is_path) option->check([](const std::string& word) { return word.empty() ? "the path is empty" : ""; });
   if (!check.get_description().empty())
     option->description(option->get_description() + ". " + check.get_description());
-  return option->check(check)->option_text(
-      std::string(option->get_positional() ? " " : usage.substr(usage.find(' ') + 1)));
+  // The last value wins, and no other is checked, so that a script can override a flag by adding it again.
+  const int checked = usage.ends_with("...") ? -1 : 0;
+  if (checked == 0) option->take_last();
+  option->transform(form.application_index(checked))->check(check.application_index(checked));
+  return option->option_text(std::string(option->get_positional() ? " " : usage.substr(usage.find(' ') + 1)));
 }
 
 void Flags::parse(const std::vector<std::string_view>& examples) {

@@ -67,8 +67,11 @@ class Flags {
       }
       CLI::Option* option = command_.add_option(name, value, help);
       if constexpr (std::is_arithmetic_v<Element>)
-        option->transform(CLI::Validator(require_decimal<Element>, ""));
-      return finish(option, usage, check, std::is_same_v<Element, std::filesystem::path>);
+        return finish(option, usage, {require_decimal<Element>, ""}, check);
+      const auto require_path = [](const std::string& word) {
+        return word.empty() && std::is_same_v<Element, std::filesystem::path> ? "the path is empty" : "";
+      };
+      return finish(option, usage, {require_path, ""}, check);
     }
   }
 
@@ -78,7 +81,8 @@ class Flags {
   void parse(const std::vector<std::string_view>& examples);
 
  private:
-  CLI::Option* finish(CLI::Option* option, std::string_view usage, const CLI::Validator& check, bool is_path);
+  CLI::Option* finish(CLI::Option* option, std::string_view usage, const CLI::Validator& form,
+                      const CLI::Validator& check);
 
   CLI::App& command_;
   std::vector<std::string> words_;

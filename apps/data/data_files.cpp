@@ -33,7 +33,6 @@ std::optional<DataFile> classify_file(const fs::path& path) {
   if (extension == ".bin" && path_exists(megatron_index_of(path))) return as(FileFormat::megatron);
   if (has_llmc_magic(as_bytes(start))) return as(FileFormat::llmc);
   if (extension == ".bin") return as(FileFormat::raw_uint16);
-  WG_REQUIRE(extension != ".arrow", "{}: is an Arrow file; convert it to JSON Lines first", path.string());
   require_unpacked(start, path.string());
   if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json")
     return as(FileFormat::json_lines);

@@ -37,7 +37,7 @@ using Fingerprint = std::map<std::string, std::string>;
 std::string difference(const Fingerprint& before, const Fingerprint& now);
 
 /// Examples with random access. Example i is always the same, on every rank. Several threads may call the
-/// methods at once.
+/// methods at once. Several ranks read two steps ahead, so there read() must not wait for a step to end.
 class Dataset {
  public:
   virtual ~Dataset() = default;

@@ -114,7 +114,7 @@ void commit_checkpoint(const fs::path& partial, const fs::path& folder, Manifest
   manifest.files.clear();
   for (const std::string& checksum : checksums) {
     const std::string name = optim::state_file_name(static_cast<int>(manifest.files.size()));
-    manifest.files.push_back({name, static_cast<int64_t>(fs::file_size(partial / name)), checksum});
+    manifest.files.push_back({name, InputFile(partial / name).size(), checksum});
   }
   write_file(partial / "manifest.json", to_json(manifest));
   std::error_code error;

@@ -17,7 +17,7 @@ Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dat
   const int64_t count = options.max_examples > 0 ? std::min(size, options.max_examples) : size;
   const Share share = share_of(count, communicator);
   const int64_t batches = ceil_div(share.size(), options.micro_batch);
-  const LossFunction summed = summed_loss(loss);
+  const LossFunction checked = checked_loss(loss);
   const auto examples = [&](int64_t number) {
     const int64_t first = share.begin + number * options.micro_batch;
     std::vector<int64_t> indices(std::min(options.micro_batch, share.end - first));
@@ -38,7 +38,7 @@ Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dat
     data::Prefetcher input(data, communicator.device(), std::min(options.micro_batch, share.size()), batches,
                            examples);
     for (int64_t number = 0; number < batches; ++number) {
-      sum += summed(input.next()).item();
+      sum += checked(input.next()).item();
       targets += static_cast<double>(data::count_targets(data, examples(number)));
       if (progress) progress->update(number + 1, fmt::format("loss {:.4f}", sum / std::max(targets, 1.0)));
     }

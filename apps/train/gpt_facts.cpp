@@ -29,7 +29,10 @@ std::optional<nn::GptConfig> gpt_config_of(const Facts& facts, const std::string
 }
 
 void complete_gpt_facts(Facts& facts, const std::string& source) {
-  if (const auto config = gpt_config_of(facts, source)) facts.merge(gpt_facts(*config));
+  if (!facts.contains("gpt.version")) return;
+  Facts standard = facts;  // without those that a program has added
+  std::erase_if(standard, [known = gpt_facts({})](const auto& fact) { return !known.contains(fact.first); });
+  if (const auto config = gpt_config_of(standard, source)) facts.merge(gpt_facts(*config));
 }
 
 }  // namespace wg::train

@@ -15,7 +15,6 @@
 namespace wg::train {
 
 /// The loss of a micro-batch: a scalar, summed over the targets that count. The trainer does the dividing.
-/// It turns a mean back into its sum, with a warning.
 using LossFunction = std::function<Variable(const data::Batch&)>;
 
 /// Named values that a checkpoint keeps, such as {"layers", "12"}.

@@ -4,7 +4,6 @@
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/apps/train/together.h>
 #include <widegrad/autograd/modes.h>
-#include <widegrad/autograd/ops.h>
 #include <widegrad/core/log.h>
 #include <widegrad/kernels/copy.h>
 
@@ -16,23 +15,18 @@ Share share_of(int64_t examples, const dist::Communicator& communicator) {
   return {start(communicator.rank()), start(communicator.rank() + 1)};
 }
 
-LossFunction summed_loss(LossFunction loss) {
+LossFunction checked_loss(LossFunction loss) {
   return [loss = std::move(loss), warned = false](const data::Batch& batch) mutable {
-    wg::detail::Totals totals;
-    const wg::detail::ModeScope<wg::detail::Totals*, &wg::detail::Modes::totals> watching(&totals);
+    const wg::detail::ModeScope<bool, &wg::detail::Modes::took_mean> watching(false);
     Variable value = loss(batch);
     WG_REQUIRE(value.defined(), "the loss function returned an undefined variable");
     WG_REQUIRE(value.numel() == 1, "the loss function returned shape {}; return its sum()", value.shape());
-    const bool is_mean = value.is_same(totals.mean);
-    if ((is_mean || totals.mean_loss || (totals.mean.defined() && !totals.summed)) &&
-        !std::exchange(warned, true)) {
+    if (wg::detail::modes().took_mean && !std::exchange(warned, true)) {
       logging::warning(
-          "the loss function {}; use Reduction::sum or sum(), because a loss is divided by its targets later",
-          is_mean
-              ? "returns a mean, which is multiplied back into a sum"
-              : "builds on a mean, so the loss and gradients are too small unless it multiplies that back");
+          "the loss function takes a mean, and the trainer divides by the targets again: unless it "
+          "multiplies that back, the loss and gradients are too small. Use Reduction::sum or sum()");
     }
-    return is_mean ? value * totals.count : value;
+    return value;
   };
 }
 
@@ -98,7 +92,7 @@ StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>&
   optim::PendingStep report = replay ? replay_graph(batch, step, lr) : optimizer_.step(lr);
   ++launched_;
   targets_.pop_front();
-  start_tally(tallies_[step % 2], !can_read(1) || stop_wanted());
+  start_tally(tallies_[step % 2], (communicator_.size() > 1 && !can_read(1)) || stop_wanted());
   return {step, targets, lr, std::move(report), began, Clock::now()};
 }
 

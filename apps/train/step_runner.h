@@ -23,8 +23,8 @@ struct Share {
 
 Share share_of(int64_t examples, const dist::Communicator& communicator);
 
-/// `loss`, held to its contract: the result has one element, and a mean becomes the sum that it was made of.
-LossFunction summed_loss(LossFunction loss);
+/// `loss`, held to its contract: the result has one element, and taking a mean draws a warning.
+LossFunction checked_loss(LossFunction loss);
 
 class StepRunner {
  public:
@@ -54,8 +54,8 @@ class StepRunner {
   void report_unreadable_data();
 
   /// Queues the next step, which has this number and can be read. On a GPU the host does not wait. This rank
-  /// votes to stop if `stop_wanted`, which is asked at the end, or if the second step after this one cannot
-  /// be read.
+  /// votes to stop if `stop_wanted`, which is asked at the end. Among several ranks it also does if it cannot
+  /// read the second step after this one.
   Queued launch(int64_t step, const std::function<bool()>& stop_wanted);
   /// Waits for a step, but not for the one after it. Collect a step before launching the second one after it.
   Outcome collect(const Queued& queued);

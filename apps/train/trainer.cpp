@@ -107,7 +107,7 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
       communicator_(std::move(communicator)) {
   validate_options(options_);
   WG_REQUIRE(loss_, "Trainer: the loss function is empty");
-  loss_ = summed_loss(std::move(loss_));
+  loss_ = checked_loss(std::move(loss_));
   WG_REQUIRE(data_.size() > 0, "Trainer: the data set has no examples");
   WG_REQUIRE(!validation_ || validation_->size() > 0,
              "Trainer: the validation set has no examples; pass null");
@@ -228,7 +228,7 @@ std::optional<StepMetrics> Trainer::Loop::run() {
   if (verbose_) progress.emplace("train", steps, steps_done);
   StepRunner runner(*optimizer, loss_, data_, options_, *communicator_, position_, last_step_ - steps_done);
   // From the third step on, a rank's vote warns the others in time of data that it cannot read.
-  const std::string readable = runner.can_read(1) ? "2" : runner.can_read(0) ? "1" : "0";
+  const std::string readable = alone || runner.can_read(1) ? "2" : runner.can_read(0) ? "1" : "0";
   const int least = std::stoi(std::ranges::min(communicator_->all_gather_text(readable, "reading data")));
   if (least < 2) last_step_ = steps_done + least;
   std::optional<StepRunner::Queued> unread;
@@ -246,7 +246,7 @@ std::optional<StepMetrics> Trainer::Loop::run() {
   const wg::detail::ScopeExit unprofiled([&] {
     if (options_.profile) profile::set_enabled(false);
   });
-  for (int64_t step = first; step <= last_step_; ++step) {
+  for (int64_t step = first; step <= last_step_ && runner.can_read(0); ++step) {
     // The first step pays for plans and fresh memory, and would blur the profile.
     const bool profiled = options_.profile && (step > first || step == last_step_);
     if (profiled) profile::set_enabled(true);
@@ -263,16 +263,15 @@ std::optional<StepMetrics> Trainer::Loop::run() {
       read(queued);
     }
     // With nobody to agree with, there is no need to wait for the vote.
-    if (alone && !unread && stop_wanted()) {
-      save();
-      break;
-    }
+    if (alone && !unread && stop_wanted()) break;
   }
+  if (unread) read(*unread);
+  save();
   stop_requested = false;
   progress.reset();
   runner.report_unreadable_data();
   if (profiled_steps > 0 && communicator_->rank() == 0) {
-    logging::info("time per kernel, over {}:\n\n{}", format_count(profiled_steps, "step"),
+    logging::info("time per kernel, over {}:\n{}", format_count(profiled_steps, "step"),
                   profile_table(profile::take(), profiled_steps, profiled_time.count()));
   }
   return latest;

@@ -384,5 +384,18 @@ TEST_P(Engine, ANormNeedsNoGainAndOtherMissingArgumentsAreNamed) {
   EXPECT_TRUE(refuses([&] { x + Variable(); }, {"add: the second operand is undefined"}));
 }
 
+namespace own {
+void operator-=(const Variable& a, const Variable& b) {
+  kernels::copy_into(a.value(), (a.detach() - b).value());
+}
+
+TEST(Backward, AProgramsOwnCompoundAssignmentIsStillChosen) {
+  Variable p = leaf_of({3});
+  const Variable same = p;
+  p -= Tensor::from_vector({1});
+  EXPECT_EQ(same.item(), 2);
+}
+}  // namespace own
+
 }  // namespace
 }  // namespace wg

@@ -6,3 +6,6 @@ file(CREATE_LINK ${CMAKE_CURRENT_LIST_DIR}/version1 ${PROJECT_BINARY_DIR}/tests/
 
 add_test(NAME real_disk COMMAND ${CMAKE_CURRENT_LIST_DIR}/real_disk.sh $<TARGET_FILE:widegrad_program>)
 set_tests_properties(real_disk PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+
+add_test(NAME growth COMMAND ${CMAKE_CURRENT_LIST_DIR}/growth.sh $<TARGET_FILE:widegrad_program>)
+set_tests_properties(growth PROPERTIES LABELS toolchain SKIP_RETURN_CODE 77 TIMEOUT 300)

@@ -185,6 +185,12 @@ TEST(Usage, NumbersAreDecimalAndNamesMayLookLikeAnything) {
   EXPECT_EQ(shop.metrics("eval").size(), 10);
   EXPECT_EQ(shop.metrics("eval").back().lr, 0.002877);
   EXPECT_TRUE(exited(shop.run({"inspect", "eval"}), 0));
+  EXPECT_EQ(
+      shop.run({"sample", "--model", "eval", "--prompt", "--help", "--tokens", "x", "--tokens", "0"}).out,
+      "--help\n");
+  std::filesystem::copy(shop / "text.txt", shop / "[x]");
+  shop.write("run.toml", "val = ['[x]']");
+  EXPECT_TRUE(exited(shop.train("run", {"--config", "run.toml"}), 0));
   shop.write("-a.txt", "b");
   shop.write("train", "a");
   EXPECT_EQ(shop.run({"tokenize", "--json", "train", "--", "-a.txt"}).out, "{\"ids\":[97,98]}\n");

@@ -120,17 +120,23 @@ TEST(Text, WhatOnlyBeginsLikeAPackedFileIsLeftAlone) {
   EXPECT_EQ(decoded_text("BZh is how it starts"), "BZh is how it starts");
   EXPECT_EQ(decoded_text("PAR1 and a zero"), "PAR1 and a zero");
   EXPECT_NO_THROW(require_unpacked("\x1F\x8B" + std::string(100, '\1'), "ids.bin"));
+  EXPECT_EQ(decoded_text("\xFB\xEE\x28"), "\xFB\xEE\x28");
+  const CapturedLog log;
   EXPECT_EQ(decoded_text("a stray\0zero"), std::string("a stray\0zero", 12));
+  EXPECT_EQ(log.count("has zero bytes; if it is UTF-16"), 1);
   EXPECT_TRUE(refuses([] { decoded_text("\x93NUMPY\x01\0v\0{"); }, {"NumPy"}));
   EXPECT_TRUE(refuses([] { decoded_text("PAR1\x15\x04\x15\0"); }, {"Parquet"}));
 }
 
 TEST(Log, UsersTextCannotSteerTheTerminalOrForgeALine) {
-  const CapturedLog log;
+  ::testing::internal::CaptureStderr();
   logging::error("{}: no such file", "x\x1b[31m\u009B\nerror: forged");
-  EXPECT_EQ(log.count(R"(x\x1B[31m\u009B\nerror: forged: no such file)"), 1);
-  logging::error("a table\n\nrow\x07\nerror: forged");
-  EXPECT_EQ(log.count("a table\n  | \n  | row\\x07\n  | error: forged"), 1);
+  logging::error("a table\n\nrow\x07");
+  logging::info("a\tb\nerror: forged");
+  const std::string log = ::testing::internal::GetCapturedStderr();
+  for (const char* shown : {R"(x\x1B[31m\u009B\nerror: forged: no such file)", "a table\n  | \n  | row\\x07",
+                            "a\tb\n  | error: forged"})
+    EXPECT_NE(log.find(shown), std::string::npos) << log;
 }
 
 TEST(Json, IsBuiltFromValuesAndKeepsTheirOrder) {

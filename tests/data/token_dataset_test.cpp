@@ -163,6 +163,7 @@ TEST(TokenDataset, ReadsFilesAsPeopleSaveThem) {
   dir.write("texts/b/deep.md", "\xEF\xBB\xBF b");
   for (const char* skipped : {"texts/.git/config", "texts/.hidden", "texts/info.json"})
     dir.write(skipped, "no");
+  dir.write("texts/cache.arrow", std::string("\xFF\xFF\xFF\xFF\0", 5));
   dir.write("texts/empty.txt", "");
   dir.write("texts/image.png", std::string("\x89PNG\0", 5));
   std::filesystem::create_directory_symlink(".", dir / "texts/loop");
@@ -205,7 +206,7 @@ TEST(TokenDataset, RefusesBadFilesByName) {
       {"a.txt", "\xEF\xBB\xBF", "is empty"},
       {"a.txt.gz", std::string("\x1F\x8B\x08\0", 4), "gzip"},
       {"a.bin", std::string("\x1F\x8B\x08\0", 4), "gzip"},
-      {"a.arrow", std::string("ARROW1\0\0", 8), "Arrow"},
+      {"a.arrow", std::string("ARROW1\0\0", 8), "binary"},
       {"a.dat", std::string("\1\0\0\2", 4), "no known format"},
       {"a.jsonl", "{\"text\":\"a\"}\n\n{\"messages\":[]}", "line 3", "\"messages\""},
       {"a.jsonl", R"({"text":5})", "line 1: text must be a string"},

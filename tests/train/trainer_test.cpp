@@ -1,8 +1,10 @@
 #include <atomic>
 #include <cmath>
+#include <semaphore>
 
 #include <widegrad/apps/train/checkpoints.h>
 #include <widegrad/apps/train/evaluate.h>
+#include <widegrad/apps/train/gpt_facts.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/ops.h>
@@ -270,28 +272,42 @@ TEST_P(Training, DataThatFailsOnOneRankCostsNoFinishedStepOnAny) {
   });
 }
 
-TEST_P(Training, AMeanLossTrainsAsItsSumWouldAndIsPointedOut) {
+TEST(Trainer, WarnsOnceOfALossThatTakesAMean) {
   const data::TensorDataset data = losses_of({{1, 2, 3}, {4}, {5, 6}});
-  const auto train = [&](Reduction reduction, float factor, int warnings) {
+  const auto warnings = [&](const std::function<Variable(const Variable&, const Tensor&)>& total) {
     Scaler model;
     const auto loss = [&](const data::Batch& batch) {
-      const Variable logit = reshape(Variable(batch.inputs) * model.w, {-1, 3, 1});
-      const Variable value = cross_entropy(concat({-logit, logit}, 2), batch.targets, reduction);
-      return factor == 1 ? value : value * factor;
+      return total(Variable(batch.inputs) * model.w, batch.targets);
     };
     const CapturedLog log;
-    Options options = plain_sgd(3, 3, 2);
-    options.cuda_graph = device().is_cuda();
-    Trainer trainer(model, loss, data, &data, options, dist::Communicator::alone(device()));
-    const StepMetrics last = trainer.run().value_or(StepMetrics{});
-    EXPECT_EQ(log.count("Reduction::sum"), warnings);
-    return last;
+    Trainer(model, loss, data, &data, plain_sgd(3, 3, 2)).run();
+    return log.count("takes a mean");
   };
-  const StepMetrics summed = train(Reduction::sum, 1, 0), averaged = train(Reduction::mean, 1, 1);
-  EXPECT_NEAR(averaged.loss, summed.loss, 1e-5);
-  EXPECT_NEAR(averaged.grad_norm, summed.grad_norm, 1e-5);
-  EXPECT_NEAR(averaged.val_loss.value_or(-1), summed.val_loss.value_or(1), 1e-5);
-  train(Reduction::mean, 0.5, 1);
+  const auto entropy = [](Reduction reduction) {
+    return [=](const Variable& x, const Tensor& targets) {
+      return cross_entropy(reshape(x, {-1, 3, 1}), targets, reduction);
+    };
+  };
+  EXPECT_EQ(warnings(entropy(Reduction::sum)), 0);
+  EXPECT_EQ(warnings(entropy(Reduction::mean)), 1);
+  EXPECT_EQ(warnings([](const Variable& x, const Tensor&) { return mean(x) + sum(x); }), 1);
+  EXPECT_EQ(warnings([](const Variable& x, const Tensor&) { return mean(mean(x, 1), 0); }), 1);
+}
+
+TEST(Trainer, OnOneRankDataMayWaitForTheStepBefore) {
+  struct Waiting : FailingData {
+    Waiting() : FailingData(100) {}
+    void read(int64_t index, const Tensor& input, const Tensor& target) const override {
+      WG_REQUIRE(allowed.try_acquire_for(std::chrono::seconds(20)), "the step before never ended");
+      FailingData::read(index, input, target);
+    }
+    mutable std::counting_semaphore<> allowed{1};
+  } const data;
+  Scaler model;
+  Options options = plain_sgd(4, 1);
+  options.on_step = [&](const StepMetrics& /*step*/) { data.allowed.release(); };
+  Trainer(model, model.loss, data, nullptr, options).run();
+  EXPECT_EQ(model.w.item(), 0.5);
 }
 
 TEST(Trainer, AFactThatIsRecordedOnlyNowHasItsDefaultInEarlierRuns) {
@@ -304,11 +320,13 @@ TEST(Trainer, AFactThatIsRecordedOnlyNowHasItsDefaultInEarlierRuns) {
     Trainer trainer(model, model.loss, data, nullptr, options);
     trainer.run();
   };
+  options.model_facts = gpt_facts({});
+  options.model_facts["gpt.variant"] = "a program's own";
   run();
   options.default_facts = {{"window", "0"}};
-  options.model_facts = {{"window", "64"}};
+  options.model_facts["window"] = "64";
   EXPECT_TRUE(refuses(run, {"window was 0 and is now 64"}));
-  options.model_facts = {{"window", "0"}};
+  options.model_facts["window"] = "0";
   EXPECT_NO_THROW(run());
 }
 
