@@ -151,7 +151,7 @@ void sync_folder(const std::filesystem::path& folder) {
 }
 
 std::string shown_path(const std::filesystem::path& path) {
-  const std::string text = path;
+  std::string text = path;
   if (!text.starts_with(Descriptor::kPaths)) return text;
   const std::string link = text.substr(0, text.find('/', std::strlen(Descriptor::kPaths)));
   std::error_code ignored;

@@ -10,7 +10,7 @@ namespace wg::cli {
 namespace {
 
 /// `check` with a message that says what to write.
-CLI::Validator reworded(CLI::Validator check, const std::string& needs,
+CLI::Validator reworded(const CLI::Validator& check, const std::string& needs,
                         const std::vector<std::string>& words = {}) {
   return {[=](std::string& word) {
             return check(word).empty()

@@ -147,7 +147,9 @@ void TextEncoder::encode(std::span<const DataFile> files,
     TextReader reader(file.path);
     const bool records = file.format == FileFormat::json_lines;
     std::string text;
-    for (int64_t line = 1, byte = 0; const size_t end = read_piece(reader, records, text, file.path);) {
+    for (int64_t line = 1, byte = 0;;) {
+      const size_t end = read_piece(reader, records, text, file.path);
+      if (end == 0) break;
       reader.file().require_unchanged();
       const Piece& piece = pieces.emplace_back(Piece{file, text.substr(0, end), line, byte});
       text.erase(0, end);

@@ -22,7 +22,7 @@ std::optional<nn::GptConfig> gpt_config_of(const Facts& facts, const std::string
   Json::Members members;
   for (const auto& [key, value] : facts) {
     if (key.starts_with(kGptFactPrefix))
-      members.emplace_back(key.substr(kGptFactPrefix.size()), Json::parse(value, source + ": " + key));
+      members.emplace_back(key.substr(kGptFactPrefix.size()), Json::parse(value, source));
   }
   if (members.empty()) return {};
   return nn::GptConfig::from_json(Json::object(members).dump(), source);

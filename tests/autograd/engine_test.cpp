@@ -391,9 +391,9 @@ void operator-=(const Variable& a, const Variable& b) {
 
 TEST(Backward, AProgramsOwnCompoundAssignmentIsStillChosen) {
   Variable p = leaf_of({3});
-  const Variable same = p;
+  const Tensor memory = p.value();
   p -= Tensor::from_vector({1});
-  EXPECT_EQ(same.item(), 2);
+  EXPECT_EQ(memory.item(), 2);
 }
 }  // namespace own
 

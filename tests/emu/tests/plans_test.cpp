@@ -6,6 +6,7 @@
 #include <widegrad/core/log.h>
 #include <widegrad/kernels/activation.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/cuda/cublaslt.h>
 #include <widegrad/kernels/cuda/plain_attention.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/generate.h>
@@ -349,6 +350,13 @@ TEST_F(Plans, TheGeluEpilogueIsUsedOnlyWhereChosen) {
   emu::faults().cublas_epilogues = emu::Fault::miscomputes;
   EXPECT_FALSE(fuses(44));
   EXPECT_TRUE(warned_of("then GELU failed its check")) << warnings;
+}
+
+TEST_F(Plans, ADtypeThatCublasLtIsNotToldOfDoesNotPassForFp16) {
+  kernels::cuda::Product product;
+  product.a = product.b = Tensor::zeros({1, 8, 8}, DType::int16, kGpu);
+  product.out = Tensor::zeros({1, 8, 8}, DType::fp32, kGpu);
+  EXPECT_TRUE(refuses([&] { const kernels::cuda::LtPlan plan(product); }, {"cuBLASLt", "int16"}));
 }
 
 }  // namespace
