@@ -22,8 +22,10 @@ std::string config_word(const toml::node& node, const std::string& where) {
   refuse("{}: needs a number, true or false, text in quotes, or a list of those", where);
 }
 
+}  // namespace
+
 /// Fills in the flags that the command line left out. CLI11's own reader takes only a part of TOML.
-void read_config(CLI::App& command, const std::filesystem::path& file) {
+void Flags::read_config(const std::filesystem::path& file) {
   const std::string text = read_text(file, kMaxConfigBytes);
   WG_REQUIRE(std::ranges::count(text, '.') <= kMaxConfigDots,
              "--config {}: has more than {} dots; in place of that many files, name their folder",
@@ -37,7 +39,7 @@ void read_config(CLI::App& command, const std::filesystem::path& file) {
         file.string(), error.source().begin.line, error.description());
   }
   std::vector<std::string> keys, seen;
-  for (const std::string& name : known_words(command)) {
+  for (const std::string& name : known_words(command_)) {
     if (name != "--config" && name != "--help") keys.push_back(name.substr(2));
   }
   for (const auto& [spelling, node] : table) {
@@ -52,31 +54,22 @@ void read_config(CLI::App& command, const std::filesystem::path& file) {
                where);
     seen.push_back(key);
 
-    CLI::Option& flag = *command.get_option("--" + key);
+    CLI::Option& flag = *command_.get_option("--" + key);
     if (flag.count() > 0) continue;
     const toml::array* list = node.as_array();
     WG_REQUIRE(!list || (flag.get_expected_max() > 1 ? !list->empty() : list->size() == 1),
                "{}: needs one value{}", where, flag.get_expected_max() > 1 ? " or more" : "");
-    flag.allow_extra_args(false);  // or a name in square brackets would be taken for a list
-    for (size_t i = 0; i < (list ? list->size() : 1); ++i)
-      flag.add_result(config_word(list ? (*list)[i] : node, where));
+    for (size_t i = 0; i < (list ? list->size() : 1); ++i) {
+      const std::string word = config_word(list ? (*list)[i] : node, where);
+      // CLI11 would take a file's name in square brackets for a list.
+      flag.add_result(flag.get_expected_max() > 1 && word.starts_with('[') ? "./" + word : word);
+    }
     try {
       flag.run_callback();
     } catch (const CLI::ParseError& error) {
       refuse("{}: {}", where, error.what());
     }
   }
-}
-
-}  // namespace
-
-void Flags::add_config() {
-  const auto read = [&command = command_](const std::string& file) { read_config(command, file); };
-  command_
-      .add_option_function<std::string>("--config", read,
-                                        "The same settings as TOML, such as seq-len = 256. Flags win over it")
-      ->take_last()
-      ->option_text("FILE");
 }
 
 }  // namespace wg::cli

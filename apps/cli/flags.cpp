@@ -99,12 +99,18 @@ CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CL
 void Flags::parse(const std::vector<std::string_view>& examples) {
   command_.footer(fmt::format("Examples:\n  {}", fmt::join(examples, "\n  ")));
   CLI::App& program = command_.get_parent() != nullptr ? *command_.get_parent() : command_;
-  for (CLI::Option* option : command_.get_options(std::mem_fn(&CLI::Option::get_required)))
-    option->description(option->get_description() + " (required)");
+  // A required flag may yet come from the config file.
+  const std::vector<CLI::Option*> required = command_.get_options(std::mem_fn(&CLI::Option::get_required));
+  for (CLI::Option* option : required)
+    option->description(option->get_description() + " (required)")->required(option->get_positional());
   const std::string usage = &program == &command_ ? "widegrad" : "widegrad " + command_.get_name();
   require_values(command_, words_);
   try {
     program.parse(std::vector(words_.rbegin(), words_.rend()));
+    if (config_) read_config(*config_);
+    for (const CLI::Option* option : required) {
+      if (option->count() == 0) throw CLI::RequiredError(option->get_name());
+    }
   } catch (const CLI::Success&) {
     if (&program != &command_ || words_[0].starts_with('-')) throw;
   } catch (const CLI::ParseError& error) {

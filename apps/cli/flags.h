@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include <CLI/App.hpp>
+#include <CLI/CLI.hpp>
 
 #include <widegrad/core/error.h>
 
@@ -76,7 +76,9 @@ class Flags {
   }
 
   /// Adds --config FILE, a TOML file whose keys are the other flags' names.
-  void add_config();
+  void add_config() {
+    add("--config FILE", config_, "The same settings as TOML, such as seq-len = 256. Flags win over it");
+  }
   /// Fills in the values. Throws CLI::Success where the words ask for help, which ends with `examples`.
   void parse(const std::vector<std::string_view>& examples);
 
@@ -84,7 +86,10 @@ class Flags {
   CLI::Option* finish(CLI::Option* option, std::string_view usage, const CLI::Validator& form,
                       const CLI::Validator& check);
 
+  void read_config(const std::filesystem::path& file);
+
   CLI::App& command_;
+  std::optional<std::filesystem::path> config_;
   std::vector<std::string> words_;
 };
 

@@ -4,8 +4,6 @@
 #include <cstdlib>
 #include <cstring>
 
-#include <CLI/Config.hpp>
-#include <CLI/Formatter.hpp>
 #include <fcntl.h>
 #include <unistd.h>
 
