@@ -391,9 +391,10 @@ void operator-=(const Variable& a, const Variable& b) {
 
 TEST(Backward, AProgramsOwnCompoundAssignmentIsStillChosen) {
   Variable p = leaf_of({3});
-  const Tensor memory = p.value();
+  const std::byte* memory = p.value().bytes();
   p -= Tensor::from_vector({1});
-  EXPECT_EQ(memory.item(), 2);
+  EXPECT_EQ(p.value().bytes(), memory);
+  EXPECT_EQ(p.item(), 2);
 }
 }  // namespace own
 
