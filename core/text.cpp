@@ -49,8 +49,8 @@ void require_unpacked(std::string_view bytes, std::string_view source) {
 }
 
 std::string_view whole_characters(std::string_view bytes) {
-  size_t length = bytes.size();
-  U8_TRUNCATE_IF_INCOMPLETE(reinterpret_cast<const uint8_t*>(bytes.data()), 0U, length);
+  int64_t length = std::ssize(bytes);  // signed, because the macro counts back past zero
+  U8_TRUNCATE_IF_INCOMPLETE(reinterpret_cast<const uint8_t*>(bytes.data()), 0, length);
   return bytes.substr(0, length);
 }
 

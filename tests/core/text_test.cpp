@@ -45,6 +45,7 @@ TEST(Text, FindsEveryKindOfMalformedUtf8) {
                                 "\xF4\x90\x80\x80", "\xF5\x80\x80\x80", "\xE4\xB8", "\xE4\xB8!"}) {
     EXPECT_EQ(find_invalid_utf8("123456789" + bad), 9) << excerpt(bad);
   }
+  EXPECT_EQ(whole_characters(std::string_view("\xE4\xB8").substr(1)), "\xB8");
   EXPECT_EQ(whole_characters("é\xE4\xB8"), "é");
   EXPECT_EQ(whole_characters("\xE4\xB8!"), "\xE4\xB8!");
   EXPECT_EQ(replace_invalid_utf8("x\xE4\xB8y\x80\x80"), "x\uFFFDy\uFFFD\uFFFD");
