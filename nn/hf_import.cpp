@@ -90,8 +90,8 @@ void merge_tied_head(HfWeightMap& weights, const detail::HfTensor& embedding) {
   if (head.empty()) return;
   const auto [stored, only_head] = weights.try_emplace(embedding.name, head.mapped());
   if (only_head) return;
-  head.mapped().require(embedding.view.shape());
-  stored->second.require(embedding.view.shape());
+  head.mapped().require_like(embedding.view);
+  stored->second.require_like(embedding.view);
   WG_REQUIRE(same_stored_values(head.mapped(), stored->second, embedding.view.shape()),
              "{}: {} differs from {} although the config ties them; set tie_word_embeddings to false",
              head.mapped().file->file().path().string(), detail::kHfHead, stored->second.name);
@@ -145,7 +145,7 @@ void load_hf_weights(Gpt& model, const fs::path& folder) {
     const auto stored = unused.extract(name);
     WG_REQUIRE(!stored.empty(), "{}: the weights lack the tensor '{}', which the config calls for",
                folder.string(), name);
-    stored.mapped().require(view.shape());
+    stored.mapped().require_like(view);
     sources.push_back(stored.mapped());
   }
   if (!unused.empty()) {

@@ -69,6 +69,17 @@ int64_t Module::parameter_count() const {
   return count;
 }
 
+std::vector<NamedBuffer> Module::buffers() const {
+  std::vector<NamedBuffer> all;
+  std::ranges::copy_if(buffers_, std::back_inserter(all),
+                       [](const auto& each) { return !each.name.empty(); });
+  for (const auto& [prefix, child] : children_) {
+    for (const auto& [name, value] : child->buffers())
+      all.push_back({fmt::format("{}.{}", prefix, name), value});
+  }
+  return all;
+}
+
 void Module::train(bool on) {
   training_ = on;
   for (const Child& child : children_) child.module->train(on);
@@ -79,7 +90,7 @@ void Module::to(Device device) {
     variable.zero_grad();
     if (variable.device() != device) variable.set_value(variable.value().to(device));
   }
-  for (Tensor& buffer : buffers_) buffer = buffer.to(device);
+  for (NamedBuffer& buffer : buffers_) buffer.value = buffer.value.to(device);
   for (const Child& child : children_) child.module->to(device);
 }
 
@@ -97,13 +108,15 @@ void Module::zero_grad() const {
 }
 
 void Module::require_free_name(const std::string& name) const {
-  WG_REQUIRE(!name.empty(), "{}: a parameter or child needs a name", module_type_name(*this));
+  WG_REQUIRE(!name.empty(), "{}: a parameter, buffer or child needs a name", module_type_name(*this));
   // "a" beside "a.b" could give two parameters the same path.
   const auto clashes = [&](const auto& other) {
     return (name + ".").starts_with(other.name + ".") || other.name.starts_with(name + ".");
   };
-  WG_REQUIRE(std::ranges::none_of(parameters_, clashes) && std::ranges::none_of(children_, clashes),
-             "{}: the name '{}' is taken by another parameter or child", module_type_name(*this), name);
+  WG_REQUIRE(std::ranges::none_of(parameters_, clashes) && std::ranges::none_of(children_, clashes) &&
+                 std::ranges::none_of(buffers_, clashes),
+             "{}: the name '{}' is taken by another parameter, buffer or child", module_type_name(*this),
+             name);
 }
 
 Variable Module::add_parameter(std::string name, const Shape& shape, Init init) {
@@ -139,7 +152,14 @@ Variable Module::tie_parameter(std::string name, const Variable& parameter) {
 
 const Tensor& Module::add_buffer(const Tensor& value) {
   WG_REQUIRE(value.defined(), "{}: a buffer is undefined", module_type_name(*this));
-  return buffers_.emplace_back(value.to(build_options().device));
+  return buffers_.emplace_back(NamedBuffer{"", value.to(build_options().device)}).value;
+}
+
+const Tensor& Module::add_buffer(std::string name, const Tensor& value) {
+  require_free_name(name);
+  WG_REQUIRE(value.defined(), "{}: the value of '{}' is undefined", module_type_name(*this), name);
+  const Tensor copy = kernels::clone(value.to(build_options().device));
+  return buffers_.emplace_back(NamedBuffer{std::move(name), copy}).value;
 }
 
 void Module::add_child(std::string name, std::unique_ptr<Module> module) {
@@ -153,6 +173,9 @@ void Module::print(std::string& out, int depth) const {
   if (const std::string settings = details(); !settings.empty()) out += " (" + settings + ")";
   for (const auto& [name, variable] : parameters_) {
     out += fmt::format(" {}={}{}", name, variable.dtype(), variable.shape());
+  }
+  for (const auto& [name, value] : buffers_) {
+    if (!name.empty()) out += fmt::format(" {}={}{}", name, value.dtype(), value.shape());
   }
   for (const auto& [name, child] : children_) {
     out += fmt::format("\n{:{}}{}: ", "", 2 * (depth + 1), name);

@@ -53,6 +53,12 @@ class [[nodiscard]] BuildScope : wg::detail::Scoped {
   BuildOptions previous_;
 };
 
+/// A saved buffer with its dotted path in a model.
+struct NamedBuffer {
+  std::string name;
+  Tensor value;
+};
+
 /// A module owns its children, which keep their address when it is moved. A subclass holds the references and
 /// variables that the add_ functions return; a layer that is a plain member is no child, and is not trained.
 /// It reads a parameter's tensor anew in each forward pass, because optimizers and to() swap it.
@@ -74,6 +80,8 @@ class Module {
   Variable parameter(std::string_view name) const;
   /// The number of elements in parameters().
   int64_t parameter_count() const;
+  /// The buffers that have names: this module's, then each child's.
+  std::vector<NamedBuffer> buffers() const;
   const std::vector<Child>& children() const { return children_; }
 
   /// Modules start in training mode, in which dropout is on.
@@ -98,6 +106,9 @@ class Module {
   Variable tie_parameter(std::string name, const Variable& parameter);
   /// A constant, such as a mask, that follows the module's device. It keeps its dtype and is not saved.
   const Tensor& add_buffer(const Tensor& value);
+  /// A copy of `value` that is also saved and loaded with the weights: state that is not trained, such as a
+  /// running mean. Write to it in place. With several ranks, it is rank 0's that is saved.
+  const Tensor& add_buffer(std::string name, const Tensor& value);
 
   /// Constructs a child.
   template <class T, class... Args>
@@ -131,7 +142,7 @@ class Module {
 
   std::vector<NamedParameter> parameters_;
   std::vector<Child> children_;
-  std::list<Tensor> buffers_;
+  std::list<NamedBuffer> buffers_;  // those that are not saved have no name
   bool training_ = true;
   std::vector<bool> earlier_modes_;  // one for each EvalScope that is open
 };
@@ -154,10 +165,10 @@ class [[nodiscard]] EvalScope : wg::detail::Scoped {
   std::vector<Module*> modules_;
 };
 
-/// Writes parameters() as a safetensors file, which appears whole or not at all.
+/// Writes parameters() and buffers() as a safetensors file, which appears whole or not at all.
 void save_weights(const Module& module, const std::filesystem::path& file);
 
-/// Writes such a file's values into the parameters in place, converting any float dtype. Names and shapes
+/// Writes such a file's values into them in place, converting any float dtype. Names and shapes
 /// have to match exactly; if they do not, nothing is changed.
 void load_weights(Module& module, const std::filesystem::path& file);
 

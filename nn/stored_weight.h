@@ -9,9 +9,9 @@ struct StoredWeight {
   const SafetensorsReader* file = nullptr;
   std::string name;
 
-  /// Refuses a tensor that is missing, is not of floats or has another shape.
-  void require(const Shape& shape) const;
-  /// `out` has that shape, and any layout, float dtype and device.
+  /// Refuses a tensor that is missing or has another shape than `out`. Any float dtype stands for another.
+  void require_like(const Tensor& out) const;
+  /// `out` has any layout and device.
   void read_into(const Tensor& out) const;
 };
 

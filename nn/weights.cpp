@@ -1,4 +1,3 @@
-#include <set>
 
 #include <widegrad/core/safetensors.h>
 #include <widegrad/core/text.h>
@@ -8,14 +7,31 @@
 
 namespace wg::nn {
 
-void detail::StoredWeight::require(const Shape& shape) const {
+namespace {
+
+/// What a file holds of a module.
+std::map<std::string, Tensor> saved_tensors(const Module& module) {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [name, variable] : module.parameters()) tensors[name] = variable.value();
+  for (const auto& [name, value] : module.buffers()) tensors[name] = value;
+  return tensors;
+}
+
+}  // namespace
+
+void detail::StoredWeight::require_like(const Tensor& out) const {
   const StoredTensor& stored = file->at(name);
   const std::string path = file->file().path().string();
-  WG_REQUIRE(stored.dtype && (is_float(*stored.dtype) || stored.dtype == DType::fp64),
-             "{}: tensor '{}' is {}; weights have to be F32, BF16, F16 or F64, not quantised", path, name,
-             excerpt(stored.stored_dtype));
-  WG_REQUIRE(stored.shape == shape, "{}: tensor '{}' has shape {}, and the model needs {}", path, name,
-             stored.shape, shape);
+  if (is_float(out.dtype())) {
+    WG_REQUIRE(stored.dtype && (is_float(*stored.dtype) || stored.dtype == DType::fp64),
+               "{}: tensor '{}' is {}; weights have to be F32, BF16, F16 or F64, not quantised", path, name,
+               excerpt(stored.stored_dtype));
+  } else {
+    WG_REQUIRE(stored.dtype == out.dtype(), "{}: tensor '{}' is {}, and the model needs {}", path, name,
+               excerpt(stored.stored_dtype), out.dtype());
+  }
+  WG_REQUIRE(stored.shape == out.shape(), "{}: tensor '{}' has shape {}, and the model needs {}", path, name,
+             stored.shape, out.shape());
 }
 
 void detail::StoredWeight::read_into(const Tensor& out) const {
@@ -27,28 +43,21 @@ void detail::StoredWeight::read_into(const Tensor& out) const {
 }
 
 void save_weights(const Module& module, const std::filesystem::path& file) {
-  std::map<std::string, Tensor> tensors;
-  for (const auto& [name, variable] : module.parameters()) {
-    tensors[name] = kernels::contiguous(variable.value());
-  }
+  std::map<std::string, Tensor> tensors = saved_tensors(module);
+  for (auto& [name, tensor] : tensors) tensor = kernels::contiguous(tensor);
   save_safetensors(file, tensors, {{"format", "pt"}});
 }
 
 void load_weights(Module& module, const std::filesystem::path& file) {
   const SafetensorsReader reader(file);
-  const std::vector<NamedParameter> parameters = module.parameters();
-  std::set<std::string> names;
-  for (const auto& [name, variable] : parameters) {
-    detail::StoredWeight{&reader, name}.require(variable.shape());
-    names.insert(name);
-  }
+  const std::map<std::string, Tensor> tensors = saved_tensors(module);
+  for (const auto& [name, tensor] : tensors) detail::StoredWeight{&reader, name}.require_like(tensor);
   for (const auto& stored : reader.tensors()) {
-    WG_REQUIRE(names.contains(stored.first),
+    WG_REQUIRE(tensors.contains(stored.first),
                "{}: the model has no parameter '{}'; is this another model's file?", file.string(),
                excerpt(stored.first));
   }
-  for (const auto& [name, variable] : parameters)
-    detail::StoredWeight{&reader, name}.read_into(variable.value());
+  for (const auto& [name, tensor] : tensors) detail::StoredWeight{&reader, name}.read_into(tensor);
 }
 
 }  // namespace wg::nn

@@ -192,5 +192,35 @@ TEST(Module, EvalScopesMayEndInAnyOrder) {
   EXPECT_TRUE(model.children()[2].module->is_training());
 }
 
+/// Has state that is saved and not trained.
+struct Tally : nn::Module {
+  explicit Tally(int64_t size, DType dtype = DType::int32)
+      : counts(add_buffer("counts", Tensor::zeros({size}, dtype))) {
+    add_module<Assorted>("inner");
+  }
+  const Tensor& counts;
+};
+
+TEST_P(ModuleOnDevice, NamedBuffersAreSavedAndFollowTheDevice) {
+  struct Outer : nn::Module {
+    Tally& tally = add_module<Tally>("tally", 2);
+  } first, second;
+  const ScratchDir dir;
+  first.tally.counts.copy_from(Tensor::from_vector<int32_t>({(1 << 24) + 1, 7}));
+  first.to(device());
+  second.to(device());
+  ASSERT_EQ(first.buffers().size(), 1);  // the mask has no name
+  EXPECT_EQ(first.buffers()[0].name, "tally.counts");
+  nn::save_weights(first, dir / "outer");
+  nn::load_weights(second, dir / "outer");
+  EXPECT_EQ(second.tally.counts.device(), device());
+  EXPECT_EQ(second.tally.counts.to_vector<int32_t>(), (std::vector{(1 << 24) + 1, 7}));
+
+  nn::save_weights(first.tally, dir / "tally");
+  Tally longer(3), wider(2, DType::int64);
+  EXPECT_TRUE(refuses([&] { nn::load_weights(longer, dir / "tally"); }, {"counts", "[2]", "[3]"}));
+  EXPECT_TRUE(refuses([&] { nn::load_weights(wider, dir / "tally"); }, {"counts", "I32", "int64"}));
+}
+
 }  // namespace
 }  // namespace wg::testing
