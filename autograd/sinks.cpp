@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <widegrad/autograd/graph.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/reduce.h>
 
@@ -89,6 +90,7 @@ void Sinks::pass(size_t i, const Tensor& gradient) {
 
 /// A sink that was to be overwritten and never was holds nothing, not whatever its memory held before.
 void Sinks::drop_unwritten() {
+  if (shapes_only()) return;  // no kernel writes
   for (size_t i = 0; i < claims_.size(); ++i) {
     if (!claims_[i]) continue;
     const auto& [sink, version] = *claims_[i];

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <widegrad/core/allocator.h>
+#include <widegrad/core/shapes_only.h>
 
 namespace wg::detail {
 
@@ -34,19 +35,44 @@ class Block : Scoped {
   std::vector<Stream> other_streams_;
 };
 
+/// Stands for a Block under ShapesOnly. Code that asks for its memory gets pages of zeros, mapped only then.
+class Placeholder : Scoped {
+ public:
+  Placeholder(int64_t bytes, Device device);
+  ~Placeholder();
+
+  std::byte* data() const;
+
+ private:
+  std::shared_ptr<ShapesOnly::Counts> counts_;
+  int64_t bytes_;
+  mutable std::byte* zeros_ = nullptr;
+};
+
 class Storage {
  public:
-  Storage(int64_t bytes, Device device, Block::Kind kind = Block::Kind::ordinary)
-      : block_(std::in_place, bytes, device, kind), data_(block_->data()), bytes_(bytes) {}
+  Storage(int64_t bytes, Device device, Block::Kind kind = Block::Kind::ordinary) : bytes_(bytes) {
+    if (shapes_only()) {
+      placeholder_.emplace(bytes, device);
+    } else {
+      block_.emplace(bytes, device, kind);
+    }
+  }
 
   /// A part of `parent`. It sees the parent's writes, but not those of other parts.
   Storage(std::shared_ptr<Storage> parent, int64_t offset, int64_t bytes)
-      : parent_(std::move(parent)), data_(parent_->data_ + offset), bytes_(bytes) {}
+      : parent_(std::move(parent)), offset_(offset), bytes_(bytes) {}
 
-  std::byte* data() const { return data_; }
+  std::byte* data() const {
+    if (block_) return block_->data();
+    return placeholder_ ? placeholder_->data() : parent_->data() + offset_;
+  }
   int64_t bytes() const { return bytes_; }
   bool is_part() const { return parent_ != nullptr; }
-  Block& block() { return parent_ ? parent_->block() : *block_; }
+  void record_stream(Stream stream) {
+    if (block_) block_->record_stream(stream);
+    if (parent_) parent_->record_stream(stream);
+  }
 
   void count_write() { writes_.fetch_add(1, std::memory_order_relaxed); }
   uint64_t version() const {
@@ -54,9 +80,11 @@ class Storage {
   }
 
  private:
+  // One of these three.
   std::optional<Block> block_;
+  std::optional<Placeholder> placeholder_;
   std::shared_ptr<Storage> parent_;
-  std::byte* data_;
+  int64_t offset_ = 0;
   int64_t bytes_;
   std::atomic<uint64_t> writes_ = 0;
 };

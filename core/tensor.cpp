@@ -160,7 +160,7 @@ uint64_t Tensor::version() const { return storage_ ? storage_->version() : 0; }
 bool Tensor::is_sole_owner() const { return storage_.use_count() == 1 && !storage_->is_part(); }
 
 void Tensor::record_stream(const Stream& stream) const {
-  if (storage_) storage_->block().record_stream(stream);
+  if (storage_) storage_->record_stream(stream);
 }
 
 WriteWatch::WriteWatch(const Tensor& tensor) : storage_(tensor.storage_), version_(tensor.version()) {}

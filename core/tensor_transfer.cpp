@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include <widegrad/core/runtime.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/core/tensor.h>
 
 namespace wg {
@@ -41,7 +42,7 @@ std::byte* gather(std::byte* out, DType to, const Tensor& x) {
 
 Tensor Tensor::zeros(const Shape& shape, DType dtype, Device device) {
   Tensor result = empty(shape, dtype, device);
-  if (result.numel() == 0) return result;
+  if (result.numel() == 0 || shapes_only()) return result;
   if (device.is_cpu()) {
     std::memset(result.mutable_bytes(), 0, result.nbytes());
   } else {

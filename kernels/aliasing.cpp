@@ -1,5 +1,6 @@
 #include <functional>
 
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/aliasing.h>
 #include <widegrad/kernels/copy.h>
 
@@ -19,7 +20,7 @@ void check_writable(std::string_view op, const Tensor& out) {
 }
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
-  if (!a.defined() || !b.defined() || a.numel() == 0 || b.numel() == 0) return false;
+  if (!a.defined() || !b.defined() || a.numel() == 0 || b.numel() == 0 || shapes_only()) return false;
   const std::less<> before;
   return before(a.bytes(), past_last_element(b)) && before(b.bytes(), past_last_element(a));
 }

@@ -26,7 +26,7 @@ void check_indices(std::string_view op, std::string_view name, const Tensor& ind
                    int64_t lowest, int64_t count) {
   WG_REQUIRE(indices.defined() && indices.dtype() == DType::int32 && indices.device() == device,
              "{}: {} must be int32 on {}, got {}", op, name, device, describe(indices));
-  if (device.is_cuda()) return;
+  if (device.is_cuda() || shapes_only()) return;
   const std::vector<int32_t> values = indices.to_vector<int32_t>();
   for (size_t i = 0; i < values.size(); ++i) {
     WG_REQUIRE(values[i] >= lowest && values[i] < count, "{}: element {} of the {} is {}, outside [0, {})",

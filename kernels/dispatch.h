@@ -6,6 +6,7 @@
 
 #include <widegrad/config.h>
 #include <widegrad/core/profile.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/staged_sink.h>
 
@@ -15,14 +16,22 @@
 #define WG_CALL_BACKEND(device, call) cpu::call
 #endif
 
-/// Calls cpu::function or cuda::function, under that name in the profile.
-#define WG_ON_DEVICE(device, function, ...)                 \
-  do {                                                      \
-    const ::wg::profile::Scope wg_scope(#function, device); \
-    WG_CALL_BACKEND(device, function(__VA_ARGS__));         \
+/// Calls cpu::function or cuda::function, under that name in the profile. Under ShapesOnly it only evaluates
+/// the arguments.
+#define WG_ON_DEVICE(device, function, ...)                   \
+  do {                                                        \
+    if (::wg::shapes_only()) {                                \
+      ::wg::kernels::skip_kernel(__VA_ARGS__);                \
+    } else {                                                  \
+      const ::wg::profile::Scope wg_scope(#function, device); \
+      WG_CALL_BACKEND(device, function(__VA_ARGS__));         \
+    }                                                         \
   } while (false)
 
 namespace wg::kernels {
+
+template <class... Arguments>
+void skip_kernel(const Arguments&... /*arguments*/) {}
 
 /// Refuses unless the `required` tensors are defined, and they and the defined `optional` ones are floats on
 /// one device, which it returns.

@@ -32,7 +32,7 @@ void prepare_map(const Sink& out, std::span<const Tensor> inputs,
   const bool reduces = out.tensor.numel() != count;
   const Sink whole = reduces ? Sink(Tensor::empty(shape, DType::fp32, device)) : out;
   const StagedSink staged(whole, {count});
-  {
+  if (!shapes_only()) {
     const profile::Scope scope("elementwise", device);
     run(staged.sink(), std::span(flat).first(inputs.size()));
   }

@@ -102,6 +102,7 @@ void matmul_into(const Sink& out, const Tensor& a, const Tensor& b, const Tensor
                       gemm_operand(a, batch, dtype),
                       gemm_operand(b, batch, dtype),
                       bias.defined() ? contiguous(cast(bias, target.dtype())) : Tensor()};
+      if (shapes_only()) shapes_only()->flops += 2.0 * double(shape.numel()) * double(a.size(-1));
       WG_ON_DEVICE(device, gemm, args);
       return;
     }

@@ -13,6 +13,7 @@ template <class Draw>
 void fill_from_bits(std::string_view op, const Tensor& out, RandomKey key, Draw draw) {
   constexpr int64_t kRun = 1024;
   const Device device = check_floats(op, {out});
+  if (shapes_only()) return;
   const bool direct = device.is_cpu() && out.is_contiguous();
   const Tensor host = direct ? out : Tensor::empty(out.shape(), out.dtype());
   const cpu::Writer writer(host);

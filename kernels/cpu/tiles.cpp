@@ -2,13 +2,14 @@
 
 #include <omp.h>
 
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/cpu/rows.h>
 #include <widegrad/kernels/cpu/tiles.h>
 
 namespace wg::kernels::cpu {
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
-  if (count <= 0) return;
+  if (count <= 0 || shapes_only()) return;
   const int threads = num_threads();
   const int64_t wanted = std::min<int64_t>(threads, ceil_div(count, std::max<int64_t>(grain, 1)));
   if (wanted == 1 || omp_in_parallel() != 0) return body(0, count);
