@@ -103,6 +103,7 @@ std::string file_checksum(const std::filesystem::path& path) {
   InputFile file(path);
   Checksum sum;
   for (std::string part; !(part = file.read(1 << 20)).empty();) sum.add(as_bytes(part));
+  file.require_unchanged();
   return sum.hex();
 }
 

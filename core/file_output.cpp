@@ -112,9 +112,12 @@ void AtomicFile::overwrite(int64_t offset, std::span<const std::byte> bytes) {
 }
 
 void AtomicFile::close() {
-  // A network file system may report a full disk only now.
-  if (file_.is_open() && fsync(file_.descriptor()) != 0) throw_write_error(path_, errno);
-  file_ = Descriptor();
+  if (!file_.is_open()) return;
+  // A network file system may report a full disk only at fsync or close.
+  const int descriptor = file_.descriptor();
+  if (fsync(descriptor) != 0) throw_write_error(path_, errno);
+  std::construct_at(&file_);  // skips ~Descriptor(), whose close() drops the error
+  if (::close(descriptor) != 0) throw_write_error(path_, errno);
 }
 
 void AtomicFile::commit() {

@@ -1,6 +1,7 @@
 #include <csignal>
 #include <fstream>
 
+#include <dlfcn.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -11,6 +12,27 @@
 #include <widegrad/core/text.h>
 
 #include "tests/support/testing.h"
+
+namespace {
+thread_local int next_close_error = 0;
+thread_local void (*after_next_read)(int descriptor) = nullptr;
+}  // namespace
+
+// These two stand in front of the C library's, so that a test can fail a call or act between two.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" int close(int descriptor) {
+  const int result = reinterpret_cast<decltype(&close)>(dlsym(RTLD_NEXT, "close"))(descriptor);
+  if (next_close_error == 0) return result;
+  errno = std::exchange(next_close_error, 0);
+  return -1;
+}
+
+extern "C" ssize_t read(int descriptor, void* out, size_t count) {
+  const ssize_t got = reinterpret_cast<decltype(&read)>(dlsym(RTLD_NEXT, "read"))(descriptor, out, count);
+  if (const auto action = std::exchange(after_next_read, nullptr)) action(descriptor);
+  return got;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 namespace wg::testing {
 namespace {
@@ -90,6 +112,19 @@ TEST(File, AFailedWriteKeepsTheOldFile) {
   EXPECT_EQ(entries_in(dir), 1);
 }
 
+TEST(File, AnErrorThatOnlyCloseReportsKeepsTheOldFile) {
+  const ScratchDir dir;
+  const auto path = dir.write("out", "old");
+  for (const auto finish : {&AtomicFile::close, &AtomicFile::commit}) {
+    AtomicFile file(path);
+    file.write("new");
+    next_close_error = EDQUOT;
+    EXPECT_THROW((file.*finish)(), Error);
+  }
+  EXPECT_EQ(read_file(path), "old");
+  EXPECT_EQ(entries_in(dir), 1);
+}
+
 TEST(File, WriteErrorsNameTheirCause) {
   const ScratchDir dir;
   EXPECT_TRUE(refuses([&] { write_file(dir / "absent/out", ""); }, {"absent", "does not exist"}));
@@ -129,6 +164,15 @@ TEST(File, ChecksumsAreXxh3InAnyPieces) {
   pieces.add(as_bytes("bc"));
   EXPECT_EQ(pieces.hex(), "78af5f94892f3950");
   EXPECT_EQ(file_checksum(dir.write("abc", "abc")), "78af5f94892f3950");
+}
+
+TEST(File, AChecksumRefusesAFileThatChangesWhileItIsRead) {
+  const ScratchDir dir;
+  const auto path = dir.write("data", "before");
+  after_next_read = [](int descriptor) {
+    std::filesystem::resize_file(Descriptor::kPaths + std::to_string(descriptor), 2);
+  };
+  EXPECT_TRUE(refuses([&] { file_checksum(path); }, {"data", "changed while in use"}));
 }
 
 TEST(File, OnlyALiveMapTakesOverSigbus) {
