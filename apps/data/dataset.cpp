@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 #include <vector>
 
 #include <fmt/ranges.h>
@@ -16,6 +17,32 @@ void require_example(const Dataset& dataset, int64_t index) {
 }
 
 }  // namespace
+
+Tensor Batch::field(const std::string& name) const {
+  WG_REQUIRE(!fields.empty(),
+             "the batch has no field '{}', nor any other; declare it in the data set's layout()", name);
+  WG_REQUIRE(fields.contains(name), "the batch has no field '{}'; its fields are {}", name,
+             fmt::to_string(fmt::join(std::views::keys(fields), ", ")));
+  return fields.at(name);
+}
+
+Batch Batch::slice(int64_t begin, int64_t end) const {
+  return map([&](const Tensor& rows) { return rows.slice(0, begin, end); });
+}
+
+Batch Batch::map(const std::function<Tensor(const Tensor&)>& change) const {
+  Batch result = {change(inputs), change(targets)};
+  for (const auto& [name, rows] : fields) result.fields[name] = change(rows);
+  return result;
+}
+
+Batch empty_batch(const ExampleLayout& layout, int64_t rows, Device device) {
+  Batch batch = {Tensor::empty(layout.input_shape.inserted(0, rows), layout.input_dtype, device),
+                 Tensor::empty(layout.target_shape.inserted(0, rows), layout.target_dtype, device)};
+  for (const auto& [name, field] : layout.fields)
+    batch.fields[name] = Tensor::empty(field.shape.inserted(0, rows), field.dtype, device);
+  return batch;
+}
 
 std::string difference(const Fingerprint& before, const Fingerprint& now) {
   Fingerprint all = before;
@@ -38,18 +65,27 @@ int64_t Dataset::target_count(int64_t /*index*/) const { return layout().target_
 Fingerprint Dataset::fingerprint() const {
   const int64_t samples = std::min<int64_t>(size(), 16);
   Checksum sum;
+  const auto add = [&](const Tensor& part) { sum.add({part.bytes(), static_cast<size_t>(part.nbytes())}); };
   for (int64_t i = 0; i < samples; ++i) {
     const int64_t index = i + 1 < samples ? size() / samples * i : size() - 1;
     const Batch example = read_batch(*this, {&index, 1});
-    for (const Tensor& part : {example.inputs, example.targets}) {
-      sum.add({part.bytes(), static_cast<size_t>(part.nbytes())});
-    }
+    add(example.inputs);
+    add(example.targets);
+    for (const auto& field : example.fields) add(field.second);
   }
   const ExampleLayout shapes = layout();
-  return {{"examples", std::to_string(size())},
-          {"input", fmt::format("{}{}", shapes.input_dtype, shapes.input_shape)},
-          {"target", fmt::format("{}{}", shapes.target_dtype, shapes.target_shape)},
-          {"checksum", sum.hex()}};
+  Fingerprint facts = {{"examples", std::to_string(size())},
+                       {"input", fmt::format("{}{}", shapes.input_dtype, shapes.input_shape)},
+                       {"target", fmt::format("{}{}", shapes.target_dtype, shapes.target_shape)},
+                       {"checksum", sum.hex()}};
+  for (const auto& [name, field] : shapes.fields)
+    facts["field." + name] = fmt::format("{}{}", field.dtype, field.shape);
+  return facts;
+}
+
+void Dataset::read_fields(int64_t /*index*/, const Fields& fields) const {
+  refuse("the data set's layout() declares the fields {}, so it has to override read_fields()",
+         fmt::to_string(fmt::join(std::views::keys(fields), ", ")));
 }
 
 void read_batch_into(const Batch& out, const Dataset& dataset, std::span<const int64_t> indices) {
@@ -64,19 +100,20 @@ void read_batch_into(const Batch& out, const Dataset& dataset, std::span<const i
   };
   require_rows(out.inputs, layout.input_shape, layout.input_dtype);
   require_rows(out.targets, layout.target_shape, layout.target_dtype);
+  for (const auto& [name, field] : layout.fields) require_rows(out.field(name), field.shape, field.dtype);
+  Fields fields;
   for (int64_t row = 0; row < std::ssize(indices); ++row) {
     require_example(dataset, indices[row]);
     dataset.read(indices[row], out.inputs.select(0, row), out.targets.select(0, row));
+    for (const auto& field : layout.fields) fields[field.first] = out.field(field.first).select(0, row);
+    if (!fields.empty()) dataset.read_fields(indices[row], fields);
   }
 }
 
 Batch read_batch(const Dataset& dataset, std::span<const int64_t> indices, Device device) {
-  const ExampleLayout layout = dataset.layout();
-  const Batch batch = {
-      Tensor::empty(layout.input_shape.inserted(0, std::ssize(indices)), layout.input_dtype),
-      Tensor::empty(layout.target_shape.inserted(0, std::ssize(indices)), layout.target_dtype)};
+  const Batch batch = empty_batch(dataset.layout(), std::ssize(indices));
   read_batch_into(batch, dataset, indices);
-  return {batch.inputs.to(device), batch.targets.to(device)};
+  return batch.map([&](const Tensor& rows) { return rows.to(device); });
 }
 
 int64_t count_targets(const Dataset& dataset, std::span<const int64_t> indices) {
@@ -88,17 +125,28 @@ int64_t count_targets(const Dataset& dataset, std::span<const int64_t> indices) 
   return count;
 }
 
-TensorDataset::TensorDataset(const Tensor& inputs, const Tensor& targets) {
+TensorDataset::TensorDataset(const Tensor& inputs, const Tensor& targets, const Fields& fields) {
   const auto has_rows = [](const Tensor& t) { return t.defined() && t.rank() > 0 && t.is_contiguous(); };
   WG_REQUIRE(has_rows(inputs) && has_rows(targets) && inputs.size(0) == targets.size(0),
              "TensorDataset: needs two contiguous tensors with one row per example, got {} and {}",
              describe(inputs), describe(targets));
-  rows_ = {inputs.to(Device::cpu()), targets.to(Device::cpu())};
+  for (const auto& [name, rows] : fields) {
+    WG_REQUIRE(has_rows(rows) && rows.size(0) == inputs.size(0),
+               "TensorDataset: the field '{}' needs a contiguous tensor with {} rows, got {}", name,
+               inputs.size(0), describe(rows));
+  }
+  rows_ = Batch{inputs, targets, fields}.map([](const Tensor& rows) { return rows.to(Device::cpu()); });
 }
 
 ExampleLayout TensorDataset::layout() const {
-  return {rows_.inputs.shape().without(0), rows_.inputs.dtype(), rows_.targets.shape().without(0),
-          rows_.targets.dtype()};
+  ExampleLayout layout = {rows_.inputs.shape().without(0), rows_.inputs.dtype(),
+                          rows_.targets.shape().without(0), rows_.targets.dtype()};
+  for (const auto& [name, rows] : rows_.fields) layout.fields[name] = {rows.shape().without(0), rows.dtype()};
+  return layout;
+}
+
+void TensorDataset::read_fields(int64_t index, const Fields& fields) const {
+  for (const auto& [name, out] : fields) out.copy_from(rows_.field(name).select(0, index));
 }
 
 void TensorDataset::read(int64_t index, const Tensor& input, const Tensor& target) const {

@@ -2,13 +2,23 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
+#include <tuple>
 
 #include <widegrad/core/tensor.h>
 
 namespace wg::data {
+
+/// What an example has beside its input and target, by name: document ids, positions or weights, say.
+using Fields = std::map<std::string, Tensor>;
+
+struct FieldLayout {
+  Shape shape;
+  DType dtype = DType::fp32;
+};
 
 /// The shapes and dtypes of one example.
 struct ExampleLayout {
@@ -16,18 +26,35 @@ struct ExampleLayout {
   DType input_dtype = DType::fp32;
   Shape target_shape;
   DType target_dtype = DType::fp32;
+  std::map<std::string, FieldLayout> fields = {};
 };
 
 /// Examples stacked along a new first dimension.
 struct Batch {
   Tensor inputs, targets;
+  Fields fields = {};
 
   int64_t size() const { return inputs.size(0); }
+  /// Refuses a name that the batch lacks.
+  Tensor field(const std::string& name) const;
   /// A view of examples [begin, end).
-  Batch slice(int64_t begin, int64_t end) const {
-    return {inputs.slice(0, begin, end), targets.slice(0, begin, end)};
+  Batch slice(int64_t begin, int64_t end) const;
+  /// This batch with `change` applied to each of its tensors.
+  Batch map(const std::function<Tensor(const Tensor&)>& change) const;
+
+  /// For `auto [inputs, targets] = batch`.
+  template <size_t I>
+  Tensor& get() {
+    return I == 0 ? inputs : targets;
+  }
+  template <size_t I>
+  const Tensor& get() const {
+    return I == 0 ? inputs : targets;
   }
 };
+
+/// Room for `rows` examples.
+Batch empty_batch(const ExampleLayout& layout, int64_t rows, Device device = {});
 
 /// Named facts that identify data, such as {"tokens", "1115394"}. A checkpoint keeps them, so that a run does
 /// not resume on other data. They leave out paths, because data may move.
@@ -51,6 +78,8 @@ class Dataset {
   virtual int64_t target_count(int64_t index) const;
   /// By default: the size, the layout and a checksum of a few examples.
   virtual Fingerprint fingerprint() const;
+  /// Like read(), for the fields that layout() declares. It is called only if there are any.
+  virtual void read_fields(int64_t index, const Fields& fields) const;
 };
 
 /// Reads examples into the first rows of `out`, which is on the CPU.
@@ -60,19 +89,27 @@ Batch read_batch(const Dataset& dataset, std::span<const int64_t> indices, Devic
 /// The sum of the examples' target counts: what a step's loss is divided by.
 int64_t count_targets(const Dataset& dataset, std::span<const int64_t> indices);
 
-/// Examples held in memory: the rows of two contiguous tensors. Targets of int32 that equal kIgnoreTarget do
+/// Examples held in memory: the rows of contiguous tensors. Targets of int32 that equal kIgnoreTarget do
 /// not count.
 class TensorDataset : public Dataset {
  public:
-  TensorDataset(const Tensor& inputs, const Tensor& targets);
+  TensorDataset(const Tensor& inputs, const Tensor& targets, const Fields& fields = {});
 
   int64_t size() const override { return rows_.size(); }
   ExampleLayout layout() const override;
   void read(int64_t index, const Tensor& input, const Tensor& target) const override;
   int64_t target_count(int64_t index) const override;
+  void read_fields(int64_t index, const Fields& fields) const override;
 
  private:
   Batch rows_;
 };
 
 }  // namespace wg::data
+
+template <>
+struct std::tuple_size<wg::data::Batch> : std::integral_constant<size_t, 2> {};
+template <size_t I>
+struct std::tuple_element<I, wg::data::Batch> {
+  using type = wg::Tensor;
+};

@@ -4,15 +4,10 @@ namespace wg::data {
 
 Prefetcher::Prefetcher(const Dataset& dataset, Device device, int64_t capacity, int64_t batches, Plan plan)
     : dataset_(dataset), device_(device), batches_(batches), plan_(std::move(plan)) {
-  const ExampleLayout layout = dataset.layout();
-  const Shape inputs = layout.input_shape.inserted(0, capacity);
-  const Shape targets = layout.target_shape.inserted(0, capacity);
-  out_ = {Tensor::empty(inputs, layout.input_dtype, device),
-          Tensor::empty(targets, layout.target_dtype, device)};
-  for (Slot& slot : slots_) {
-    slot.rows = {Tensor::pinned(inputs, layout.input_dtype, device),
-                 Tensor::pinned(targets, layout.target_dtype, device)};
-  }
+  out_ = empty_batch(dataset.layout(), capacity, device);
+  for (Slot& slot : slots_)
+    slot.rows =
+        out_.map([&](const Tensor& like) { return Tensor::pinned(like.shape(), like.dtype(), device); });
   reader_ = std::jthread([this](const std::stop_token& stop) { read_ahead(stop); });
 }
 
@@ -49,6 +44,7 @@ Batch Prefetcher::next() {
   Batch out = out_.slice(0, slot.count);
   out.inputs.copy_from_async(rows.inputs);
   out.targets.copy_from_async(rows.targets);
+  for (const auto& [name, field] : out.fields) field.copy_from_async(rows.fields.at(name));
   slot.copied.record(Stream::current(device_));
   return out;
 }

@@ -26,7 +26,7 @@ class Prefetcher {
   Prefetcher(const Dataset& dataset, Device device, int64_t capacity, int64_t batches, Plan plan);
   ~Prefetcher();
 
-  /// The next batch, on the device, copied on the current stream. Each call overwrites the same two buffers,
+  /// The next batch, on the device, copied on the current stream. Each call overwrites the same buffers,
   /// so nothing is allocated and a captured graph can read them. Throws what reading this batch threw.
   Batch next();
   /// Waits until batch `number` has been read, and throws what that threw. It is the next one, or one of the

@@ -51,6 +51,14 @@ TEST(EpochOrder, IsAFairShuffleThatChangesWithTheSeedAndEpoch) {
   for (const int count : tenths) EXPECT_NEAR(count, 200, 60);
 }
 
+// Stored runs hold the fingerprints of data without fields.
+TEST(Dataset, TheDefaultFingerprintNeverChanges) {
+  const Tensor text = Tensor::from_vector<uint8_t>({'a', 'b', 'c'}, {1, 3});
+  const data::Fingerprint expected = {
+      {"examples", "1"}, {"input", "uint8[2]"}, {"target", "uint8[1]"}, {"checksum", "78af5f94892f3950"}};
+  EXPECT_EQ(data::TensorDataset(text.slice(1, 0, 2), text.slice(1, 2, 3)).fingerprint(), expected);
+}
+
 // A saved run resumes at a position in this stream, so every release has to give the same one.
 TEST(EpochOrder, NeverChanges) {
   EXPECT_EQ(EpochOrder(1000, 42).indices(997, 6), (std::vector<int64_t>{38, 389, 609, 35, 928, 253}));
@@ -81,6 +89,50 @@ TEST(Dataset, TensorsCountTheirTargetsAndNameWhatChanged) {
             "a was 1 and is now absent; b was 2 and is now 3");
   EXPECT_TRUE(
       refuses([] { data::TensorDataset(Tensor::zeros({2}), Tensor::zeros({3})); }, {"one row per example"}));
+}
+
+data::TensorDataset with_fields(float last_weight) {
+  const Tensor numbers = Tensor::from_vector<float>({0, 1, 2});
+  return {numbers,
+          numbers,
+          {{"documents", Tensor::from_vector<int32_t>({0, 0, 1, 2, 3, 4}, {3, 2})},
+           {"weights", Tensor::from_vector<float>({5, 6, last_weight})}}};
+}
+
+TEST(Dataset, FieldsFollowTheirExamples) {
+  const data::Batch batch = read_batch(with_fields(7), std::vector<int64_t>{2, 0, 1});
+  EXPECT_EQ(batch.field("weights").to_vector(), (std::vector<float>{7, 5, 6}));
+  EXPECT_EQ(batch.slice(1, 3).field("documents").to_vector<int32_t>(), (std::vector<int32_t>{0, 0, 1, 2}));
+  EXPECT_TRUE(refuses([&] { batch.field("positions"); }, {"'positions'", "documents, weights"}));
+  EXPECT_TRUE(refuses([&] { data::Batch{batch.inputs, batch.targets}.field("weights"); }, {"layout()"}));
+  EXPECT_NE(with_fields(7).fingerprint(), with_fields(8).fingerprint());
+  EXPECT_EQ(with_fields(7).fingerprint().at("field.documents"), "int32[2]");
+  EXPECT_TRUE(refuses(
+      [&] {
+        data::TensorDataset(batch.inputs, batch.targets, {{"short", Tensor::zeros({2})}});
+      },
+      {"'short'", "3 rows"}));
+}
+
+TEST(Dataset, AFieldThatIsDeclaredHasToBeFilled) {
+  struct Forgetful : NumberedExamples {
+    data::ExampleLayout layout() const override {
+      data::ExampleLayout all = NumberedExamples::layout();
+      all.fields["weights"] = {};
+      return all;
+    }
+  };
+  EXPECT_TRUE(
+      refuses([] { read_batch(Forgetful(), std::vector<int64_t>{0}); }, {"weights", "read_fields()"}));
+}
+
+TEST(Dataset, ABatchUnpacksIntoItsInputsAndTargets) {
+  const auto [x, y] = read_batch(NumberedExamples(), std::vector<int64_t>{3});
+  EXPECT_EQ(y.item(), -3);
+  data::Batch batch{.inputs = x, .targets = y};
+  auto& [inputs, targets] = batch;
+  std::swap(inputs, targets);
+  EXPECT_EQ(batch.inputs.item(), -3);
 }
 
 WG_DEVICE_SUITE(Prefetch);
