@@ -193,6 +193,12 @@ void Reducer::finish() {
 
 void Reducer::wait(size_t bucket) { std::exchange(buckets_[bucket].reduction, {}).wait(); }
 
+Tensor Reducer::gather(size_t bucket) {
+  wait(bucket);
+  communicator_.all_gather(buckets_[bucket].grads, fmt::format("whole gradient bucket {}", bucket)).wait();
+  return buckets_[bucket].grads;
+}
+
 void Reducer::reset() {
   require_in_step();
   for (size_t b = 0; b < buckets_.size(); ++b) wait(b);

@@ -34,6 +34,8 @@ class Reducer : wg::detail::Scoped {
   /// This rank's shard of a bucket that is not frozen. It holds the sum over the ranks after wait().
   Tensor shard(size_t bucket) const { return communicator_.shard(buckets_[bucket].grads); }
   void wait(size_t bucket);
+  /// Waits, and returns the whole of such a bucket with every rank's shard filled in. Collective.
+  Tensor gather(size_t bucket);
   /// Forgets the gradients, without clearing any memory, and begins the next step.
   void reset();
 

@@ -23,7 +23,8 @@ struct Optimizer::Impl : detail::Setup {
        std::shared_ptr<dist::Communicator> ranks);
 
   Tensor seed(double weight) const;
-  void reduce_and_update();
+  void show_gradients(const GradientHook& hook);
+  void reduce_and_update(const GradientHook& hook = {});
   void set_progress(const StateHeader& progress) const;
   bool scales_loss() const { return options.recipe.loss_scaling == LossScaling::dynamic; }
 
@@ -111,7 +112,31 @@ Tensor Optimizer::Impl::seed(double weight) const {
   return product;
 }
 
-void Optimizer::Impl::reduce_and_update() {
+void Optimizer::Impl::show_gradients(const GradientHook& hook) {
+  using kernels::Binary;
+  // Each bucket, and what the hook sees of it: the same memory, unless that is scaled or narrower.
+  std::vector<std::pair<Tensor, Tensor>> buckets;
+  Gradients gradients;
+  for (size_t b = 0; b < layout.buckets.size(); ++b) {
+    if (layout.buckets[b].frozen) continue;
+    const Tensor stored = reducer.gather(b);
+    const bool convert = scales_loss() || stored.dtype() != DType::fp32;
+    const Tensor shown = convert ? Tensor::empty(stored.shape(), DType::fp32, device) : stored;
+    if (convert) kernels::binary_into(shown, Binary::divide, stored, loss_scale);
+    buckets.emplace_back(stored, shown);
+    for (const size_t p : layout.buckets[b].parameters)
+      gradients[layout.parameters[p].name] = shown.carve(layout.slots[p].offset, layout.parameters[p].shape);
+  }
+  hook(gradients);
+  shards.require_unchanged();
+  for (const auto& [stored, shown] : buckets) {
+    if (shown.bytes() != stored.bytes()) kernels::binary_into(stored, Binary::multiply, shown, loss_scale);
+    // Otherwise ranks whose hooks differ would each update their shard from another gradient.
+    communicator->broadcast(stored, 0, "the hook's gradients").wait();
+  }
+}
+
+void Optimizer::Impl::reduce_and_update(const GradientHook& hook) {
   const profile::Scope scope("update", device);
   reducer.require_sound_gradients();
   if (reducer.has_plain_gradients() && (layout.ranks > 1 || scales_loss())) {
@@ -122,6 +147,7 @@ void Optimizer::Impl::reduce_and_update() {
     }
   }
   reducer.finish();
+  if (hook) show_gradients(hook);
 
   // One number decides for all ranks: a non-finite gradient anywhere makes the sum of squares non-finite.
   for (size_t b = 0; b < updates.size(); ++b) {
@@ -171,10 +197,12 @@ void Optimizer::backward(const Variable& loss, const Tensor& weight, bool last) 
 
 void Optimizer::backward(const Variable& loss) { backward(loss, 1.0 / impl().layout.ranks, true); }
 
-PendingStep Optimizer::step(double lr) {
+PendingStep Optimizer::step(double lr) { return step(lr, {}); }
+
+PendingStep Optimizer::step(double lr, const GradientHook& hook) {
   begin_step(lr);
   impl().begun_lr.reset();
-  impl().reduce_and_update();
+  impl().reduce_and_update(hook);
   if (!impl().options.overlap) impl().shards.wait();
   return impl().monitor->read_back(impl().control, impl().tally, lr);
 }

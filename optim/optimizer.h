@@ -8,6 +8,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -54,6 +55,14 @@ struct StateFile {
   std::string checksum;  ///< As file_checksum() gives it.
 };
 
+/// The gradient of each parameter that is not frozen, by name: in fp32, with its shape and on its device.
+using Gradients = std::map<std::string, Tensor>;
+
+/// Sees a step's whole gradients, summed over the micro-batches and ranks and without the loss scale, before
+/// their norm is taken. It may write to them, and the step goes on with rank 0's. They are valid only during
+/// the call.
+using GradientHook = std::function<void(const Gradients&)>;
+
 /// Every rank calls the functions marked "collective" at the same point. The gradients' reduction begins in a
 /// step's last backward() on some ranks and in step() on others, so issue no other collective between the
 /// two.
@@ -80,6 +89,9 @@ class Optimizer {
   /// gradients. A parameter that got no gradient counts as having a zero one. The host does not wait.
   /// Collective, also for a rank that had no micro-batch.
   PendingStep step(double lr);
+  /// The same with a hook, which costs an all-gather and a broadcast of the gradients. If one rank has a
+  /// hook, all need one.
+  PendingStep step(double lr, const GradientHook& hook);
 
   // step() in three parts, for a CUDA graph: capture the forward and backward passes and enqueue_step(), and
   // call the other two around the capture and around every launch.
@@ -124,8 +136,8 @@ class Optimizer {
 };
 
 /// The weights that Optimizer::save() left in `folder`, or those of a run's newest intact checkpoint: by
-/// name, at their best precision, in fp32 on the CPU. It is defined with the run's other readers, in
-/// apps/train.
+/// name, at their best precision, in fp32 on the CPU. A checkpoint's buffers are among them, in their own
+/// dtypes. It is defined with the run's other readers, in apps/train.
 std::map<std::string, Tensor> load_weights(const std::filesystem::path& folder);
 
 }  // namespace wg::optim

@@ -46,7 +46,8 @@ bool is_checkpoint_file(const fs::directory_entry& entry) {
   int rank = 0;
   if (name.starts_with("rank-")) std::from_chars(name.data() + 5, name.data() + name.size(), rank);
   const auto is = [&](const std::string& own) { return hidden ? name.starts_with(own + ".") : name == own; };
-  return entry.is_regular_file() && (is("manifest.json") || is(optim::state_file_name(rank)));
+  return entry.is_regular_file() &&
+         (is("manifest.json") || is(kBuffersFile) || is(optim::state_file_name(rank)));
 }
 
 void remove_checkpoint_files(const fs::path& folder) {
@@ -110,11 +111,17 @@ void require_no_damage(const fs::path& run, const std::string& first_problem) {
 }
 
 void commit_checkpoint(const fs::path& partial, const fs::path& folder, Manifest manifest,
-                       const std::vector<std::string>& checksums) {
+                       const std::vector<std::string>& checksums,
+                       const std::vector<nn::NamedBuffer>& buffers) {
   manifest.files.clear();
   for (const std::string& checksum : checksums) {
     const std::string name = optim::state_file_name(static_cast<int>(manifest.files.size()));
     manifest.files.push_back({name, InputFile(partial / name).size(), checksum});
+  }
+  manifest.buffers.reset();
+  if (!buffers.empty()) {
+    const std::string checksum = save_buffers(partial, buffers);
+    manifest.buffers = {kBuffersFile, InputFile(partial / kBuffersFile).size(), checksum};
   }
   write_file(partial / "manifest.json", to_json(manifest));
   std::error_code error;
@@ -146,7 +153,15 @@ OpenCheckpoint open_checkpoint(const fs::path& folder) {
   WG_REQUIRE(std::ssize(files) == checkpoint.state.header().ranks, "{}: its files do not match its manifest",
              folder.string());
   for (size_t rank = 0; rank < files.size(); ++rank) verify_file(checkpoint.state.file(rank), files[rank]);
+  const std::optional<Manifest::File>& listed = checkpoint.manifest.buffers;
+  checkpoint.buffers = SavedBuffers(folder, listed.has_value());
+  if (const auto& reader = checkpoint.buffers.reader(); reader && listed)
+    verify_file(reader->file(), *listed);
   return checkpoint;
+}
+
+void load_buffers(nn::Module& model, const OpenCheckpoint& checkpoint) {
+  checkpoint.buffers.load_into(model);
 }
 
 OpenCheckpoint open_newest_checkpoint(const fs::path& run) {
@@ -171,6 +186,18 @@ OpenCheckpoint open_newest_checkpoint(const fs::path& run) {
   refuse("{} has no checkpoint yet; let it train until the first is saved", run.string());
 }
 
+std::optional<Manifest> find_manifest(const fs::path& path) {
+  try {
+    if (is_checkpoint_folder(path)) return read_manifest(path);
+    for (const int64_t step : checkpoint_steps(path)) {
+      if (auto manifest = find_manifest(checkpoint_folder(path, step))) return manifest;
+    }
+  } catch (const InputError& error) {
+    logging::debug("{}", error.what());
+  }
+  return {};
+}
+
 std::optional<Checkpoint> newest_checkpoint(const fs::path& run, dist::Communicator& communicator) {
   std::istringstream steps(together(communicator, "listing checkpoints", [&] {
     return communicator.rank() == 0 ? fmt::to_string(fmt::join(checkpoint_steps(run), " ")) : "";
@@ -180,7 +207,8 @@ std::optional<Checkpoint> newest_checkpoint(const fs::path& run, dist::Communica
     Checkpoint checkpoint{checkpoint_folder(run, step)};
     const auto verify_own_share = [&]() -> const Manifest& {
       checkpoint.manifest = read_manifest(checkpoint.folder);
-      const std::vector<Manifest::File>& files = checkpoint.manifest.files;
+      std::vector<Manifest::File> files = checkpoint.manifest.files;
+      if (checkpoint.manifest.buffers) files.push_back(*checkpoint.manifest.buffers);
       for (size_t i = communicator.rank(); i < files.size(); i += communicator.size()) {
         verify_file(MappedFile(checkpoint.folder / files[i].name), files[i]);
       }
@@ -216,7 +244,7 @@ void roll_back_checkpoints(const fs::path& run, int64_t step, dist::Communicator
 }
 
 void save_checkpoint(const fs::path& run, Manifest manifest, const optim::Optimizer& optimizer, int64_t keep,
-                     dist::Communicator& communicator) {
+                     dist::Communicator& communicator, const std::vector<nn::NamedBuffer>& buffers) {
   const int64_t step = manifest.step;
   const fs::path folder = checkpoint_folder(run, step), partial = folder.string() + kPartialSuffix;
   const auto abandon = [&](const std::exception& error) {
@@ -236,7 +264,7 @@ void save_checkpoint(const fs::path& run, Manifest manifest, const optim::Optimi
     const std::vector<std::string> checksums =
         together(communicator, "writing a checkpoint", [&] { return optimizer.save(partial).checksum; });
     on_first_rank(communicator, "finishing a checkpoint", [&] {
-      commit_checkpoint(partial, folder, std::move(manifest), checksums);
+      commit_checkpoint(partial, folder, std::move(manifest), checksums, buffers);
       if (keep > 0) prune_checkpoints(run, keep);
     });
   } catch (const InputError& error) {

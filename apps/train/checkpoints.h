@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include <widegrad/apps/train/buffers.h>
 #include <widegrad/apps/train/manifest.h>
 #include <widegrad/optim/optimizer.h>
 #include <widegrad/optim/saved_state.h>
@@ -20,7 +21,12 @@ struct Checkpoint {
 /// One whose files are mapped, so that it stays readable when a live run removes it.
 struct OpenCheckpoint : Checkpoint {
   optim::SavedState state;
+  SavedBuffers buffers;
 };
+
+/// Writes the checkpoint's buffers into the model's, in place. Other names, shapes or dtypes are refused
+/// before anything changes.
+void load_buffers(nn::Module& model, const OpenCheckpoint& checkpoint);
 
 /// Such as RUN/checkpoints/step-00000250.
 std::filesystem::path checkpoint_folder(const std::filesystem::path& run, int64_t step);
@@ -33,6 +39,10 @@ OpenCheckpoint open_checkpoint(const std::filesystem::path& folder);
 
 /// The newest intact checkpoint, for a reader beside a run that may be going on. Refuses a run with none.
 OpenCheckpoint open_newest_checkpoint(const std::filesystem::path& run);
+
+/// The manifest of a checkpoint's folder, or the newest of a run that is intact itself, without reading the
+/// files that it lists. None if there is no such manifest.
+std::optional<Manifest> find_manifest(const std::filesystem::path& path);
 
 /// True for the folder of a single checkpoint, such as RUN/checkpoints/step-00000250.
 bool is_checkpoint_folder(const std::filesystem::path& path);
@@ -51,8 +61,10 @@ std::optional<Checkpoint> newest_checkpoint(const std::filesystem::path& run,
 void roll_back_checkpoints(const std::filesystem::path& run, int64_t step, dist::Communicator& communicator);
 
 /// Writes the checkpoint of manifest.step, which appears whole or not at all, and only then removes all but
-/// the newest `keep`; 0 keeps all. A checkpoint that holds anyone else's files is never removed.
+/// the newest `keep`; 0 keeps all. A checkpoint that holds anyone else's files is never removed. Of
+/// `buffers`, rank 0's are saved.
 void save_checkpoint(const std::filesystem::path& run, Manifest manifest, const optim::Optimizer& optimizer,
-                     int64_t keep, dist::Communicator& communicator);
+                     int64_t keep, dist::Communicator& communicator,
+                     const std::vector<nn::NamedBuffer>& buffers = {});
 
 }  // namespace wg::train

@@ -4,7 +4,8 @@
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/progress.h>
 #include <widegrad/apps/train/step_runner.h>
-#include <widegrad/apps/train/together.h>
+#include <widegrad/apps/train/tally.h>
+#include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/modes.h>
 
 namespace wg::train {
@@ -29,8 +30,9 @@ Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dat
 
   double sum = 0, targets = 0;
   // A fault in one rank's share is every rank's, so that they can still save together.
-  together(communicator, "validation", [&] {
-    if (batches == 0) return std::string();
+  NamedValues named = sum_over_ranks(communicator, "validation", [&] {
+    NamedValues own;
+    if (batches == 0) return own;
     const NoGrad no_grad;
     const nn::EvalScope eval_mode(model);
     std::optional<Progress> progress;
@@ -38,18 +40,23 @@ Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dat
     data::Prefetcher input(data, communicator.device(), std::min(options.micro_batch, share.size()), batches,
                            examples);
     for (int64_t number = 0; number < batches; ++number) {
-      sum += checked(input.next()).item();
+      wg::detail::MetricSums logged(communicator.device());
+      sum += logged.collect([&] { return checked(input.next()); }).item();
+      logged.settle();
+      for (const auto& [name, value] : logged.sums()) own[name] += value.item();
       targets += static_cast<double>(data::count_targets(data, examples(number)));
       if (progress) progress->update(number + 1, fmt::format("loss {:.4f}", sum / std::max(targets, 1.0)));
     }
-    return std::string();
+    return own;
   });
 
   const Tensor totals = Tensor::from_vector<double>({sum, targets}, {2}, DType::fp64, communicator.device());
   communicator.all_reduce(totals, "validation loss").wait();
   communicator.synchronize("validation loss");
   const std::vector<double> total = totals.to_vector<double>();
-  return {.loss = total[0] / std::max(total[1], 1.0), .targets = static_cast<int64_t>(total[1])};
+  return {.loss = total[0] / std::max(total[1], 1.0),
+          .targets = static_cast<int64_t>(total[1]),
+          .named = per_target(std::move(named), static_cast<int64_t>(total[1]))};
 }
 
 }  // namespace wg::train

@@ -1,4 +1,4 @@
-
+#include <widegrad/apps/train/buffers.h>
 #include <widegrad/apps/train/manifest.h>
 #include <widegrad/config.h>
 #include <widegrad/core/file.h>
@@ -18,15 +18,25 @@ std::string manifest_checksum(const Json::Members& members) {
   return checksum(as_bytes(Json(sorted).dump()));
 }
 
+Json file_entry(const Manifest::File& file) {
+  return Json::object({{"bytes", file.bytes}, {"checksum", file.checksum}, {"name", file.name}});
+}
+
+/// The name is known beforehand, so a manifest cannot point outside its folder.
+Manifest::File parse_file_entry(const Json& file, const std::string& name) {
+  if (file.get<std::string>("name") != name) file["name"].reject("must be " + name);
+  return {name, file["bytes"].as_integer(0, INT64_MAX), file.get<std::string>("checksum")};
+}
+
 }  // namespace
 
 std::string to_json(const Manifest& manifest) {
   std::vector<Json> files;
-  for (const auto& [name, bytes, sum] : manifest.files)
-    files.push_back(Json::object({{"bytes", bytes}, {"checksum", sum}, {"name", name}}));
+  for (const Manifest::File& file : manifest.files) files.push_back(file_entry(file));
   Json::Members members = {{"format", kManifestFormat},     {"version", kCheckpointVersion},
                            {"written_by", WG_VERSION},      {"step", manifest.step},
                            {"position", manifest.position}, {"files", files}};
+  if (manifest.buffers) members.emplace_back("buffers", file_entry(*manifest.buffers));
   for (const auto& [name, section] : kManifestSections) members.emplace_back(name, manifest.*section);
   members.emplace_back("tuning", manifest.tuning);
   members.emplace_back("checksum", manifest_checksum(members));
@@ -52,12 +62,10 @@ Manifest parse_manifest(std::string_view text, const std::string& source) {
                     .position = json["position"].as_integer(0, INT64_MAX / 2),
                     .tuning = json.get<std::string>("tuning", "")};
   for (const Json& file : json["files"].elements()) {
-    // The name follows from the rank, so a manifest cannot point outside its folder.
-    const std::string name = optim::state_file_name(static_cast<int>(manifest.files.size()));
-    if (file.get<std::string>("name") != name) file["name"].reject("must be " + name);
-    manifest.files.push_back(
-        {name, file["bytes"].as_integer(0, INT64_MAX), file.get<std::string>("checksum")});
+    const auto rank = static_cast<int>(manifest.files.size());
+    manifest.files.push_back(parse_file_entry(file, optim::state_file_name(rank)));
   }
+  if (json.has("buffers")) manifest.buffers = parse_file_entry(json["buffers"], kBuffersFile);
   if (manifest.files.empty()) json["files"].reject("is empty");
   for (const auto& [name, section] : kManifestSections) {
     if (!json.has(name)) continue;

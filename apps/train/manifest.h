@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,6 +42,8 @@ struct Manifest {
   Facts settings;      ///< These may change on a resume, and change the result.
   Facts layout;        ///< These may change too, and change only the order of sums.
   std::string tuning;  ///< From kernels::export_tuning().
+
+  std::optional<File> buffers;  ///< If the model has named buffers.
 };
 
 inline constexpr std::pair<const char*, Manifest::Facts Manifest::*> kManifestSections[] = {

@@ -1,4 +1,4 @@
-
+#include <algorithm>
 #include <cmath>
 
 #include <widegrad/apps/train/metrics.h>
@@ -21,6 +21,12 @@ constexpr std::pair<const char*, std::optional<double> StepMetrics::*> kOptional
     {"descent_quality", &StepMetrics::descent_quality},
     {"mfu", &StepMetrics::mfu}};
 
+bool is_built_in_metric(const std::string& key) {
+  const auto is_key = [&](const auto& field) { return field.first == key; };
+  return key == "step" || key == "skipped" || std::ranges::any_of(kPlainMetrics, is_key) ||
+         std::ranges::any_of(kOptionalMetrics, is_key);
+}
+
 StepMetrics parse_metrics_line(const Json& line) {
   StepMetrics metrics{.step = line.get<int64_t>("step"), .skipped = line.get("skipped", false)};
   const Json::Members members = line.members();
@@ -32,10 +38,24 @@ StepMetrics parse_metrics_line(const Json& line) {
   };
   read(kPlainMetrics);
   read(kOptionalMetrics);
+  for (const auto& [key, value] : members) {
+    // Other programs may have added keys of any type.
+    const bool numeric = value.is_null() || value.dump().find_first_of("-0123456789") == 0;
+    if (numeric && !is_built_in_metric(key)) metrics.named[key] = line.get<double>(key, NAN);
+  }
   return metrics;
 }
 
 }  // namespace
+
+void require_metric_name(const std::string& name) {
+  WG_REQUIRE(!name.empty() && printable(name) == name,
+             "log_metric: a name has to be one line of UTF-8, got '{}'", excerpt(name));
+  WG_REQUIRE(!is_built_in_metric(name), "log_metric: the trainer logs '{}' itself; choose another name",
+             name);
+  WG_REQUIRE(!name.starts_with("val_"),
+             "log_metric: '{}' begins with val_, which marks validation's values; choose another name", name);
+}
 
 std::string json_number(double value) { return Json(value).dump(); }
 
@@ -45,6 +65,7 @@ std::vector<std::pair<std::string, double>> named_values(const StepMetrics& metr
   for (const auto& [key, field] : kOptionalMetrics) {
     if (const auto& value = metrics.*field) values.emplace_back(key, *value);
   }
+  values.insert(values.end(), metrics.named.begin(), metrics.named.end());
   return values;
 }
 

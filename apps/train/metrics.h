@@ -3,11 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace wg::train {
+
+using NamedValues = std::map<std::string, double>;
 
 /// A value that is NaN or infinite is null in the file, and reads back as NaN.
 struct StepMetrics {
@@ -22,7 +25,12 @@ struct StepMetrics {
   std::optional<double> lost_updates;     ///< With diagnostics: the share of updates that rounding erased.
   std::optional<double> descent_quality;  ///< With diagnostics.
   std::optional<double> mfu;              ///< The share of the device's peak FLOP/s, where that is known.
+  /// The mean over the targets of each NAME that log_metric() was given, and as val_NAME, that of validation.
+  NamedValues named = {};
 };
+
+/// Refuses a name that is not one line of text, is a key of metrics.jsonl already, or begins with "val_".
+void require_metric_name(const std::string& name);
 
 /// The step's floating-point values, by their keys in the file.
 std::vector<std::pair<std::string, double>> named_values(const StepMetrics& metrics);

@@ -57,12 +57,16 @@ struct Options {
   double peak_flops = 0;       ///< Of one device, per second; 0 looks the GPU up by name.
 
   /// Called after each step, its validation and its checkpoint, with the model and optimizer as that step
-  /// left them. On a GPU that makes the host wait once per step.
+  /// left them. On a GPU that makes every rank's host wait once per step.
   std::function<void(const StepMetrics&)> on_step;
 
   /// What a fact of the model, the data or the settings means where a checkpoint lacks it. A program that
   /// begins to record a fact puts its former value here, and its earlier runs still resume.
   Facts default_facts;
+
+  /// Called on every rank before each update, with the whole gradient of the step's mean loss. It may change
+  /// the gradients: see optim::GradientHook. Set it on all ranks or none, and not with cuda_graph.
+  std::function<void(int64_t step, const optim::Gradients&)> on_gradients;
 };
 
 }  // namespace wg::train

@@ -185,17 +185,26 @@ void RunFolder::complete_record(int64_t step, const std::function<void(StepMetri
   record(last);
 }
 
-void RunFolder::save(const Manifest& manifest, const optim::Optimizer& optimizer, int64_t keep) {
+void RunFolder::save(const Manifest& manifest, const optim::Optimizer& optimizer, int64_t keep,
+                     const std::vector<nn::NamedBuffer>& buffers) {
   require_locked();
   if (metrics_) metrics_->sync();
-  save_checkpoint(path_, manifest, optimizer, keep, communicator_);
+  save_checkpoint(path_, manifest, optimizer, keep, communicator_, buffers);
 }
 
 }  // namespace wg::train
 
 std::map<std::string, wg::Tensor> wg::optim::load_weights(const std::filesystem::path& folder) {
-  const SavedState state = train::is_run_folder(folder) ? train::read_run(folder).state : SavedState(folder);
+  std::optional<train::OpenCheckpoint> checkpoint;
+  if (train::is_run_folder(folder)) {
+    checkpoint = train::read_run(folder);
+  } else if (const auto manifest = train::find_manifest(folder);
+             (manifest && manifest->buffers) || path_exists(folder / train::kBuffersFile)) {
+    checkpoint = train::open_checkpoint(folder);
+  }
+  const SavedState state = checkpoint ? checkpoint->state : SavedState(folder);
   std::map<std::string, Tensor> weights;
+  if (checkpoint) weights = checkpoint->buffers.read();
   for (const dist::ParameterSpec& spec : state.header().parameters)
     weights[spec.name] = state.weight(spec.name);
   return weights;

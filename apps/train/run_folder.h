@@ -45,7 +45,8 @@ class RunFolder {
   /// If the record of `step`, which is the newest, has no val_loss, has `validate` add one on every rank.
   void complete_record(int64_t step, const std::function<void(StepMetrics&)>& validate);
   /// Call it after record() for that step: a checkpoint is never ahead of the metrics.
-  void save(const Manifest& manifest, const optim::Optimizer& optimizer, int64_t keep);
+  void save(const Manifest& manifest, const optim::Optimizer& optimizer, int64_t keep,
+            const std::vector<nn::NamedBuffer>& buffers);
 
  private:
   void require_locked() const;

@@ -1,4 +1,9 @@
+#include <chrono>
+#include <utility>
+
 #include <widegrad/apps/train/speed.h>
+#include <widegrad/core/format.h>
+#include <widegrad/core/log.h>
 
 namespace wg::train {
 
@@ -27,6 +32,22 @@ std::string profile_table(const std::vector<profile::Entry>& entries, int64_t st
   add_row("outside kernels", "", rest);
   add_row("total", "", seconds);
   return table;
+}
+
+void StepProfiler::run(const std::function<void()>& step, bool last) {
+  if (!on_ || !(std::exchange(warm_, true) || last)) return step();
+  profile::set_enabled(true);
+  const wg::detail::ScopeExit unprofiled([] { profile::set_enabled(false); });
+  const auto began = std::chrono::steady_clock::now();
+  step();
+  seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  ++steps_;
+}
+
+void StepProfiler::log() const {
+  if (steps_ == 0) return;
+  logging::info("time per kernel, over {}:\n{}", format_count(steps_, "step"),
+                profile_table(profile::take(), steps_, seconds_));
 }
 
 }  // namespace wg::train

@@ -1,5 +1,8 @@
 #include <algorithm>
+#include <ranges>
 #include <utility>
+
+#include <fmt/ranges.h>
 
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/apps/train/together.h>
@@ -45,13 +48,8 @@ StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, co
       steps_(steps),
       weight_(Tensor::empty({}, DType::fp32, device_)),
       loss_sum_(Tensor::empty({}, DType::fp32, device_)),
-      readback_(Stream::create(device_)) {
-  for (Tally& tally : tallies_) {
-    tally.on_device = Tensor::empty({2}, DType::fp32, device_);
-    tally.on_host = Tensor::pinned({2}, DType::fp32, device_);
-    tally.on_device.record_stream(readback_);
-    tally.on_host.record_stream(readback_);
-  }
+      logged_(device_),
+      tally_(communicator) {
   if (share_.size() == 0) return;
   input_.emplace(data, device_, share_.size(), steps, [this](int64_t number) {
     return order_.indices(first_position_ + number * options_.batch + share_.begin, share_.size());
@@ -59,6 +57,7 @@ StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, co
 }
 
 bool StepRunner::can_read(int64_t ahead) {
+  const auto began = Clock::now();
   try {
     for (int64_t number = launched_ + std::ssize(targets_);
          !data_failure_ && number <= launched_ + ahead && number < steps_; ++number) {
@@ -69,6 +68,7 @@ bool StepRunner::can_read(int64_t ahead) {
   } catch (const std::exception&) {
     data_failure_ = std::current_exception();
   }
+  data_wait_ += Clock::now() - began;
   return !data_failure_ || ahead < std::ssize(targets_);
 }
 
@@ -80,7 +80,9 @@ void StepRunner::report_unreadable_data() {
 }
 
 StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>& stop_wanted) {
-  const auto began = Clock::now();
+  if (!can_read(0)) std::rethrow_exception(data_failure_);
+  // The wait for its data is part of a step's time.
+  const auto began = Clock::now() - data_wait_;
   const data::Batch batch = input_ ? input_->next() : data::Batch();
   const int64_t targets = targets_.front();
   kernels::fill(weight_, targets > 0 ? 1 / static_cast<double>(targets) : 0);
@@ -88,65 +90,62 @@ StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>&
   const double lr = options_.schedule(step);
   // The first step builds plans and warms the allocator, neither of which may happen in a capture.
   const bool replay = options_.cuda_graph && device_.is_cuda() && launched_ > 0;
-  if (!replay) run_micro_batches(batch, step);
-  optim::PendingStep report = replay ? replay_graph(batch, step, lr) : optimizer_.step(lr);
+  optim::PendingStep report = replay ? replay_graph(batch, step, lr) : run_step(batch, step, lr);
   ++launched_;
   targets_.pop_front();
-  start_tally(tallies_[step % 2], (communicator_.size() > 1 && !can_read(1)) || stop_wanted());
+  tally_.start(step, loss_sum_, logged_.sums(), (communicator_.size() > 1 && !can_read(1)) || stop_wanted());
+  data_wait_ = {};
   return {step, targets, lr, std::move(report), began, Clock::now()};
 }
 
 void StepRunner::run_micro_batches(const data::Batch& batch, int64_t step) {
   const int64_t rows = share_.size(),
                 most = options_.micro_batch > 0 ? std::min(options_.micro_batch, rows) : rows;
+  logged_.clear();
   if (rows == 0) kernels::fill(loss_sum_, 0);
   for (int64_t first = 0; first < rows; first += most) {
     const int64_t end = std::min(rows, first + most);
     const RandomScope random({options_.seed, step, share_.begin + first, step_number_});
-    const Variable loss = loss_(batch.slice(first, end));
+    const Variable loss = logged_.collect([&] { return loss_(batch.slice(first, end)); });
     optimizer_.backward(loss, weight_, end == rows);
     // Only now: a fused loss gets its value from the backward pass.
     kernels::copy_into({loss_sum_, first > 0}, loss.value().view({}));
+    logged_.settle();
   }
+}
+
+optim::PendingStep StepRunner::run_step(const data::Batch& batch, int64_t step, double lr) {
+  run_micro_batches(batch, step);
+  if (!options_.on_gradients) return optimizer_.step(lr);
+  return optimizer_.step(lr, [&](const optim::Gradients& all) { options_.on_gradients(step, all); });
 }
 
 optim::PendingStep StepRunner::replay_graph(const data::Batch& batch, int64_t step, double lr) {
   if (!graph_) step_number_ = Tensor::empty({}, DType::int64, device_);
   kernels::fill(step_number_, static_cast<double>(step));
   optimizer_.begin_step(lr);
-  if (!graph_) {
-    graph_.emplace(device_, [&] {
-      run_micro_batches(batch, 0);
-      optimizer_.enqueue_step();
-    });
-  }
+  if (!graph_) capture_graph(batch);
   graph_->launch();
   return optimizer_.end_step();
 }
 
-void StepRunner::start_tally(Tally& tally, bool stop_wanted) {
-  kernels::copy_into(tally.on_device.select(0, 0), loss_sum_);
-  kernels::fill(tally.on_device.select(0, 1), stop_wanted ? 1 : 0);
-  tally.filled.record(Stream::current(device_));
-  tally.sum = communicator_.all_reduce(tally.on_device, "loss");
-  // The sum queues behind the weights' all-gathers, so the next forward pass must not wait for it: a GPU
-  // waits on a stream of its own, and the CPU when it collects the step.
-  if (device_.is_cuda()) copy_tally(tally);
-}
-
-void StepRunner::copy_tally(Tally& tally) const {
-  const StreamScope scope(readback_);
-  readback_.wait(tally.filled);
-  tally.sum.wait();
-  tally.on_host.copy_from_async(tally.on_device);
-  tally.copied.record(readback_);
+/// Each launch of the graph writes the metrics' sums that the capture leaves in `logged_`.
+void StepRunner::capture_graph(const data::Batch& batch) {
+  const auto logged_names = [&] { return fmt::to_string(fmt::join(std::views::keys(logged_.sums()), ", ")); };
+  const std::string before = logged_names();
+  graph_.emplace(device_, [&] {
+    run_micro_batches(batch, 0);
+    optimizer_.enqueue_step();
+  });
+  WG_REQUIRE(
+      logged_names() == before,
+      "log_metric: a CUDA graph repeats one step, but the first logged [{}] and the second [{}]; log the "
+      "same names in every step, or turn cuda_graph off",
+      before, logged_names());
 }
 
 StepRunner::Outcome StepRunner::collect(const Queued& queued) {
-  Tally& tally = tallies_[queued.step % 2];
-  if (device_.is_cpu()) copy_tally(tally);
-  tally.copied.synchronize();
-  const float* sums = tally.on_host.data<float>();
+  Tally::Totals totals = tally_.collect(queued.step);
   const optim::StepReport report = queued.report.get();
 
   // A GPU works while the host goes on, so there a step lasts from the end of the one before.
@@ -157,17 +156,18 @@ StepRunner::Outcome StepRunner::collect(const Queued& queued) {
   const auto tokens = static_cast<double>(options_.batch * data_.layout().target_shape.numel());
 
   StepMetrics metrics{.step = queued.step,
-                      .loss = queued.targets > 0 ? sums[0] / static_cast<double>(queued.targets) : 0,
+                      .loss = queued.targets > 0 ? totals.loss / static_cast<double>(queued.targets) : 0,
                       .grad_norm = report.grad_norm,
                       .lr = queued.lr,
                       .tokens_per_s = tokens / std::chrono::duration<double>(duration).count(),
-                      .skipped = report.skipped};
+                      .skipped = report.skipped,
+                      .named = per_target(std::move(totals.metrics), queued.targets)};
   if (optimizer_.recipe().loss_scaling != optim::LossScaling::none) metrics.loss_scale = report.loss_scale;
   if (report.quality) {
     metrics.lost_updates = report.quality->lost_updates();
     metrics.descent_quality = report.quality->descent_quality();
   }
-  return {metrics, queued.targets, sums[1] > 0};
+  return {metrics, queued.targets, totals.stop_wanted};
 }
 
 }  // namespace wg::train

@@ -1,7 +1,6 @@
 // One training step on one rank: queues its work, and reads its results back later. Internal.
 #pragma once
 
-#include <array>
 #include <chrono>
 #include <deque>
 #include <optional>
@@ -9,6 +8,8 @@
 #include <widegrad/apps/data/order.h>
 #include <widegrad/apps/data/prefetch.h>
 #include <widegrad/apps/train/options.h>
+#include <widegrad/apps/train/tally.h>
+#include <widegrad/autograd/metrics.h>
 #include <widegrad/core/graph.h>
 
 namespace wg::train {
@@ -53,25 +54,19 @@ class StepRunner {
   /// Throws what made can_read() false on any rank. Collective.
   void report_unreadable_data();
 
-  /// Queues the next step, which has this number and can be read. On a GPU the host does not wait. This rank
+  /// Queues the next step, which has this number. On a GPU the host does not wait. This rank
   /// votes to stop if `stop_wanted`, which is asked at the end. Among several ranks it also does if it cannot
   /// read the second step after this one.
   Queued launch(int64_t step, const std::function<bool()>& stop_wanted);
-  /// Waits for a step, but not for the one after it. Collect a step before launching the second one after it.
+  /// Waits for a step, but not for the one after it. Collect a step before launching the second one after it,
+  /// and at the same point on every rank.
   Outcome collect(const Queued& queued);
 
  private:
-  /// A step's loss and votes on their way to the host: summed over the ranks, then copied.
-  struct Tally {
-    Tensor on_device, on_host;
-    dist::Work sum;
-    Event filled, copied;
-  };
-
   void run_micro_batches(const data::Batch& batch, int64_t step);
+  optim::PendingStep run_step(const data::Batch& batch, int64_t step, double lr);
   optim::PendingStep replay_graph(const data::Batch& batch, int64_t step, double lr);
-  void start_tally(Tally& tally, bool stop_wanted);
-  void copy_tally(Tally& tally) const;
+  void capture_graph(const data::Batch& batch);
 
   optim::Optimizer& optimizer_;
   const LossFunction& loss_;
@@ -86,13 +81,14 @@ class StepRunner {
   std::optional<data::Prefetcher> input_;
   std::deque<int64_t> targets_;  // of the coming steps that have been read
   std::exception_ptr data_failure_;
+  Clock::duration data_wait_{};  // in can_read(), since the last launch
 
   // What changes from step to step lives on the device, where a captured graph sees it.
   Tensor weight_, step_number_, loss_sum_;
+  wg::detail::MetricSums logged_;
   std::optional<Graph> graph_;
 
-  Stream readback_;
-  std::array<Tally, 2> tallies_;
+  Tally tally_;
   Clock::time_point last_collected_;
 };
 

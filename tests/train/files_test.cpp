@@ -60,6 +60,17 @@ TEST(Metrics, FloatsReadBackExactly) {
   EXPECT_TRUE(testing::refuses([&] { read_metrics(folder.path()); }, {"metrics.jsonl", "line 2"}));
 }
 
+TEST(Metrics, NamedValuesReadBackAndOtherKeysArePassedOver) {
+  const StepMetrics written{.step = 1, .named = {{"a \"b\"", -0.1}, {"lost", NAN}, {"val_a", 2}}};
+  const testing::ScratchDir folder;
+  folder.write("metrics.jsonl",
+               to_json(written) + "\n" + R"({"step": 2, "loss": 1, "note": "1", "on": true, "list": [1]})");
+  const std::vector<StepMetrics> read = read_metrics(folder.path());
+  EXPECT_EQ(read.at(0).named.size(), 3);
+  EXPECT_EQ(to_json(read.at(0)), to_json(written));
+  EXPECT_TRUE(read.at(1).named.empty());
+}
+
 TEST(Figures, APeakIsKnownOnlyForTheExactCard) {
   EXPECT_EQ(peak_flops("NVIDIA H100 80GB HBM3"), 989e12);
   EXPECT_EQ(peak_flops("NVIDIA H100 PCIe"), 756e12);

@@ -1,6 +1,7 @@
 #include <atomic>
 #include <cmath>
 #include <semaphore>
+#include <thread>
 
 #include <widegrad/apps/train/checkpoints.h>
 #include <widegrad/apps/train/evaluate.h>
@@ -8,10 +9,10 @@
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/ops.h>
-#include <widegrad/optim/sgd.h>
 
 #include "tests/support/ranks.h"
 #include "tests/support/testing.h"
+#include "tests/train/fixtures.h"
 
 namespace wg::train {
 namespace {
@@ -19,36 +20,6 @@ namespace {
 using testing::CapturedLog;
 using testing::on_ranks;
 using testing::refuses;
-using Ranks = std::shared_ptr<dist::Communicator>;
-
-/// Its loss is w times the sum of the inputs, so with w = 1 the inputs are the targets' losses and gradients.
-struct Scaler : nn::Module {
-  Variable w = add_parameter("w", {1}, nn::Init::constant(1));
-  LossFunction loss = [this](const data::Batch& batch) { return sum(Variable(batch.inputs) * w); };
-};
-
-/// A row for each list of losses, padded with masked targets.
-data::TensorDataset losses_of(const std::vector<std::vector<float>>& rows) {
-  std::vector<float> inputs;
-  std::vector<int32_t> targets;
-  for (const std::vector<float>& row : rows) {
-    for (size_t i = 0; i < 3; ++i) {
-      inputs.push_back(i < row.size() ? row[i] : 0);
-      targets.push_back(i < row.size() ? 0 : -100);
-    }
-  }
-  const Shape shape = {std::ssize(rows), 3};
-  return {Tensor::from_vector(inputs, shape), Tensor::from_vector(targets, shape)};
-}
-
-Options plain_sgd(int64_t steps, int64_t batch, int64_t micro_batch = 0) {
-  return {.schedule = {.kind = optim::ScheduleKind::constant, .lr = 0.125, .steps = steps},
-          .batch = batch,
-          .micro_batch = micro_batch,
-          .rule = optim::sgd(),
-          .optimizer = {.recipe = optim::parse_recipe("fp32")},
-          .verbose = false};
-}
 
 WG_DEVICE_SUITE(Training);
 
@@ -308,6 +279,21 @@ TEST(Trainer, OnOneRankDataMayWaitForTheStepBefore) {
   options.on_step = [&](const StepMetrics& /*step*/) { data.allowed.release(); };
   Trainer(model, model.loss, data, nullptr, options).run();
   EXPECT_EQ(model.w.item(), 0.5);
+}
+
+TEST(Trainer, TheSpeedCountsTheWaitForData) {
+  struct Slow : FailingData {
+    Slow() : FailingData(100) {}
+    int64_t target_count(int64_t index) const override {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      return FailingData::target_count(index);
+    }
+  } const data;
+  Scaler model;
+  Options options = plain_sgd(3, 1);
+  // A slow machine only lowers the speed.
+  options.on_step = [&](const StepMetrics& step) { EXPECT_LE(step.tokens_per_s, 3 / 0.010); };
+  Trainer(model, model.loss, data, nullptr, options).run();
 }
 
 TEST(Trainer, AFactThatIsRecordedOnlyNowHasItsDefaultInEarlierRuns) {
