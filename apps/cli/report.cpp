@@ -64,6 +64,7 @@ int run_report(Flags& flags) {
     const bool starting = !path_exists(folder / "metrics.jsonl") && train::is_run_folder(folder);
     runs.push_back({name_of(folder, folders),
                     starting ? std::vector<train::StepMetrics>() : train::read_metrics(folder)});
+    runs.back().manifest = train::find_manifest(folder);
   }
   if (tokens > 0) {
     const Device device = machine.select();

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <set>
 
 #include <widegrad/apps/report/chart.h>
 #include <widegrad/apps/report/html.h>
@@ -14,7 +15,7 @@ namespace {
 using train::StepMetrics;
 
 struct MetricPlot {
-  const char* title;
+  std::string title;
   std::function<std::optional<double>(const StepMetrics&)> read;
   bool noisy;
   Scale scale = Scale::linear;
@@ -72,6 +73,69 @@ std::string metric_card(const MetricPlot& plot, const std::vector<Run>& runs) {
   return card(plot.title, fmt::format("Mean of the last {} steps.", window), to_svg(chart));
 }
 
+/// A chart for each name that any run has logged, with that of validation next to it.
+std::string named_metric_cards(const std::vector<Run>& runs) {
+  std::set<std::string> names;
+  for (const Run& run : runs) {
+    for (const StepMetrics& step : run.metrics) {
+      for (const auto& [key, value] : step.named) names.insert(key.substr(key.starts_with("val_") ? 4 : 0));
+    }
+  }
+  std::string cards;
+  for (const std::string& name : names) {
+    for (const std::string& key : {name, "val_" + name}) {
+      const auto read = [&](const StepMetrics& step) {
+        return step.named.contains(key) ? std::optional(step.named.at(key)) : std::nullopt;
+      };
+      cards += metric_card({key, read, key == name}, runs);
+    }
+  }
+  return cards;
+}
+
+/// A column for each run, and a row for each fact in which they differ.
+Table differing_settings(const std::vector<Cell>& header, const std::vector<train::Manifest>& manifests) {
+  Table table = {header};
+  for (const auto& [title, section] : train::kManifestSections) {
+    train::Manifest::Facts all;
+    for (const train::Manifest& manifest : manifests)
+      all.insert((manifest.*section).begin(), (manifest.*section).end());
+    for (const auto& fact : all) {
+      std::vector<Cell> row = {{fmt::format("{}: {}", title, fact.first)}};
+      bool differs = false;
+      for (const train::Manifest& manifest : manifests) {
+        const auto found = (manifest.*section).find(fact.first);
+        const bool absent = found == (manifest.*section).end();
+        differs = differs || absent || found->second != fact.second;
+        row.push_back({absent ? "not recorded" : found->second});
+      }
+      if (differs) table.push_back(row);
+    }
+  }
+  return table;
+}
+
+/// Empty for a single run.
+std::string settings_card(const std::vector<Run>& runs) {
+  if (runs.size() < 2) return {};
+  std::vector<Cell> header = {{"setting"}};
+  std::vector<train::Manifest> manifests;
+  std::string caption;
+  for (const Run& run : runs) {
+    if (run.manifest) {
+      header.push_back({run.name});
+      manifests.push_back(*run.manifest);
+    } else {
+      caption += fmt::format(" {} has no checkpoint to take them from.", run.name);
+    }
+  }
+  const Table table = differing_settings(header, manifests);
+  if (table.size() > 1)
+    return card("Settings that differ", "As of each run's newest checkpoint." + caption, to_html(table),
+                true);
+  return card("Settings that differ", (manifests.size() > 1 ? "None." : "Unknown.") + caption, "", true);
+}
+
 }  // namespace
 
 std::string runs_page(const std::vector<Run>& runs) {
@@ -83,8 +147,9 @@ std::string runs_page(const std::vector<Run>& runs) {
                     {"median tokens/s"},
                     {"skipped steps"}}};
   for (const Run& run : runs) summary.push_back(summary_row(run));
-  std::string cards = card("Summary", "", to_html(summary), true);
+  std::string cards = card("Summary", "", to_html(summary), true) + settings_card(runs);
   for (const MetricPlot& plot : kMetricPlots) cards += metric_card(plot, runs);
+  cards += named_metric_cards(runs);
   for (const Run& run : runs) {
     if (run.sample) cards += card("Sample from " + run.name, "", "<pre>\n" + escape(*run.sample) + "</pre>");
   }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <widegrad/apps/train/manifest.h>
 #include <widegrad/apps/train/metrics.h>
 
 namespace wg::report {
@@ -12,7 +13,8 @@ namespace wg::report {
 struct Run {
   std::string name;
   std::vector<train::StepMetrics> metrics;
-  std::optional<std::string> sample;  ///< Text that its model wrote.
+  std::optional<std::string> sample;        ///< Text that its model wrote.
+  std::optional<train::Manifest> manifest;  ///< Of its newest checkpoint.
 };
 
 std::string runs_page(const std::vector<Run>& runs);

@@ -36,6 +36,31 @@ TEST(Report, ShowsEveryMetricThatARunHas) {
   EXPECT_FALSE(contains(page, "Loss scale"));
 }
 
+TEST(Report, ChartsEachNamedMetricOfAnyRun) {
+  const std::string page =
+      report::runs_page({{"a", {{.step = 1}, {.step = 2, .named = {{"<b>", 1}, {"val_<b>", 2}}}}},
+                         {"b", {{.step = 1, .named = {{"z", 1}}}}}});
+  for (const char* title : {"&#60;b&#62;", "val_&#60;b&#62;", "z"})
+    EXPECT_TRUE(contains(page, fmt::format("<h2>{}</h2>", title))) << title;
+  EXPECT_FALSE(contains(page, "<b>"));
+  EXPECT_FALSE(contains(page, "val_z"));
+}
+
+TEST(Report, ListsOnlyTheSettingsThatDiffer) {
+  const train::Manifest a = {.model = {{"layers", "2"}}, .settings = {{"lr", "0.1"}, {"clip", "1"}}};
+  train::Manifest b = a;
+  const auto page = [&] {
+    return report::runs_page({{.name = "a", .manifest = a}, {"new"}, {.name = "b", .manifest = b}});
+  };
+  EXPECT_TRUE(contains(page(), "None. new has no checkpoint"));
+  b.settings["lr"] = "0.2";
+  b.model["<i>"] = "<u>";
+  EXPECT_TRUE(contains(page(),
+                       "<table><tr><th>setting</th><th>a</th><th>b</th></tr>\n"
+                       "<tr><td>model: &#60;i&#62;</td><td>not recorded</td><td>&#60;u&#62;</td></tr>\n"
+                       "<tr><td>settings: lr</td><td>0.1</td><td>0.2</td></tr>\n</table>"));
+}
+
 TEST(Chart, ALongSeriesStaysSmallAndKeepsItsSpike) {
   report::Chart chart{{"x"}, {"y"}, {{"flat"}}};
   for (int i = 0; i < 200000; ++i) {
