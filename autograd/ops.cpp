@@ -134,6 +134,7 @@ Variable silu(const Variable& x) { return unary_op("silu", Unary::silu, x); }
 Variable abs(const Variable& x) { return unary_op("abs", Unary::abs, x); }
 Variable sin(const Variable& x) { return unary_op("sin", Unary::sin, x); }
 Variable cos(const Variable& x) { return unary_op("cos", Unary::cos, x); }
+Variable log_sigmoid(const detail::Input& x) { return unary_op("log_sigmoid", Unary::log_sigmoid, x); }
 
 Variable sum(const Variable& x) { return sum_op("sum", x, {}, {}, DType::fp32, 1); }
 Variable mean(const Variable& x) { return sum_op("mean", x, {}, {}, DType::fp32, reciprocal(x.numel())); }
@@ -147,6 +148,14 @@ Variable softmax(const Variable& x, int dim) {
   const Tensor y = kernels::softmax(x.value());
   return record("softmax", y, {x},
                 [y](const Tensor& dy, Sinks& grad) { kernels::softmax_backward(grad[0], dy, y); });
+}
+
+Variable cumsum(const detail::Input& x, int dim) {
+  detail::require_defined("cumsum", {{"x", x}});
+  const Tensor y = Tensor::empty(x.shape(), is_float(x.dtype()) ? x.dtype() : DType::int32, x.device());
+  kernels::cumsum_into(y, x.value(), dim);
+  return record("cumsum", y, {x},
+                [dim](const Tensor& dy, Sinks& grad) { kernels::cumsum_into(grad[0], dy, dim, true); });
 }
 
 Variable matmul(const Variable& a, const Variable& b) {

@@ -2,13 +2,17 @@
 // may count back from the end, and mixing two float dtypes gives fp32.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include <widegrad/autograd/variable.h>
+#include <widegrad/kernels/backend.h>
 
 namespace wg {
 
-// Arithmetic. A float operand keeps fp32 precision and does not change the result's dtype.
+// Arithmetic. A float operand keeps fp32 precision and does not change the result's dtype. int32 takes
+// +, -, *, maximum and minimum with int32, and +, - and * with a whole number. Two masks take *, which is
+// "and", and maximum, which is "or".
 
 Variable operator+(const Variable& a, const Variable& b);
 Variable operator-(const Variable& a, const Variable& b);
@@ -30,6 +34,19 @@ struct Assignee {
   Assignee(Variable& variable) : a(variable) {}
   Variable& assign(Variable result) const;
   Variable& a;
+};
+
+/// A Variable or a Tensor. It too takes a conversion, so a program's own `clamp` or `cumsum` wins over ours.
+struct Input : Variable {
+  Input(const Variable& variable) : Variable(variable) {}
+  Input(const Tensor& tensor) : Variable(tensor) {}
+};
+
+/// The same, or a number.
+struct InputOrNumber : Input {
+  using Input::Input;
+  InputOrNumber(double value) : Input(Variable()), number(value) {}
+  std::optional<double> number;
 };
 }  // namespace detail
 // `a += b` is `a = a + b`. Nothing is written in place, so other handles to `a` keep the old value.
@@ -58,6 +75,7 @@ Variable silu(const Variable& x);
 Variable abs(const Variable& x);
 Variable sin(const Variable& x);
 Variable cos(const Variable& x);
+Variable log_sigmoid(const detail::Input& x);
 
 // Reductions. Over all elements the result is an fp32 scalar, as a loss should be; over one dimension it
 // keeps the input's dtype.
@@ -67,6 +85,8 @@ Variable mean(const Variable& x);
 Variable sum(const Variable& x, int dim, bool keep_dim = false);
 Variable mean(const Variable& x, int dim, bool keep_dim = false);
 Variable softmax(const Variable& x, int dim = -1);
+/// Running sums. Those of int32 or of a mask are int32, and exact.
+Variable cumsum(const detail::Input& x, int dim);
 
 /// [..., m, k] @ [..., k, n]; the leading dimensions broadcast.
 Variable matmul(const Variable& a, const Variable& b);
@@ -83,5 +103,56 @@ Variable contiguous(const Variable& x);
 /// Broadcasts to `shape`.
 Variable expand(const Variable& x, const Shape& shape);
 Variable concat(const std::vector<Variable>& parts, int dim);
+
+// Comparisons, which give a mask: uint8, with 1 for true and 0 for false. A number beside a float is rounded
+// to that dtype first. Nothing else is rounded, so int32 compares exactly.
+
+Variable eq(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+Variable ne(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+Variable lt(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+Variable le(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+Variable gt(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+Variable ge(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+
+// Selections, of floats, int32 or masks. A parameter's gradient passes through them in its own grad_dtype
+// too.
+
+/// `a` where the mask is true, and `b` elsewhere. A number takes the other's dtype, and two numbers give
+/// fp32.
+Variable where(const detail::Input& mask, const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+/// `{}` leaves a bound out. An element that equals a bound keeps its gradient.
+Variable clamp(const detail::Input& x, std::optional<double> min, std::optional<double> max = {});
+
+// Indices are int32. One that is out of range is refused on the CPU. On a GPU, where the host cannot see it
+// without waiting, it selects NaN (in an integer, every bit set), and makes all of index_add's result NaN.
+
+/// 0 to count - 1.
+Tensor arange(int64_t count, DType dtype = DType::int32, Device device = {});
+/// y[i][j][k] = x[i][index[i][j][k]][k] for `dim` 1, and so on. In other dimensions `index` may be shorter.
+Variable gather(const detail::Input& x, int dim, const Variable& index);
+/// y[i][j][k] = x[i][index[j]][k]
+Variable index_select(const detail::Input& x, int dim, const Variable& index);
+/// A copy of the floats `x`, with source[i][j][k] added to [i][index[j]][k]. Each element is summed in fp32,
+/// in a fixed order, and rounded once.
+Variable index_add(const detail::Input& x, int dim, const Variable& index, const Variable& source);
+
+// The largest elements. NaN is larger than everything else, and of equal elements the first wins.
+
+struct ValuesAndIndices {
+  Variable values, indices;
+};
+
+/// The `k` largest along `dim`, largest first, or likewise the smallest.
+ValuesAndIndices topk(const detail::Input& x, int64_t k, int dim = -1, bool largest = true);
+ValuesAndIndices max(const detail::Input& x, int dim, bool keep_dim = false);
+/// Over all elements, in x's dtype. Elements that tie share the gradient equally.
+Variable max(const detail::Input& x);
+Variable argmax(const detail::Input& x, int dim, bool keep_dim = false);
+/// Counted in row-major order.
+Variable argmax(const detail::Input& x);
+
+#if WG_CUDA_SOURCE
+using ::max;  // CUDA's own, which kernels inside this namespace would no longer find
+#endif
 
 }  // namespace wg

@@ -1,24 +1,14 @@
 // Ops that only move or relabel elements. None of them narrows a gradient on its way to a parameter.
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/ops.h>
+#include <widegrad/autograd/record_copy.h>
 #include <widegrad/kernels/copy.h>
 
 namespace wg {
 namespace {
 
+using detail::record_copy;
 using detail::VariableAccess;
-
-/// Records a copy of `sources`. It has a gradient of its own, which is kept as wide as theirs.
-Variable record_copy(const char* op, const Tensor& value, const std::vector<Variable>& sources,
-                     Backward backward) {
-  Variable result = record(op, value, sources, std::move(backward));
-  if (const auto node = VariableAccess::node(result)) {
-    for (const auto& source : node->inputs) {
-      if (source) node->grad_dtype = promote(node->grad_dtype, source->grad_dtype);
-    }
-  }
-  return result;
-}
 
 void pass_to_source(const Tensor& dy, Sinks& grad) { grad.pass(0, dy); }
 
@@ -27,6 +17,17 @@ Variable view_op(const char* op, const Variable& x, const ViewMap& map) {
 }
 
 }  // namespace
+
+Variable detail::record_copy(const char* op, const Tensor& value, const std::vector<Variable>& sources,
+                             Backward backward) {
+  Variable result = record(op, value, sources, std::move(backward));
+  if (const auto node = VariableAccess::node(result)) {
+    for (const auto& source : node->inputs) {
+      if (source) node->grad_dtype = promote(node->grad_dtype, source->grad_dtype);
+    }
+  }
+  return result;
+}
 
 Variable contiguous(const Variable& x) {
   const auto node = VariableAccess::node(x);

@@ -1,3 +1,5 @@
+#include <widegrad/kernels/aliasing.h>
+#include <widegrad/kernels/along.h>
 #include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/embedding.h>
 
@@ -10,6 +12,72 @@ Shape looked_up_shape(const Tensor& table, const Tensor& ids) {
   check_indices("embedding", "ids", ids, table.device(), 0, table.size(0));
   return ids.shape().inserted(-1, table.size(1));
 }
+
+/// A checked index along one dimension of a table, in the layout that the backends take.
+class Lookup {
+ public:
+  /// For gather and scatter_add.
+  static Lookup of_elements(const char* op, const Tensor& table, int dim, const Tensor& index) {
+    dim = check_dim(op, table, dim);
+    WG_REQUIRE(index.defined() && index.rank() == table.rank() &&
+                   index.shape().with(dim, 0) == table.shape().with(dim, 0),
+               "{}: the index is {}, but needs shape {} outside dimension {}", op, describe(index),
+               table.shape(), dim);
+    Tensor compact = index;
+    while (compact.rank() > dim + 1 && compact.stride(-1) == 0 && compact.size(-1) > 0) {
+      compact = compact.select(-1, 0);
+    }
+    check_indices(op, "index", compact, table.device(), 0, table.size(dim));
+    return {table.shape(), dim, compact};
+  }
+
+  /// For index_select and index_add.
+  static Lookup of_slices(const char* op, const Tensor& table, int dim, const Tensor& index) {
+    dim = check_dim(op, table, dim);
+    check_indices(op, "index", index, table.device(), 0, table.size(dim));
+    WG_REQUIRE(index.rank() <= 1, "{}: the index needs one dimension, got shape {}; reshape it", op,
+               index.shape());
+    const Shape leading(std::span(table.shape().begin(), dim));
+    return {table.shape(), dim, index.expand(leading.inserted(-1, index.numel()))};
+  }
+
+  Tensor pick_from(const Tensor& x) const {
+    Tensor y = Tensor::empty(picked_, x.dtype(), x.device());
+    if (y.numel() > 0) WG_ON_DEVICE(x.device(), gather, as_rows(y), as_rows(contiguous(x)), index_);
+    return y;
+  }
+
+  void add_to(const char* op, const Sink& out, const Tensor& source) const {
+    const Device device = check_floats(op, {out.tensor, source});
+    check_writable(op, out.tensor);
+    check_shape(op, "the source", source, picked_);
+    const Tensor terms = may_overlap(source, out.tensor) ? clone(source) : contiguous(source);
+    const StagedSink staged(out);
+    write_nothing({staged.sink()});  // elements that no index names
+    if (terms.numel() > 0 && out.tensor.numel() > 0) {
+      WG_ON_DEVICE(device, scatter_add, as_rows(staged.sink().tensor), as_rows(terms), index_);
+    }
+    staged.commit();
+  }
+
+ private:
+  /// `index` lacks the table's last dimensions, if it is the same all along them.
+  Lookup(const Shape& table, int dim, const Tensor& index)
+      : dim_(dim),
+        picked_(table.with(dim, index.size(dim))),
+        width_(numel_between(table, index.rank(), table.rank())),
+        index_(contiguous(index).view(
+            {numel_between(table, 0, dim), index.size(dim), numel_between(table, dim + 1, index.rank())})) {}
+
+  Tensor as_rows(const Tensor& x) const {
+    return x.view({index_.size(0), x.size(dim_), index_.size(2), width_});
+  }
+
+  int dim_;
+  Shape picked_;
+  int64_t width_;
+  Tensor index_;
+};
 
 }  // namespace
 
@@ -35,6 +103,22 @@ void embedding_backward(const Sink& dtable, const Tensor& dy, const Tensor& ids)
                  contiguous(ids).view({-1}));
   }
   staged.commit();
+}
+
+Tensor gather(const Tensor& x, int dim, const Tensor& index) {
+  return Lookup::of_elements("gather", x, dim, index).pick_from(x);
+}
+
+void scatter_add(const Sink& out, int dim, const Tensor& index, const Tensor& source) {
+  Lookup::of_elements("scatter_add", out.tensor, dim, index).add_to("scatter_add", out, source);
+}
+
+Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
+  return Lookup::of_slices("index_select", x, dim, index).pick_from(x);
+}
+
+void index_add(const Sink& out, int dim, const Tensor& index, const Tensor& source) {
+  Lookup::of_slices("index_add", out.tensor, dim, index).add_to("index_add", out, source);
 }
 
 }  // namespace wg::kernels

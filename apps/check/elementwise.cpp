@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include <widegrad/apps/check/trial.h>
@@ -30,7 +31,8 @@ constexpr UnaryRule kUnaryRules[] = {
     {"silu", Unary::silu, false, [](double x) { return x / (1 + std::exp(-x)); }},
     {"abs", Unary::abs, false, [](double x) { return std::fabs(x); }},
     {"sin", Unary::sin, false, [](double x) { return std::sin(x); }},
-    {"cos", Unary::cos, false, [](double x) { return std::cos(x); }}};
+    {"cos", Unary::cos, false, [](double x) { return std::cos(x); }},
+    {"log_sigmoid", Unary::log_sigmoid, false, [](double x) { return std::log(1 / (1 + std::exp(-x))); }}};
 
 constexpr BinaryRule kBinaryRules[] = {
     {"add", Binary::add, false, [](double a, double b) { return a + b; }},
@@ -108,6 +110,41 @@ void add_in_place_affine(Table& table, const Shape& shape, Form form) {
   });
 }
 
+void add_clamp(Table& table, const Shape& shape, Form form, Form sink) {
+  table.add(fmt::format("clamp {} {}, dx {}", shape, form, sink), [=](Trial& trial) {
+    constexpr double kLow = -0.5, kHigh = 0.75;
+    std::vector<double> values = trial.dice.values(shape.numel()), y, grad;
+    for (double& value : values) value = trial.dice.pick({value, value, kLow, kHigh});
+    const Operand x = trial.input(shape, form, values), dy = trial.input(shape, form);
+    for (int64_t i = 0; i < shape.numel(); ++i) {
+      y.push_back(std::clamp(x[i], kLow, kHigh));
+      grad.push_back(y[i] == x[i] ? dy[i] : 0);
+    }
+    trial.expect("y", kernels::clamp(x.tensor, kLow, kHigh), shape, form.dtype, y, {0, 0});
+    const Operand dx = trial.output(shape, sink);
+    kernels::clamp_backward(dx.sink(), dy.tensor, x.tensor, kLow, kHigh);
+    trial.expect("dx", dx, grad);
+  });
+}
+
+void add_where(Table& table, const Shape& shape, const Shape& mask_shape, const Shape& kept, Form form,
+               Form sink) {
+  table.add(
+      fmt::format("where {} of {} {} to {} {}", mask_shape, shape, form, kept, sink), [=](Trial& trial) {
+        const Operand mask =
+            trial.input(mask_shape, {uint8, form.layout}, trial.dice.values(mask_shape.numel(), 0.25, 1));
+        const Operand a = trial.input(shape, form), b = trial.input({}, {fp32}),
+                      out = trial.output(kept, sink);
+        std::vector<double> want(kept.numel());
+        for (int64_t i = 0; i < shape.numel(); ++i) {
+          want[broadcast_source(i, shape, kept)] +=
+              mask[broadcast_source(i, shape, mask_shape)] != 0 ? a[i] : b[0];
+        }
+        kernels::where_into(out.sink(), mask.tensor, a.tensor, b.tensor);
+        trial.expect("out", out, want, {std::sqrt(shape.numel() / kept.numel())});
+      });
+}
+
 void add_non_finite_count(Table& table, DType dtype) {
   table.add(fmt::format("count_non_finite {}", dtype), [=](Trial& trial) {
     std::vector<double> values = trial.dice.values(1001);
@@ -135,7 +172,13 @@ void add_fixed_elementwise(Table& table) {
   }
   add_in_place_affine(table, {3, 12000}, {bf16});
   add_in_place_affine(table, {7, 13}, adding(fp32, transposed));
-  for (const DType dtype : {fp32, bf16, fp16}) add_non_finite_count(table, dtype);
+  for (const DType dtype : {fp32, bf16, fp16}) {
+    add_clamp(table, {7, 57}, {dtype}, {dtype});
+    add_clamp(table, {3, 13}, {dtype, transposed}, adding(fp32, ragged));
+    add_where(table, {7, 57}, {7, 57}, {7, 57}, {dtype, shifted}, {dtype});
+    add_where(table, {40, 24}, {40, 1}, {24}, {dtype, ragged}, adding(fp32));
+    add_non_finite_count(table, dtype);
+  }
 }
 
 void add_random_elementwise(Table& table, Dice& dice) {

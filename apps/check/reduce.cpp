@@ -23,6 +23,46 @@ void add_sum(Table& table, const SumCase& c) {
   });
 }
 
+struct CumsumCase {
+  Shape shape;
+  int dim;
+  bool reverse;
+  Form in, out;
+};
+
+void add_cumsum(Table& table, const CumsumCase& c) {
+  const std::string name =
+      fmt::format("cumsum {} {} along {}{} to {}", c.shape, c.in, c.dim, c.reverse ? " reversed" : "", c.out);
+  table.add(name, [c](Trial& trial) {
+    const int64_t count = c.shape.numel(), n = c.shape[c.dim], inner = contiguous_strides(c.shape)[c.dim];
+    // int32 sums soon pass 2^24, and the other terms have one sign, so a serial fp32 sum would drift.
+    const Operand x =
+        trial.input(c.shape, c.in, trial.dice.values(count, c.in.dtype == int32 ? 1e6 : 0.25, 1));
+    const Operand out = trial.output(c.shape, c.out);
+    kernels::cumsum_into(out.sink(), x.tensor, c.dim, c.reverse);
+    std::vector<double> want = x.values;
+    for (int64_t step = 0; step < count; ++step) {
+      const int64_t i = c.reverse ? count - 1 - step : step;
+      if (step / inner % n > 0) want[i] += want[c.reverse ? i + inner : i - inner];
+    }
+    trial.expect("out", out, want, is_float(c.in.dtype) ? Noise() : Noise{0, 0});
+  });
+}
+
+void add_fixed_cumsums(Table& table) {
+  for (const bool reverse : {false, true}) {
+    for (const DType dtype : {fp32, bf16, fp16, int32, uint8}) {
+      const bool floats = is_float(dtype);
+      add_cumsum(table, {{1100, 8}, 0, reverse, {dtype}, {floats ? dtype : int32}});
+      add_cumsum(table,
+                 {{3, 33, 5}, 1, reverse, {dtype, transposed}, {floats ? fp32 : int32, ragged, floats}});
+    }
+    add_cumsum(table, {{2, 40001}, 1, reverse, {bf16, shifted}, adding(fp32)});
+    add_cumsum(table, {{3, 1030}, 0, reverse, {fp32}, {bf16}});
+  }
+  add_cumsum(table, {{0, 5}, 0, false, {fp32}, {fp32}});
+}
+
 void add_fixed_sums(Table& table) {
   for (const DType dtype : {fp32, bf16, fp16}) {
     for (const int64_t rows : {1, 7, 100, 104}) {
@@ -40,10 +80,17 @@ void add_fixed_sums(Table& table) {
   add_sum(table, {{200001}, {}, {fp32}, {fp32}, 1});
   add_sum(table, {{0, 5}, {5}, {fp32}, {fp32}});
   add_sum(table, {{0, 5}, {5}, {bf16}, adding(fp32)});
+  add_fixed_cumsums(table);
 }
 
 void add_random_sum(Table& table, Dice& dice) {
   const Shape shape = dice.shape(0, 5);
+  if (shape.rank() > 0 && dice.between(0, 2) == 0) {
+    const auto dim = static_cast<int>(dice.between(-shape.rank(), shape.rank() - 1));
+    if (dice.flip()) return add_cumsum(table, {shape, dim, dice.flip(), dice.input(), dice.sink()});
+    return add_cumsum(
+        table, {shape, dim, dice.flip(), {dice.pick({int32, uint8}), dice.layout()}, {int32, dice.layout()}});
+  }
   add_sum(table, {shape, dice.broadcastable_to(shape), dice.input(), dice.sink()});
 }
 

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include <widegrad/kernels/cpu/rows.h>
 #include <widegrad/kernels/embedding.h>
 
@@ -20,28 +22,45 @@ void embedding(const Tensor& y, const Tensor& table, const Tensor& ids, const Te
 }
 
 void embedding_backward(const Tensor& dtable, const Tensor& dy, const Tensor& ids) {
-  const int64_t width = dtable.size(1), count = dtable.size(0), rows = ids.numel();
-  const auto* id = ids.data<int32_t>();
-  std::vector<std::pair<int32_t, int64_t>> uses;  // (id, row)
+  const int64_t width = dtable.size(1);
+  scatter_add(dtable.view({1, dtable.size(0), 1, width}), dy.view({1, -1, 1, width}), ids.view({1, -1, 1}));
+}
+
+void gather(const Tensor& y, const Tensor& x, const Tensor& index) {
+  const kernels::detail::Picks picks = {index.data<int32_t>(), x.size(1), index.size(1), index.size(2)};
+  const int64_t row_bytes = x.size(3) * size_of(x.dtype());
+  const std::byte* const from = x.bytes();
+  std::byte* const to = y.mutable_bytes();
+  parallel_for(index.numel(), grain_for(x.size(3)), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      std::memcpy(to + row * row_bytes, from + picks.row(row) * row_bytes, row_bytes);
+    }
+  });
+}
+
+void scatter_add(const Tensor& out, const Tensor& source, const Tensor& index) {
+  const kernels::detail::Picks picks = {index.data<int32_t>(), out.size(1), index.size(1), index.size(2)};
+  const int64_t width = out.size(3), rows = index.numel();
+  std::vector<std::pair<int64_t, int64_t>> uses;  // (id, row)
   uses.reserve(rows);
   for (int64_t row = 0; row < rows; ++row) {
-    if (id[row] >= 0 && id[row] < count) uses.emplace_back(id[row], row);
+    if (const int64_t id = picks.row(row); id >= 0) uses.emplace_back(id, row);
   }
   std::sort(uses.begin(), uses.end());
 
-  const Reader grad(dy);
-  const Writer out(Sink(dtable, true));
+  const Reader terms(source);
+  const Writer sums(Sink(out, true));
   parallel_for(std::ssize(uses), grain_for(width), [&](int64_t begin, int64_t end) {
     const Scratch total(width), scratch(width);
     for (int64_t first = begin; first < end; ++first) {
       // An id belongs to the thread whose range holds its first use.
-      const int32_t token = uses[first].first;
-      if (first > 0 && uses[first - 1].first == token) continue;
-      grad.load(uses[first].second * width, width, total);
-      for (int64_t i = first + 1; i < std::ssize(uses) && uses[i].first == token; ++i) {
-        simd().add_scaled(total, grad.view(uses[i].second * width, width, scratch), 1, width);
+      const int64_t id = uses[first].first;
+      if (first > 0 && uses[first - 1].first == id) continue;
+      terms.load(uses[first].second * width, width, total);
+      for (int64_t i = first + 1; i < std::ssize(uses) && uses[i].first == id; ++i) {
+        simd().add_scaled(total, terms.view(uses[i].second * width, width, scratch), 1, width);
       }
-      out.store(token * width, width, total);
+      sums.store(id * width, width, total);
     }
   });
 }

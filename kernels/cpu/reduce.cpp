@@ -29,6 +29,33 @@ void sum_each_row(const Writer& out, const Reader& x, int64_t rows, int64_t n, f
   out.store(0, rows, sums.data());
 }
 
+/// Running sums in `Total` down x [outer, n, inner]. load(offset, count, values) and store(offset, count,
+/// values) move runs of elements, which span several rows when the rows are short.
+template <class Value, class Total, class Load, class Store>
+void scan_columns(const Shape& shape, bool reverse, Load load, Store store) {
+  const int64_t n = shape[1], inner = shape[2];
+  const int64_t tile = std::min(inner, kRunLength), tiles = ceil_div(inner, tile),
+                run_rows = kRunLength / tile;
+  parallel_for(shape[0] * tiles, grain_for(n * tile), [&](int64_t begin, int64_t end) {
+    alignas(64) Value values[kRunLength];
+    Total totals[kRunLength];
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t column = task % tiles * tile, width = std::min(tile, inner - column);
+      std::fill_n(totals, width, 0);
+      for (int64_t done = 0; done < n; done += run_rows) {
+        const int64_t rows = std::min(run_rows, n - done);
+        const int64_t offset = (task / tiles * n + (reverse ? n - done - rows : done)) * inner + column;
+        load(offset, rows * width, values);
+        for (int64_t step = 0; step < rows; ++step) {
+          Value* row = values + (reverse ? rows - 1 - step : step) * width;
+          for (int64_t i = 0; i < width; ++i) row[i] = static_cast<Value>(totals[i] += row[i]);
+        }
+        store(offset, rows * width, values);
+      }
+    }
+  });
+}
+
 }  // namespace
 
 void sum(const Sink& out, const Tensor& x, float scale) {
@@ -57,6 +84,19 @@ void sum(const Sink& out, const Tensor& x, float scale) {
       writer.store(slice * inner + column, width, sums.data());
     }
   });
+}
+
+void cumsum(const Sink& out, const Tensor& x, bool reverse) {
+  if (is_float(x.dtype())) {
+    return scan_columns<float, double>(x.shape(), reverse, std::bind_front(&Reader::load, Reader(x)),
+                                       std::bind_front(&Writer::store, Writer(out)));
+  }
+  const auto* from = x.data<int32_t>();
+  auto* to = out.tensor.mutable_data<int32_t>();
+  scan_columns<int32_t, uint32_t>(
+      x.shape(), reverse,
+      [=](int64_t offset, int64_t count, int32_t* values) { std::copy_n(from + offset, count, values); },
+      [=](int64_t offset, int64_t count, const int32_t* values) { std::copy_n(values, count, to + offset); });
 }
 
 }  // namespace wg::kernels::cpu

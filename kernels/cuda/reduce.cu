@@ -35,6 +35,68 @@ __global__ void __launch_bounds__(kThreads, 3)
                     make_pack([&](int i) { return scale * sums[i]; }));
 }
 
+// A running sum is cut into segments. One pass finds their totals, the running sum of those is each segment's
+// start, and a second pass walks each segment from there.
+
+/// Rows that a thread walks, and how many of them it loads at once.
+constexpr int kScanDepth = 32, kScanInFlight = 8;
+
+/// int32 elements behind the calls of a Reader and a Writer. They are summed unsigned, which may wrap round.
+struct IntegerReader {
+  explicit IntegerReader(const Tensor& x) : data(input<int32_t>(x)) {}
+  __device__ uint32_t at(int64_t offset) const { return data[offset]; }
+  const int32_t* data;
+};
+struct IntegerWriter {
+  explicit IntegerWriter(const Sink& out) : data(output<int32_t>(out.tensor)) {}
+  __device__ void put(int64_t offset, uint32_t value) const { data[offset] = static_cast<int32_t>(value); }
+  int32_t* data;
+};
+
+struct Scan {
+  int64_t outer, n, inner, segments;
+  bool reverse;
+};
+
+// One thread for each of [outer, segments, inner], which is the shape of `ends`, and of `out` for `totals`.
+template <class In, class Out>
+__global__ void __launch_bounds__(kThreads) cumsum_kernel(Out out, In x, In ends, Scan scan, bool totals) {
+  const int64_t at = thread_index(), line = at / scan.inner, matrix = line / scan.segments;
+  if (matrix >= scan.outer) return;
+  const int64_t begin = (line - matrix * scan.segments) * kScanDepth, rows = scan.n - begin;
+  const int64_t row = matrix * scan.n + (scan.reverse ? scan.n - 1 - begin : begin);
+  const int64_t first = row * scan.inner + (at - line * scan.inner),
+                step = scan.reverse ? -scan.inner : scan.inner;
+  auto total = totals || begin == 0 ? 0 : ends.at(at - scan.inner);
+#pragma unroll 1
+  for (int done = 0; done < kScanDepth && done < rows; done += kScanInFlight) {
+    decltype(total) terms[kScanInFlight];
+#pragma unroll
+    for (int i = 0; i < kScanInFlight; ++i) terms[i] = done + i < rows ? x.at(first + (done + i) * step) : 0;
+#pragma unroll
+    for (int i = 0; i < kScanInFlight; ++i) {
+      total += terms[i];
+      if (!totals && done + i < rows) out.put(first + (done + i) * step, total);
+    }
+  }
+  if (totals) out.put(at, total);
+}
+
+template <class In, class Out>
+void scan_segments(const Sink& out, const Tensor& x, bool reverse) {
+  const Scan scan = {x.size(0), x.size(1), x.size(2), ceil_div(x.size(1), kScanDepth), reverse};
+  const Shape shape = {scan.outer, scan.segments, scan.inner};
+  const Grid grid = linear_grid(x.device(), shape.numel());
+  Tensor ends;
+  if (scan.segments > 1) {
+    const Tensor totals = Tensor::empty(shape, is_float(x.dtype()) ? DType::fp32 : DType::int32, x.device());
+    launch("cumsum_totals", cumsum_kernel<In, Out>, grid, Out(totals), In(x), In(Tensor()), scan, true);
+    ends = Tensor::empty_like(totals);
+    scan_segments<In, Out>(ends, totals, false);
+  }
+  launch("cumsum", cumsum_kernel<In, Out>, grid, Out(out), In(x), In(ends), scan, false);
+}
+
 }  // namespace
 
 // Each pass shortens the summed dimension by a large factor, so the whole is a tree of short fp32 sums.
@@ -60,6 +122,11 @@ void sum(const Sink& out, const Tensor& x, float scale) {
     launch("sum_columns", all_bf16_packs(inner, {x}) ? sum_columns_kernel<true> : sum_columns_kernel<false>,
            tiling.grid(), Writer(to), Reader(x), tiling, n, inner, factor);
   });
+}
+
+void cumsum(const Sink& out, const Tensor& x, bool reverse) {
+  if (is_float(x.dtype())) return scan_segments<Reader, Writer>(out, x, reverse);
+  scan_segments<IntegerReader, IntegerWriter>(out, x, reverse);
 }
 
 }  // namespace wg::kernels::cuda

@@ -8,6 +8,7 @@
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
 #include <widegrad/autograd/record.h>
+#include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/rotary.h>
 
@@ -28,6 +29,10 @@ std::vector<OpCase> op_cases(Device device) {
   const Tensor ids = Tensor::from_vector<int32_t>({2, 0, 2, 1, 4, 2}, {2, 3}).to(device);
   const Tensor targets = Tensor::from_vector<int32_t>({2, kIgnoreTarget, 0, 10, 4, 2}, {2, 3}).to(device);
   const Tensor table = kernels::rotary_table(std::vector{1.0, 0.3}, 3, device);
+  const Tensor picks = kernels::reshape(ids, {6});
+  const Tensor mask = Tensor::from_vector<uint8_t>({1, 0, 1}).to(device);
+  // Apart by more than any input, so that no step of the differences changes their order.
+  const Tensor ranks = Tensor::from_vector<float>({10, 40, 0, 30, 50, 20}, {2, 3}).to(device);
   const auto positive = [](const Variable& x) { return x * x + 0.5F; };
   return {
       {"add and subtract", {{2, 1, 3}, {4, 1}}, [](In x) { return (x[0] + x[1]) * (x[1] - x[0]); }},
@@ -41,6 +46,23 @@ std::vector<OpCase> op_cases(Device device) {
       {"sigmoids", {{5}}, [](In x) { return tanh(x[0]) + 2 * sigmoid(x[0]) + 3 * silu(x[0]); }},
       {"kinks", {{5}}, [](In x) { return relu(x[0]) + 3 * abs(x[0]); }},
       {"sin and cos", {{5}}, [](In x) { return sin(x[0]) + 2 * cos(x[0]); }},
+      {"log_sigmoid", {{5}}, [](In x) { return log_sigmoid(3 * x[0]); }},
+      {"clamp", {{2, 3}}, [=](In x) { return clamp(x[0] + ranks, 5, 35); }},
+      {"where",
+       {{2, 1}, {3}},
+       [=](In x) { return where(mask, x[0], x[1]) * where(mask, 2, x[1]) + where(mask, x[1], x[1]); }},
+      {"cumsum", {{3, 4}}, [](In x) { return cumsum(x[0], 0) * transpose(cumsum(transpose(x[0]), 0)); }},
+      {"gather", {{5, 5}}, [=](In x) { return gather(x[0], 0, ids) * gather(x[0], -1, ids); }},
+      {"index_select",
+       {{5, 5}},
+       [=](In x) { return matmul(index_select(x[0], 0, picks), index_select(x[0], 1, picks)); }},
+      {"index_add",
+       {{2, 6}, {2, 6}},
+       [=](In x) { return index_add(x[0], 1, picks, x[1]) * index_add(x[0], 1, picks, x[0]); }},
+      {"topk",
+       {{2, 3}},
+       [=](In x) { return topk(x[0] + ranks, 2).values + topk(x[0] + ranks, 2, -1, false).values; }},
+      {"max", {{2, 3}}, [=](In x) { return max(x[0] + ranks, 0).values + max(transpose(x[0] + ranks)); }},
       {"reductions",
        {{2, 3, 4}},
        [](In x) { return sum(x[0], 1) * mean(mean(x[0], -1), 1, true) + mean(x[0]) * sum(x[0]); }},

@@ -1,4 +1,6 @@
 // The gradient contract: a bf16 parameter's fp32 gradient is never rounded to bf16 on its way there.
+#include <cmath>
+
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/core/allocator.h>
@@ -94,6 +96,49 @@ TEST_P(WideGradient, ViewsCastsAndCopiesOfAParameterPassItThrough) {
     y.backward(dy);
     EXPECT_LT(relative_error(w.grad(), expected), 1e-6) << "route " << &route - routes;
   }
+}
+
+TEST_P(WideGradient, SelectionsOfAParameterPassItThrough) {
+  // In w = {1, 2}, each route picks the 2, once or several times.
+  const Tensor second = Tensor::full({1}, 1, DType::int32, device()), many = second.expand({301});
+  const Tensor zero = Tensor::zeros({2}, DType::bf16, device());
+  const std::function<Variable(const Variable&)> routes[] = {
+      [&](const Variable& w) { return gather(w, 0, many); },
+      [&](const Variable& w) { return index_select(w, 0, many); },
+      [&](const Variable& w) { return slice(index_add(w, 0, second, zero.slice(0, 0, 1)), 0, 1, 2); },
+      [&](const Variable& w) {
+        return slice(index_add(zero, 0, arange(2, DType::int32, device()), w), 0, 1, 2);
+      },
+      [&](const Variable& w) { return where(eq(many, 1), slice(w, 0, 1, 2), 0); },
+      [&](const Variable& w) { return slice(clamp(w, 0, 3), 0, 1, 2); },
+      [&](const Variable& w) { return max(w); },
+      [&](const Variable& w) { return max(w, 0).values; },
+      [&](const Variable& w) { return topk(w, 1).values; },
+      [&](const Variable& w) {
+        return index_select(topk(clamp(where(gt(w, 0), w, 0), 0), 2, 0, false).values, 0, many);
+      },
+  };
+  // What follows a route gives each of its elements the gradient 257, which bf16 cannot hold.
+  const Tensor ones = Tensor::full({257, 1}, 1, DType::bf16, device());
+  for (const auto& route : routes) {
+    const Variable w = Variable::parameter(Tensor::from_vector<float>({1, 2}, {2}, DType::bf16, device()));
+    const Variable y = route(w);
+    EXPECT_EQ(y.dtype(), DType::bf16);
+    sum(y * ones).backward();
+    EXPECT_EQ(w.grad().to_vector(), (std::vector<float>{0, 257.0F * y.numel()}))
+        << "route " << &route - routes;
+  }
+  const Variable hidden = tanh(Variable::parameter(zero));
+  EXPECT_EQ(index_select(hidden, 0, many).grad_dtype(), DType::bf16);
+}
+
+TEST_P(WideGradient, CumsumAndLogSigmoidWriteToTheWideSink) {
+  const Variable w = Variable::parameter(Tensor::full({301}, 1, DType::bf16, device()));
+  sum(cumsum(w, 0)).backward();
+  EXPECT_EQ(w.grad().to_vector()[0], 301);
+  w.zero_grad();
+  sum(log_sigmoid(w)).backward();
+  EXPECT_LT(relative_error(w.grad(), std::vector(301, 1 / (1 + std::exp(1.0)))), 1e-6);
 }
 
 TEST_P(WideGradient, NeedsNoTemporaryEvenThroughATranspose) {

@@ -31,6 +31,8 @@ TEST(Refusal, CopiesAndSums) {
   EXPECT_REFUSAL(copy_into(Sink(blank({4}, DType::int32), true), blank({4})), "copy", "int32");
   EXPECT_REFUSAL(fill(blank({1}).expand({4}), 1), "fill", "broadcast");
   EXPECT_REFUSAL(sum_into(blank({2}), blank({2, 3})), "sum", "[2, 3]", "[2]");
+  EXPECT_REFUSAL(cumsum_into(blank({2}), blank({3}), 0), "cumsum", "[2]", "[3]");
+  EXPECT_REFUSAL(cumsum_into(blank({2}), indices({0, 1}), 0), "cumsum", "int32", "fp32");
 }
 
 TEST(Refusal, Elementwise) {
@@ -66,6 +68,8 @@ TEST(Refusal, Embedding) {
   EXPECT_REFUSAL(embedding(table, blank({2}, DType::int64)), "embedding", "int32");
   EXPECT_REFUSAL(embedding(table, indices({0, 1}), blank({3, 2})), "embedding", "positions", "[2, 2]");
   EXPECT_REFUSAL(embedding_backward(table, blank({3, 2}), indices({0, 1})), "embedding", "dy", "[3, 2]");
+  EXPECT_REFUSAL(scatter_add(blank({5}), 0, indices({0, 1}), blank({3})), "scatter_add", "[3]", "[2]");
+  EXPECT_REFUSAL(index_add(blank({1}).expand({5}), 0, indices({0}), blank({1})), "index_add", "broadcast");
 }
 
 TEST(Refusal, Norm) {
@@ -110,6 +114,8 @@ TEST(Refusal, OperandsOnTwoDevices_cuda) {
   EXPECT_REFUSAL(matmul(there, blank({2, 2})), "matmul", "one device", "cuda:0");
   EXPECT_REFUSAL(copy_into(there, blank({2, 2})), "copy", "Tensor::to");
   EXPECT_REFUSAL(embedding(there, indices({0})), "embedding", "cuda:0");
+  EXPECT_REFUSAL(index_select(there, 0, indices({0})), "index_select", "cuda:0");
+  EXPECT_REFUSAL(where_into(there, blank({2}, DType::uint8), there, there), "one device", "cuda:0");
 }
 
 TEST(Refusal, ADtypeThatASwitchDoesNotKnowBecomesNoOther) {

@@ -67,6 +67,34 @@ TEST(PytorchTable, Ops) {
   expect_about(causal_attention(qkv, {heads}), {2, 4, 4, 6});
 }
 
+TEST(PytorchTable, MasksAndIndices) {
+  const Tensor x = Tensor::from_vector<float>({1, 6, 3, 4, 2, 5}, {2, 3});
+  EXPECT_EQ(listed(arange(3)), (Listed{0, 1, 2}));
+  EXPECT_EQ(listed(cumsum(x, 1)), (Listed{1, 7, 10, 4, 6, 11}));
+  expect_about(log_sigmoid(log(x.select(0, 0))), {std::log(1 / 2.), std::log(6 / 7.), std::log(3 / 4.)});
+
+  const Variable m = gt(x, 2), n = eq(x, Tensor::from_vector({1, 6, 5}));
+  EXPECT_EQ(listed(cast(m, DType::fp32) * x), (Listed{0, 6, 3, 4, 0, 5}));
+  EXPECT_EQ(listed(m * n), (Listed{0, 1, 0, 0, 0, 1}));
+  EXPECT_EQ(listed(maximum(m, n)), (Listed{1, 1, 1, 1, 0, 1}));
+  EXPECT_EQ(listed(eq(m, 0)), (Listed{1, 0, 0, 0, 1, 0}));
+  EXPECT_EQ(listed(where(m, x, 0)), (Listed{0, 6, 3, 4, 0, 5}));
+  EXPECT_EQ(listed(clamp(x, 2, 5)), (Listed{2, 5, 3, 4, 2, 5}));
+  EXPECT_EQ(listed(clamp(x, {}, 5)), (Listed{1, 5, 3, 4, 2, 5}));
+
+  const Tensor ids = Tensor::from_vector<int32_t>({2, 0, 2});
+  EXPECT_EQ(listed(gather(x, 1, Tensor::from_vector<int32_t>({2, 1}, {2, 1}))), (Listed{3, 2}));
+  EXPECT_EQ(listed(index_select(x, 1, ids)), (Listed{3, 1, 3, 5, 4, 5}));
+  EXPECT_EQ(listed(index_add(x, 1, ids, x)), (Listed{7, 6, 7, 6, 2, 14}));
+  const auto [values, indices] = topk(x, 2);
+  EXPECT_EQ(listed(values), (Listed{6, 3, 5, 4}));
+  EXPECT_EQ(listed(indices), (Listed{1, 2, 2, 0}));
+  EXPECT_EQ(max(x).item(), 6);
+  EXPECT_EQ(listed(max(x, 1).values), (Listed{6, 5}));
+  EXPECT_EQ(listed(argmax(x, 1)), (Listed{1, 2}));
+  EXPECT_EQ(listed(eq(reshape(ids, {-1, 1}), arange(3))), (Listed{0, 0, 1, 1, 0, 0, 0, 0, 1}));
+}
+
 TEST(PytorchTable, Gradients) {
   const Variable p = Variable::parameter(Tensor::full({1}, 3, DType::bf16));
   EXPECT_EQ(p.grad_dtype(), DType::fp32);
