@@ -18,6 +18,9 @@ struct SoftmaxCase {
   int64_t rows, n;
   Form x, dx;
   bool extreme = false;  ///< Logits whose exp() overflows, with -infinity among them.
+  // For cross-entropy.
+  LogitOptions options = {};
+  bool scale_per_row = false;
 };
 
 Operand make_logits(Trial& trial, const SoftmaxCase& c) {
@@ -29,8 +32,11 @@ Operand make_logits(Trial& trial, const SoftmaxCase& c) {
 }
 
 std::string softmax_name(const char* op, const SoftmaxCase& c) {
-  return fmt::format("{} [{}, {}] {}{}, gradient {}", op, c.rows, c.n, c.x, c.extreme ? " extreme" : "",
-                     c.dx);
+  std::string name =
+      fmt::format("{} [{}, {}] {}{}, gradient {}", op, c.rows, c.n, c.x, c.extreme ? " extreme" : "", c.dx);
+  if (c.options.soft_cap > 0) name += fmt::format(", cap {}", c.options.soft_cap);
+  if (c.options.z_loss > 0) name += fmt::format(", z-loss {}", c.options.z_loss);
+  return c.scale_per_row ? name + ", a scale per row" : name;
 }
 
 void add_softmax(Table& table, const SoftmaxCase& c) {
@@ -57,41 +63,89 @@ void add_softmax(Table& table, const SoftmaxCase& c) {
   });
 }
 
+void add_log_softmax(Table& table, const SoftmaxCase& c) {
+  table.add(softmax_name("log_softmax and logsumexp", c), [c](Trial& trial) {
+    const Shape shape = {c.rows, c.n};
+    const Operand x = make_logits(trial, c), dy = trial.input(shape, c.x),
+                  dsums = trial.input({c.rows, 1}, c.x);
+    std::vector<double> sums, y, from_y, from_sums;
+    for (int64_t row = 0; row < c.rows; ++row) {
+      const int64_t first = row * c.n;
+      sums.push_back(log_sum_exp(&x.values[first], c.n));
+      double total = 0;
+      for (int64_t i = first; i < first + c.n; ++i) total += dy[i];
+      for (int64_t i = first; i < first + c.n; ++i) {
+        y.push_back(x[i] - sums[row]);
+        from_y.push_back(dy[i] - std::exp(y[i]) * total);
+        from_sums.push_back(dsums[row] * std::exp(y[i]));
+      }
+    }
+    trial.expect("log_softmax", kernels::log_softmax(x.tensor), shape, c.x.dtype, y);
+    trial.expect("logsumexp", kernels::logsumexp(x.tensor), {c.rows, 1}, c.x.dtype, sums);
+    const Operand dx = trial.output(shape, c.dx), dx_of_sums = trial.output(shape, c.dx);
+    kernels::log_softmax_backward(dx.sink(), dy.tensor, x.tensor);
+    trial.expect("dx of log_softmax", dx, from_y);
+    kernels::logsumexp_backward(dx_of_sums.sink(), dsums.tensor, x.tensor);
+    trial.expect("dx of logsumexp", dx_of_sums, from_sums, {0});
+  });
+}
+
+/// One row's loss. `grad` gets `scale` times its gradient.
+double row_cross_entropy(const double* logits, int64_t n, int64_t target, const LogitOptions& options,
+                         double scale, double* grad) {
+  const double cap = options.soft_cap, z = options.z_loss;
+  std::vector<double> x(logits, logits + n);
+  for (double& value : x) value = cap > 0 ? cap * std::tanh(value / cap) : value;
+  const double shift = log_sum_exp(x.data(), n);
+  for (int64_t i = 0; i < n; ++i) {
+    grad[i] = scale * ((1 + 2 * z * shift) * std::exp(x[i] - shift) - (i == target));
+    if (cap > 0) grad[i] /= std::pow(std::cosh(logits[i] / cap), 2);
+  }
+  return shift - x[target] + z * shift * shift;
+}
+
 void add_cross_entropy(Table& table, const SoftmaxCase& c) {
   table.add(softmax_name("cross_entropy", c), [c](Trial& trial) {
     constexpr double kScale = 0.375;
     const Operand logits = make_logits(trial, c);
+    const Operand scales = c.scale_per_row
+                               ? trial.input({c.rows}, {fp32, spaced}, trial.dice.values(c.rows, kScale / 2))
+                               : trial.input({}, {fp32}, {kScale});
     std::vector<double> chosen, loss(c.rows), grad(c.rows * c.n);
     for (int64_t row = 0; row < c.rows; ++row) {
       int64_t target = row == 0 ? c.n - 1 : trial.dice.between(c.extreme ? c.n / 2 : 0, c.n - 1);
       if (row % 3 == 1) target = row == 1 ? kernels::kIgnoreTarget : -1;
       chosen.push_back(static_cast<double>(target));
       if (target < 0) continue;
-      const double* x = &logits.values[row * c.n];
-      const double shift = log_sum_exp(x, c.n);
-      loss[row] = shift - x[target];
-      for (int64_t i = 0; i < c.n; ++i)
-        grad[row * c.n + i] = kScale * (std::exp(x[i] - shift) - (i == target));
+      loss[row] = row_cross_entropy(&logits.values[row * c.n], c.n, target, c.options,
+                                    scales[c.scale_per_row ? row : 0], &grad[row * c.n]);
     }
     const Tensor targets = trial.input({c.rows}, {int32}, chosen).tensor;
-    const Tensor scale = trial.input({}, {fp32}, {kScale}).tensor;
-    const Noise loss_noise = {c.extreme ? 4.0 : 1.0}, grad_noise = {kScale / static_cast<double>(c.n)};
+    const Tensor scale = scales.tensor;
+    Noise loss_noise = {c.extreme ? 4.0 : 1.0}, grad_noise = {kScale / static_cast<double>(c.n)};
+    if (c.options.soft_cap > 0) {
+      // A capped logit is a few ulps off, which is a relative error in its probability, and its slope is
+      // 1 - tanh^2, whose terms cancel.
+      const double largest = std::min<double>(c.options.soft_cap, c.extreme ? 208 : 8);
+      loss_noise.terms += largest / 8;
+      grad_noise = {grad_noise.terms + kScale / 16, grad_noise.unit + largest * 0x1p-21};
+    }
 
     const Operand losses = trial.output({c.rows}, {fp32});
-    kernels::cross_entropy({logits.tensor, targets, losses.tensor});
+    kernels::cross_entropy({logits.tensor, targets, losses.tensor, {}, {}, c.options});
     trial.expect("losses alone", losses, loss, loss_noise);
     const Operand dlogits = trial.output({c.rows, c.n}, c.dx);
-    kernels::cross_entropy({logits.tensor, targets, {}, dlogits.sink(), scale});
+    kernels::cross_entropy({logits.tensor, targets, {}, dlogits.sink(), scale, c.options});
     trial.expect("dlogits", dlogits, grad, grad_noise);
     const Operand both = trial.output({c.rows}, {fp32});
-    kernels::cross_entropy({logits.tensor, targets, both.tensor, logits.tensor, scale});
+    kernels::cross_entropy({logits.tensor, targets, both.tensor, logits.tensor, scale, c.options});
     trial.expect("losses", both, loss, loss_noise);
     trial.expect("dlogits in place", logits, grad, grad_noise);
   });
 }
 
 void add_fixed_softmaxes(Table& table) {
-  for (const auto add : {add_softmax, add_cross_entropy}) {
+  for (const auto add : {add_softmax, add_log_softmax, add_cross_entropy}) {
     for (const DType dtype : {fp32, bf16, fp16}) {
       add(table, {1, 1, {dtype}, {dtype}});
       add(table, {7, 65, {dtype, padded}, {dtype, padded}});
@@ -103,16 +157,29 @@ void add_fixed_softmaxes(Table& table) {
     add(table, {3, 50257, {bf16, padded}, {bf16, padded}});
     add(table, {2, 50257, {fp32}, {fp32}});
   }
-  add_softmax(table, {7, 13, {bf16, transposed}, adding(fp32, spaced)});
+  for (const auto add : {add_softmax, add_log_softmax})
+    add(table, {7, 13, {bf16, transposed}, adding(fp32, spaced)});
+  // With these logits a cap of 3 takes tanh through its whole range, and one of 1000 keeps it near 0.
+  for (const LogitOptions options : {LogitOptions{}, {3, 0}, {0, 0.01F}, {30, 0.01F}, {1000, 0}}) {
+    add_cross_entropy(table, {7, 67, {bf16, padded}, {bf16, padded}, false, options, true});
+    add_cross_entropy(table, {5, 300, {fp32}, adding(fp32, ragged), true, options, true});
+  }
+  add_cross_entropy(table, {7, 768, {fp32}, {fp32}, false, {3, 0.01F}});
+  add_cross_entropy(table, {7, 65, {fp16, shifted}, adding(fp16), false, {3, 0.01F}});
+  add_cross_entropy(table, {3, 50257, {bf16, padded}, {bf16, padded}, false, {15, 1e-4F}});
 }
 
 void add_random_softmax(Table& table, Dice& dice) {
-  if (dice.flip())
-    return add_softmax(table, {dice.size(8), dice.size(300), dice.input(), dice.sink(), dice.flip()});
+  if (dice.flip()) {
+    const auto add = dice.pick({add_softmax, add_log_softmax});
+    return add(table, {dice.size(8), dice.size(300), dice.input(), dice.sink(), dice.flip()});
+  }
   add_cross_entropy(table, {dice.size(8),
                             dice.size(300),
                             {dice.dtype(), dice.row_layout()},
                             {dice.dtype(), dice.row_layout(), dice.flip()},
+                            dice.flip(),
+                            {dice.pick({0.0F, 0.0F, 2.0F, 30.0F}), dice.pick({0.0F, 0.01F})},
                             dice.flip()});
 }
 

@@ -116,6 +116,19 @@ double exp(float* y, const float* x, float shift, int64_t n) {
   return result;
 }
 
+void tanh(float* y, const float* x, float scale, int64_t n) {
+  each(n, [=](int64_t i, int64_t c) WG_LANES {
+    const Floats u = load(x + i, c) * all(scale), size = hn::Abs(u), square = u * u;
+    const Floats e = exp_lanes(size * all(-2));
+    // Near 0, 1 - e cancels. Five terms of Lambert's continued fraction are within 1e-8 there.
+    const auto small = size < all(0.75F);
+    const Floats above = size * hn::MulAdd(square + all(105), square, all(945));
+    const Floats below = hn::MulAdd(hn::MulAdd(square, all(15), all(420)), square, all(945));
+    const Floats ratio = hn::IfThenElse(small, above, all(1) - e) / hn::IfThenElse(small, below, all(1) + e);
+    store(y + i, c, hn::CopySign(ratio, u));
+  });
+}
+
 // The tanh form of GELU equals x * sigmoid(x * (kGeluLinear + kGeluCubic * x^2)).
 constexpr float kGeluLinear = 2 * 0.7978845608F, kGeluCubic = kGeluLinear * 0.044715F;
 
@@ -172,6 +185,7 @@ const Simd& simd_for_target() {
                                   .multiply = multiply,
                                   .add_product = add_product,
                                   .exp = exp,
+                                  .tanh = tanh,
                                   .gelu = gelu,
                                   .gelu_backward = gelu_backward,
                                   .swiglu = swiglu,

@@ -90,6 +90,8 @@ struct Simd {
   void (*add_product)(float* y, const float* a, const float* b, int64_t n);
   /// y = exp(x - shift). Returns the sum of y.
   double (*exp)(float* y, const float* x, float shift, int64_t n);
+  /// y = tanh(scale * x)
+  void (*tanh)(float* y, const float* x, float scale, int64_t n);
 
   void (*gelu)(float* y, const float* x, int64_t n);
   void (*gelu_backward)(float* dx, const float* dy, const float* x, int64_t n);

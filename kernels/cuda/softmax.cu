@@ -39,18 +39,33 @@ struct Normalizer {
   float max, sum;  ///< `sum` is that of exp(x - max).
 };
 
+/// LogitOptions::soft_cap. Without kOn it changes nothing, and folds away.
+template <bool kOn>
+struct SoftCap {
+  float cap, reciprocal;
+
+  __device__ float operator()(float logit) const { return kOn ? cap * tanhf(logit * reciprocal) : logit; }
+  /// The derivative at a logit.
+  __device__ float slope(float logit) const {
+    const float t = kOn ? tanhf(logit * reciprocal) : 0;
+    return 1 - t * t;
+  }
+};
+
 // One pass: a thread rescales its sum whenever its maximum grows. The maximum starts finite, so that logits
 // of -infinity add 0 rather than NaN.
-template <int kInFlight>
-__device__ __forceinline__ Normalizer row_normalizer(const Reader& x, int64_t first, int64_t n) {
+template <int kInFlight, bool kCapped = false>
+__device__ __forceinline__ Normalizer row_normalizer(const Reader& x, int64_t first, int64_t n,
+                                                     SoftCap<kCapped> capped = {}) {
   const int64_t whole = n - n % kPack;
   float max = -FLT_MAX, sum = 0;
   if (whole + threadIdx.x < n) {
-    const float last = x.at(first + whole + threadIdx.x);
+    const float last = capped(x.at(first + whole + threadIdx.x));
     max = fmaxf(max, last);
     sum = fast_exp(last - max);
   }
-  for_each_pack<kInFlight, false>(x, first, whole, [&](int64_t /*column*/, const Pack& v) {
+  for_each_pack<kInFlight, false>(x, first, whole, [&](int64_t /*column*/, const Pack& logits) {
+    const Pack v = make_pack([&](int i) { return capped(logits[i]); });
     const float before = max;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) max = fmaxf(max, v[i]);
@@ -94,6 +109,59 @@ __global__ void __launch_bounds__(kRowThreads)
   });
 }
 
+/// The normalizer for logsumexp, where +infinity makes the sum infinite unless the row holds a NaN.
+__device__ __forceinline__ Normalizer unbounded_normalizer(const Reader& x, int64_t first, int64_t n) {
+  const Normalizer row = row_normalizer<2>(x, first, n);
+  if (row.max != INFINITY) return row;
+  float sum = INFINITY;
+  for (int64_t column = threadIdx.x; column < n; column += blockDim.x) sum += fabsf(x.at(first + column));
+  return {row.max, block_sum(sum)};
+}
+
+__global__ void __launch_bounds__(kRowThreads) log_softmax_kernel(Writer y, Reader x, int64_t n) {
+  const int64_t first = blockIdx.x * n;
+  const Normalizer row = row_normalizer<2>(x, first, n);
+  const float log_sum = logf(row.sum);
+  for (int64_t column = threadIdx.x * kPack; column < n; column += blockDim.x * kPack) {
+    const Pack v = x.load(first + column, n - column);
+    // In two steps, so that a large maximum does not round the logarithm away.
+    y.overwrite(first + column, n - column, make_pack([&](int i) { return (v[i] - row.max) - log_sum; }));
+  }
+}
+
+__global__ void __launch_bounds__(kRowThreads)
+    log_softmax_backward_kernel(Writer dx, Reader dy, Reader x, int64_t n) {
+  const int64_t first = blockIdx.x * n;
+  const Normalizer row = row_normalizer<2>(x, first, n);
+  float total = 0;
+  for (int64_t column = threadIdx.x * kPack; column < n; column += blockDim.x * kPack) {
+    total += total_of(dy.load(first + column, n - column));
+  }
+  const float factor = block_sum(total) / row.sum;
+  for (int64_t column = threadIdx.x * kPack; column < n; column += blockDim.x * kPack) {
+    const RawPack dys = dy.fetch(first + column, n - column), xs = x.fetch(first + column, n - column);
+    const Pack up = dy.widen(dys), v = x.widen(xs);
+    dx.store(first + column, n - column,
+             make_pack([&](int i) { return up[i] - fast_exp(v[i] - row.max) * factor; }));
+  }
+}
+
+__global__ void __launch_bounds__(kRowThreads) logsumexp_kernel(Writer y, Reader x, int64_t n) {
+  const Normalizer row = unbounded_normalizer(x, blockIdx.x * n, n);
+  if (threadIdx.x == 0) y.put(blockIdx.x, row.max + logf(row.sum));
+}
+
+__global__ void __launch_bounds__(kRowThreads)
+    logsumexp_backward_kernel(Writer dx, Reader dy, Reader x, int64_t n) {
+  const int64_t first = blockIdx.x * n;
+  const Normalizer row = unbounded_normalizer(x, first, n);
+  const float factor = dy.at(blockIdx.x) / row.sum;
+  for (int64_t column = threadIdx.x * kPack; column < n; column += blockDim.x * kPack) {
+    const Pack v = x.load(first + column, n - column);
+    dx.store(first + column, n - column, make_pack([&](int i) { return fast_exp(v[i] - row.max) * factor; }));
+  }
+}
+
 struct CrossEntropyOperands {
   Writer dlogits;
   Reader logits;
@@ -101,9 +169,11 @@ struct CrossEntropyOperands {
   const int32_t* targets;
   const float* scale;
   int64_t classes, logits_pitch, dlogits_pitch;
+  bool scale_per_row;
+  float soft_cap, z_loss;
 };
 
-template <bool kBf16Packs>
+template <bool kBf16Packs, bool kCapped>
 __global__ void __launch_bounds__(kRowThreads, 2) cross_entropy_kernel(CrossEntropyOperands p) {
   constexpr int kInFlight = kBf16Packs ? 4 : 1;
   const Writer dlogits = p.dlogits.specialized<kBf16Packs>();
@@ -122,22 +192,29 @@ __global__ void __launch_bounds__(kRowThreads, 2) cross_entropy_kernel(CrossEntr
     if (last < p.classes) dlogits.put(to + last, 0);
     return;
   }
-  const Normalizer row = row_normalizer<kInFlight>(logits, from, p.classes);
-  if (reports)
-    p.losses[blockIdx.x] = target < p.classes ? logf(row.sum) + (row.max - logits.at(from + target)) : NAN;
+  const SoftCap<kCapped> capped = {p.soft_cap, kCapped ? 1 / p.soft_cap : 0};
+  const Normalizer row = row_normalizer<kInFlight>(logits, from, p.classes, capped);
+  const float log_sum = p.z_loss > 0 ? row.max + logf(row.sum) : 0;
+  if (reports) {
+    const float chosen = target < p.classes ? capped(logits.at(from + target)) : NAN;
+    p.losses[blockIdx.x] = logf(row.sum) + (row.max - chosen) + p.z_loss * log_sum * log_sum;
+  }
   if (!dlogits) return;
   __syncthreads();  // The gradient may overwrite the logits that other threads have read.
 
-  const float scale = target < p.classes ? *p.scale : NAN, factor = scale / row.sum;
-  const auto gradient = [&](float logit) { return fast_exp(logit - row.max) * factor; };
-  if (last < p.classes)
-    dlogits.put(to + last, gradient(logits.at(from + last)) - (last == target ? scale : 0));
+  const float scale = target < p.classes ? p.scale[p.scale_per_row ? blockIdx.x : 0] : NAN;
+  const float factor = scale / row.sum * (1 + 2 * p.z_loss * log_sum);
+  const auto gradient = [&](float logit) { return fast_exp(capped(logit) - row.max) * factor; };
+  if (last < p.classes) {
+    const float logit = logits.at(from + last);
+    dlogits.put(to + last, (gradient(logit) - (last == target ? scale : 0)) * capped.slope(logit));
+  }
   // Backwards, because the end of the row is the likeliest to be cached still.
   for_each_pack<kInFlight, true>(logits, from, whole, [&](int64_t column, const Pack& v) {
     Pack d = make_pack([&](int i) { return gradient(v[i]); });
     if (column == target - target % kPack)
       d = make_pack([&](int i) { return i == target % kPack ? d[i] - scale : d[i]; });
-    dlogits.store(to + column, kPack, d);
+    dlogits.store(to + column, kPack, make_pack([&](int i) { return d[i] * capped.slope(v[i]); }));
   });
 }
 
@@ -158,13 +235,32 @@ void softmax_backward(const Sink& dx, const Tensor& dy, const Tensor& y) {
          y.size(1));
 }
 
+void log_softmax(const Tensor& y, const Tensor& x) {
+  launch("log_softmax", log_softmax_kernel, row_grid(x), Writer(y), Reader(x), x.size(1));
+}
+
+void log_softmax_backward(const Sink& dx, const Tensor& dy, const Tensor& x) {
+  launch("log_softmax_backward", log_softmax_backward_kernel, row_grid(x), Writer(dx), Reader(dy), Reader(x),
+         x.size(1));
+}
+
+void logsumexp(const Tensor& y, const Tensor& x) {
+  launch("logsumexp", logsumexp_kernel, row_grid(x), Writer(y), Reader(x), x.size(1));
+}
+
+void logsumexp_backward(const Sink& dx, const Tensor& dy, const Tensor& x) {
+  launch("logsumexp_backward", logsumexp_backward_kernel, row_grid(x), Writer(dx), Reader(dy), Reader(x),
+         x.size(1));
+}
+
 void cross_entropy(const CrossEntropy& args) {
   const int64_t logits_pitch = args.logits.stride(0);
   const int64_t dlogits_pitch = args.dlogits ? args.dlogits.tensor.stride(0) : 0;
   const bool packs =
       all_bf16_packs(logits_pitch, {args.logits}) && all_bf16_packs(dlogits_pitch, {args.dlogits.tensor});
-  launch("cross_entropy", packs ? cross_entropy_kernel<true> : cross_entropy_kernel<false>,
-         row_grid(args.logits),
+  const auto plain = packs ? cross_entropy_kernel<true, false> : cross_entropy_kernel<false, false>;
+  const auto capped = packs ? cross_entropy_kernel<true, true> : cross_entropy_kernel<false, true>;
+  launch("cross_entropy", args.options.soft_cap > 0 ? capped : plain, row_grid(args.logits),
          CrossEntropyOperands{.dlogits = Writer(args.dlogits),
                               .logits = Reader(args.logits),
                               .losses = output<float>(args.losses),
@@ -172,7 +268,10 @@ void cross_entropy(const CrossEntropy& args) {
                               .scale = args.dlogits ? input<float>(args.scale) : nullptr,
                               .classes = args.logits.size(1),
                               .logits_pitch = logits_pitch,
-                              .dlogits_pitch = dlogits_pitch});
+                              .dlogits_pitch = dlogits_pitch,
+                              .scale_per_row = args.dlogits && args.scale.numel() > 1,
+                              .soft_cap = args.options.soft_cap,
+                              .z_loss = args.options.z_loss});
 }
 
 }  // namespace wg::kernels::cuda

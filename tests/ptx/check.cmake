@@ -44,6 +44,7 @@ expect_kernel("activate_kernel[A-Za-z0-9_]*Lb1E" 4 2 40)
 expect_kernel("activate_backward_kernel[A-Za-z0-9_]*Lb1E" 4 2 64)
 expect_kernel(norm_kernelILb1E 16 8 64)
 expect_kernel(norm_backward_kernelILb1E 5 1 80)
-expect_kernel(cross_entropy_kernelILb1E 8 4 64)
+expect_kernel(cross_entropy_kernelILb1ELb0E 8 4 64)
+expect_kernel(cross_entropy_kernelILb1ELb1E 8 4 64)  # with a soft cap
 expect_kernel(sum_columns_kernelILb1E 4 1 64)
 expect_kernel(update_kernel 8 8 128)
