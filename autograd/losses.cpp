@@ -3,7 +3,9 @@
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/modes.h>
+#include <widegrad/autograd/ops.h>
 #include <widegrad/core/allocator.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/matmul.h>
@@ -15,30 +17,37 @@ namespace {
 
 using kernels::Binary;
 
-/// Turns per-row losses into one, and the gradient of that one into the factor for each row's gradient.
+/// Turns per-row losses into the op's result, and the gradient of that into the factor for each row's
+/// gradient.
 class LossReducer {
  public:
-  LossReducer(const Tensor& targets, Reduction reduction) {
-    if (reduction == Reduction::sum) return;
+  LossReducer(const Tensor& targets, Reduction reduction)
+      : shape_(reduction == Reduction::none ? targets.shape() : Shape()), device_(targets.device()) {
+    if (reduction != Reduction::mean) return;
     detail::modes().took_mean = true;
     // Counted on the device, so the host does not wait: clamping target + 1 to [0, 1] marks the kept ones.
-    const Tensor one = Tensor::empty({}, DType::fp32, targets.device()), count = Tensor::empty_like(one);
+    const Tensor one = Tensor::empty({}, DType::fp32, device_), count = Tensor::empty_like(one);
     kernels::fill(one, 1);
     const Tensor shifted = kernels::binary(Binary::add, kernels::cast(targets, DType::fp32), one);
     kernels::binary_into(count, Binary::minimum, kernels::unary(kernels::Unary::relu, shifted), one);
     count_ = kernels::binary(Binary::maximum, count, one);
   }
 
+  Tensor empty_result() const { return Tensor::empty(shape_, DType::fp32, device_); }
+
   void reduce(const Tensor& loss, const Tensor& losses) const {
-    kernels::sum_into(loss, losses);
+    kernels::sum_into(loss.view({loss.numel()}), losses);
     if (count_.defined()) kernels::binary_into(loss, Binary::divide, loss, count_);
   }
 
+  /// [1], or [rows] for losses per token.
   Tensor row_scale(const Tensor& dloss) const {
-    return count_.defined() ? kernels::binary(Binary::divide, dloss, count_) : dloss;
+    return (count_.defined() ? kernels::binary(Binary::divide, dloss, count_) : dloss).view({dloss.numel()});
   }
 
  private:
+  Shape shape_;
+  Device device_;
   Tensor count_;
 };
 
@@ -54,12 +63,13 @@ Tensor flat_targets(const char* op, const Shape& rows, const Tensor& targets, De
 struct HeadLoss {
   Tensor x, weight, targets, loss;
   LossReducer reducer;
+  LogitOptions options;
 
   /// Writes the loss and, given its gradient, those of x and the weight.
   void run(const Tensor& dloss = {}, const Sink& dx = {}, Sink dweight = {}) const {
     const Device device = x.device();
     const int64_t rows = x.size(0), classes = weight.size(0),
-                  chunk = detail::loss_chunk_rows(rows, classes, device);
+                  chunk = detail::loss_chunk_rows(rows, classes, planned_device(device));
     const Tensor scale = dloss.defined() ? reducer.row_scale(dloss) : Tensor();
     const Tensor losses = Tensor::empty({rows}, DType::fp32, device);
 
@@ -77,8 +87,8 @@ struct HeadLoss {
       for (const auto& [low, high] : parts) {
         kernels::matmul_into(logits.slice(1, low, high), take(x), weight.slice(0, low, high).t());
       }
-      kernels::cross_entropy(
-          {logits, take(targets), take(losses), scale.defined() ? logits : Tensor(), scale});
+      kernels::cross_entropy({logits, take(targets), take(losses), scale.defined() ? logits : Tensor(),
+                              scale.defined() && scale.numel() > 1 ? take(scale) : scale, options});
       for (const auto& [low, high] : parts) {
         const Tensor dlogits = logits.slice(1, low, high);
         if (dx)
@@ -94,19 +104,86 @@ struct HeadLoss {
   }
 };
 
+Variable head_loss(const char* op, const Variable& x, const Variable& weight, const Tensor& targets,
+                   Reduction reduction, const LogitOptions& options) {
+  detail::require_defined(op, {{"x", x}, {"the weight", weight}});
+  const Tensor flat = flat_targets(op, x.shape(), targets, x.device());
+  WG_REQUIRE(weight.rank() == 2 && weight.size(0) > 0 && weight.size(1) == x.size(-1),
+             "{}: needs x [..., width] and weight [classes, width], got {} and {}", op, x.shape(),
+             weight.shape());
+  // The kernels would refuse these only in the middle of the backward pass.
+  kernels::check_floats(op, {x.value(), weight.value()});
+  kernels::check_indices(op, "targets", flat, x.device(), std::numeric_limits<int32_t>::min(),
+                         weight.size(0));
+  kernels::check_logit_options(op, options);
+
+  const LossReducer reducer(targets, reduction);
+  const Tensor loss = reducer.empty_result();
+  const auto head = std::make_shared<const HeadLoss>(
+      HeadLoss{kernels::reshape(x.value(), {flat.numel(), x.size(-1)}), weight.value(), flat,
+               loss.carve(0, loss.shape()), reducer, options});
+  // `unread` keeps the inputs only until the loss is known, whichever of a read and the backward comes first.
+  const auto unread = std::make_shared<std::shared_ptr<const HeadLoss>>(head);
+  const auto fill = [unread,
+                     watches = std::vector{WriteWatch(head->x), WriteWatch(head->weight), WriteWatch(flat)}] {
+    if (!*unread) return;
+    WG_REQUIRE(
+        std::none_of(watches.begin(), watches.end(), std::mem_fn(&WriteWatch::written)),
+        "linear_cross_entropy: an input changed before the loss was read; read it or call backward first");
+    (*unread)->run();
+    unread->reset();
+  };
+  if (reduction == Reduction::none || !needs_grad({x, weight}) || detail::modes().anomaly) fill();
+
+  Variable result = record(op, loss, {x, weight, targets}, [head, unread](const Tensor& dloss, Sinks& grad) {
+    const kernels::StagedSink dx(grad[0], head->x.shape());
+    head->run(dloss, dx.sink(), grad[1]);
+    dx.commit();
+    unread->reset();
+  });
+  result.before_next_read(fill);
+  return result;
+}
+
+void check_dimension(const char* op, const Variable& x, int dim) {
+  detail::require_defined(op, {{"x", x}});
+  WG_REQUIRE(dim >= -x.rank() && dim < x.rank(), "{}: shape {} has no dimension {}", op, x.shape(), dim);
+}
+
 }  // namespace
 
-Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction reduction) {
+Variable log_softmax(const Variable& x, int dim) {
+  check_dimension("log_softmax", x, dim);
+  if (x.shape().wrap(dim) != x.rank() - 1) return transpose(log_softmax(transpose(x, dim, -1)), dim, -1);
+  return record(
+      "log_softmax", kernels::log_softmax(x.value()), {x},
+      [x = x.value()](const Tensor& dy, Sinks& grad) { kernels::log_softmax_backward(grad[0], dy, x); });
+}
+
+Variable logsumexp(const Variable& x, int dim, bool keep_dim) {
+  check_dimension("logsumexp", x, dim);
+  const Shape kept = x.shape().with(dim, 1);
+  const auto swapped = [dim](const Tensor& tensor) { return tensor.transpose(dim, -1); };
+  const Tensor y = swapped(kernels::logsumexp(swapped(x.value())));
+  return record("logsumexp", kernels::reshape(y, keep_dim ? kept : kept.without(dim)), {x},
+                [=, x = x.value()](const Tensor& dy, Sinks& grad) {
+                  kernels::logsumexp_backward({swapped(grad[0].tensor), grad[0].accumulate},
+                                              swapped(dy.view(kept)), swapped(x));
+                });
+}
+
+Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction reduction,
+                       const LogitOptions& options) {
   const Tensor flat = flat_targets("cross_entropy", logits.shape(), targets, logits.device());
   const Tensor rows = kernels::reshape(logits.value(), {flat.numel(), logits.size(-1)});
-  const LossReducer reducer(flat, reduction);
+  const LossReducer reducer(targets, reduction);
   const Tensor losses = Tensor::empty(flat.shape(), DType::fp32, rows.device());
-  const Tensor loss = Tensor::empty({}, DType::fp32, rows.device());
-  kernels::cross_entropy({rows, flat, losses});
+  const Tensor loss = reducer.empty_result();
+  kernels::cross_entropy({.logits = rows, .targets = flat, .losses = losses, .options = options});
   reducer.reduce(loss, losses);
   return record("cross_entropy", loss, {logits, targets}, [=](const Tensor& dloss, Sinks& grad) {
     const kernels::StagedSink dlogits(grad[0], rows.shape());
-    kernels::cross_entropy({rows, flat, {}, dlogits.sink(), reducer.row_scale(dloss)});
+    kernels::cross_entropy({rows, flat, {}, dlogits.sink(), reducer.row_scale(dloss), options});
     dlogits.commit();
   });
 }
@@ -119,46 +196,12 @@ int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device) {
 }
 
 Variable linear_cross_entropy(const Variable& x, const Variable& weight, const Tensor& targets,
-                              Reduction reduction) {
-  constexpr const char* op = "linear_cross_entropy";
-  detail::require_defined(op, {{"x", x}, {"the weight", weight}});
-  const Tensor flat = flat_targets(op, x.shape(), targets, x.device());
-  WG_REQUIRE(weight.rank() == 2 && weight.size(0) > 0 && weight.size(1) == x.size(-1),
-             "{}: needs x [..., width] and weight [classes, width], got {} and {}", op, x.shape(),
-             weight.shape());
-  // The kernels would refuse these only in the middle of the backward pass.
-  kernels::check_floats(op, {x.value(), weight.value()});
-  kernels::check_indices(op, "targets", flat, x.device(), std::numeric_limits<int32_t>::min(),
-                         weight.size(0));
-  const Tensor loss = Tensor::empty({}, DType::fp32, x.device());
-  // The late write goes through a carved part, so that it does not count as tampering with the op's result.
-  const auto head =
-      std::make_shared<const HeadLoss>(HeadLoss{kernels::reshape(x.value(), {flat.numel(), x.size(-1)}),
-                                                weight.value(),
-                                                flat,
-                                                loss.carve(0, {}),
-                                                {flat, reduction}});
-  // `unread` keeps the inputs only until the loss is known, whichever of a read and the backward comes first.
-  const auto unread = std::make_shared<std::shared_ptr<const HeadLoss>>(head);
-  const auto fill = [unread,
-                     watches = std::vector{WriteWatch(head->x), WriteWatch(head->weight), WriteWatch(flat)}] {
-    if (!*unread) return;
-    WG_REQUIRE(
-        std::none_of(watches.begin(), watches.end(), std::mem_fn(&WriteWatch::written)),
-        "linear_cross_entropy: an input changed before the loss was read; read it or call backward first");
-    (*unread)->run();
-    unread->reset();
-  };
-  if (!needs_grad({x, weight}) || detail::modes().anomaly) fill();
+                              Reduction reduction, const LogitOptions& options) {
+  return head_loss("linear_cross_entropy", x, weight, targets, reduction, options);
+}
 
-  Variable result = record(op, loss, {x, weight, targets}, [head, unread](const Tensor& dloss, Sinks& grad) {
-    const kernels::StagedSink dx(grad[0], head->x.shape());
-    head->run(dloss, dx.sink(), grad[1]);
-    dx.commit();
-    unread->reset();
-  });
-  result.before_next_read(fill);
-  return result;
+Variable linear_log_probs(const Variable& x, const Variable& weight, const Tensor& targets, float soft_cap) {
+  return -head_loss("linear_log_probs", x, weight, targets, Reduction::none, {.soft_cap = soft_cap});
 }
 
 }  // namespace wg

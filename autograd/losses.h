@@ -1,4 +1,4 @@
-// Cross-entropy losses. Each is an fp32 scalar.
+// Log-probabilities, and cross-entropy losses in fp32.
 #pragma once
 
 #include <widegrad/autograd/variable.h>
@@ -8,13 +8,22 @@ namespace wg {
 
 using kernels::kIgnoreTarget;
 
+// These two keep x's dtype. An element of -infinity has probability 0. As in PyTorch, a row of nothing else
+// has a logsumexp of -infinity, and NaN for its log_softmax and its gradients.
+
+Variable log_softmax(const Variable& x, int dim = -1);
+Variable logsumexp(const Variable& x, int dim, bool keep_dim = false);
+
 enum class Reduction {
   mean,  ///< Over the targets that are not ignored; 0 if all are.
   sum,   ///< The one to use when a step has several micro-batches or ranks: divide once, by the step's count.
+  none,  ///< One loss per target, shaped like the targets; 0 where one is ignored.
 };
 
-/// logits [..., classes] against int32 targets [...]. Negative targets are ignored.
-Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction reduction = Reduction::mean);
+/// logits [..., classes] against int32 targets [...]. Negative targets are ignored. `options` are a soft cap
+/// and a z-loss, as in `{.soft_cap = 30, .z_loss = 1e-4F}`.
+Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction reduction = Reduction::mean,
+                       const LogitOptions& options = {});
 
 /// cross_entropy(linear(x, weight), targets), a chunk of rows at a time, so the whole logits never exist.
 ///
@@ -22,7 +31,12 @@ Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction 
 /// before then, or using it in another op, is correct but costs one more product with `weight`: to scale it
 /// for free, pass the factor to backward() as the seed.
 Variable linear_cross_entropy(const Variable& x, const Variable& weight, const Tensor& targets,
-                              Reduction reduction = Reduction::mean);
+                              Reduction reduction = Reduction::mean, const LogitOptions& options = {});
+
+/// The log-probability of each target under the logits linear(x, weight), which never exist whole. The result
+/// is fp32 and shaped like the targets, with 0 where one is ignored.
+Variable linear_log_probs(const Variable& x, const Variable& weight, const Tensor& targets,
+                          float soft_cap = 0);
 
 namespace detail {
 /// The rows that linear_cross_entropy() takes at a time.
