@@ -1,15 +1,10 @@
-#include <cmath>
-
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/modes.h>
-#include <widegrad/kernels/attention.h>
 #include <widegrad/kernels/embedding.h>
 #include <widegrad/kernels/matmul.h>
 #include <widegrad/kernels/random.h>
 #include <widegrad/kernels/reduce.h>
-#include <widegrad/kernels/rotary.h>
-#include <widegrad/kernels/staged_sink.h>
 
 namespace wg {
 namespace {
@@ -31,20 +26,6 @@ void linear_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, Si
   if (grad[0])
     kernels::matmul_into({as_matrices(grad[0].tensor), grad[0].accumulate}, as_matrices(dy), weight);
   if (grad[1]) kernels::matmul_into(grad[1], as_matrices(dy).t(), as_matrices(x));  // fp32 += bf16 x bf16
-}
-
-/// A packed projection's shape with its heads as a dimension.
-Shape by_heads(const char* op, const Shape& packed, HeadLayout layout) {
-  const int64_t count = layout.heads + 2 * layout.kv_heads;
-  WG_REQUIRE(layout.heads > 0 && layout.kv_heads > 0 && packed.rank() == 3 && packed[2] % count == 0,
-             "{}: needs [batch, T, ({} + 2 * {} heads) * head_dim], got {}", op, layout.heads,
-             layout.kv_heads, packed);
-  return {packed[0], packed[1], count, packed[2] / count};
-}
-
-kernels::AttentionInputs split_heads(const Tensor& qkv, HeadLayout layout, float scale = 1) {
-  const int64_t k = layout.heads, v = k + layout.kv_heads;
-  return {qkv.slice(2, 0, k), qkv.slice(2, k, v), qkv.slice(2, v, qkv.size(2)), scale};
 }
 
 }  // namespace
@@ -122,37 +103,6 @@ Variable dropout(const Variable& x, float probability) {
   kernels::dropout_into(y, x.value(), mask);
   return record("dropout", y, {x},
                 [mask](const Tensor& dy, Sinks& grad) { kernels::dropout_into(grad[0], dy, mask); });
-}
-
-Variable causal_attention(const Variable& qkv, HeadLayout layout, std::optional<float> scale) {
-  const Shape shape = by_heads("causal_attention", qkv.shape(), layout);
-  const kernels::AttentionInputs in = split_heads(
-      qkv.value().view(shape), layout, scale.value_or(1 / std::sqrt(static_cast<float>(shape[3]))));
-  const kernels::AttentionResult result = kernels::attention(in);
-  return record("causal_attention", result.out.view(qkv.shape().with(2, layout.heads * shape[3])), {qkv},
-                [=](const Tensor& dy, Sinks& grad) {
-                  const kernels::StagedSink dqkv(grad[0], shape);
-                  const auto parts = split_heads(dqkv.sink().tensor, layout);
-                  const bool add = dqkv.sink().accumulate;
-                  kernels::attention_backward({{parts.q, add}, {parts.k, add}, {parts.v, add}},
-                                              dy.view(in.q.shape()), in, result);
-                  dqkv.commit();
-                });
-}
-
-Variable rotary(const Variable& qkv, HeadLayout layout, const Tensor& table, const Variable& q_gain,
-                const Variable& k_gain, float epsilon) {
-  const Shape shape = by_heads("rotary", qkv.shape(), layout);
-  kernels::Rotary args{qkv.value().view(shape), layout.heads,          layout.kv_heads, table,
-                       value_or_none(q_gain),   value_or_none(k_gain), epsilon};
-  const Tensor y = kernels::rotary(args);
-  if (!q_gain.defined()) args.qkv = {};  // a rotation's backward does not need its input
-  return record("rotary", y.view(qkv.shape()), {qkv, q_gain, k_gain, table},
-                [args, shape](const Tensor& dy, Sinks& grad) {
-                  const kernels::StagedSink dqkv(grad[0], shape);
-                  kernels::rotary_backward({dqkv.sink(), grad[1], grad[2]}, dy.view(shape), args);
-                  dqkv.commit();
-                });
 }
 
 }  // namespace wg

@@ -1,6 +1,7 @@
 // The fused differentiable ops that transformer layers are made of.
 #pragma once
 
+#include <widegrad/autograd/attention_ops.h>
 #include <widegrad/autograd/variable.h>
 #include <widegrad/kernels/activation.h>
 #include <widegrad/kernels/norm.h>
@@ -43,20 +44,5 @@ AddNormResult add_norm(NormKind kind, const Variable& x, const Variable& branch,
 
 /// Zeroes each element with `probability` and scales the rest up. Dimension 0 is the batch: see RandomState.
 Variable dropout(const Variable& x, float probability);
-
-/// The heads in a packed projection [batch, T, (heads + 2 * kv_heads) * head_dim], which holds q, k, then v.
-struct HeadLayout {
-  int64_t heads = 1;
-  int64_t kv_heads = heads;
-};
-
-/// Causal self-attention on a packed projection, giving [batch, T, heads * head_dim].
-/// `scale` multiplies q.k; the default is 1 / sqrt(head_dim).
-Variable causal_attention(const Variable& qkv, HeadLayout layout, std::optional<float> scale = {});
-
-/// Rotates the q and k heads of a packed projection by T rows of kernels::rotary_table(). With gains
-/// [head_dim], each of those heads goes through RMSNorm first.
-Variable rotary(const Variable& qkv, HeadLayout layout, const Tensor& table, const Variable& q_gain = {},
-                const Variable& k_gain = {}, float epsilon = 1e-6F);
 
 }  // namespace wg

@@ -1,10 +1,11 @@
 #include <widegrad/kernels/attention.h>
+#include <widegrad/kernels/cuda/plain_attention.h>
 #include <widegrad/kernels/dispatch.h>
 
 namespace wg::kernels {
 namespace {
 
-/// Checks the inputs, and copies any whose heads are not dense.
+/// Checks the inputs, and brings them to the form that the backends take.
 AttentionInputs checked_attention_inputs(const AttentionInputs& in) {
   const auto &q = in.q, &k = in.k, &v = in.v;
   check_floats("attention", {q, k, v});
@@ -18,8 +19,46 @@ AttentionInputs checked_attention_inputs(const AttentionInputs& in) {
       q.shape(), k.shape(), v.shape());
   WG_REQUIRE(k.size(2) > 0 && q.size(2) % k.size(2) == 0,
              "attention: {} heads are not a multiple of {} KV heads", q.size(2), k.size(2));
+  WG_REQUIRE(in.mask.window >= 0, "attention: the window is {}; it needs to be positive, or 0 for none",
+             in.mask.window);
+  const Tensor& positions = in.mask.documents.positions();
+  WG_REQUIRE(!positions.defined() ||
+                 (positions.shape() == Shape{k.size(0), k.size(1)} && positions.device() == k.device()),
+             "attention: the documents come from ids {}, but need an id for each key of k {}",
+             describe(positions), describe(k));
+
   const auto dense = [](const Tensor& x) { return x.stride(3) == 1 ? x : clone(x); };
-  return {dense(q), dense(k), dense(v), in.scale};
+  // No query sees the keys of a cache that come before the first one's window.
+  const int64_t keys = k.size(1), window = in.mask.window;
+  const int64_t first =
+      window > 0 && !positions.defined() ? std::max<int64_t>(keys - q.size(1) - window + 1, 0) : 0;
+  return {dense(q),
+          dense(k.slice(1, first, keys)),
+          dense(v.slice(1, first, keys)),
+          in.scale,
+          {in.mask.causal, window < keys - first ? window : 0, in.mask.documents}};
+}
+
+/// The bytes that the backward pass takes for itself on a GPU.
+int64_t gpu_scratch_bytes(const AttentionInputs& in) {
+  const int64_t q = in.q.numel(), qkv = q + 2 * in.k.numel(), element = size_of(in.q.dtype());
+  // cuDNN sums dq in fp32 and, for grouped queries, holds a 16-bit dk and dv for each query head.
+  if (in.q.dtype() != DType::fp32 && in.q.size(3) % 8 == 0) return (in.k.size(2) < in.q.size(2) ? 8 : 4) * q;
+  // Plain attention copies its operands, sums their gradients in fp32, and has three matrices of scores.
+  const int64_t scores = std::min(q / in.q.size(3), cuda::kMaxScores) * in.k.size(1);
+  return element * (qkv + q) + 4 * qkv + (2 * element + 4) * std::min(scores, cuda::kMaxScores);
+}
+
+/// Under ShapesOnly, counts the products that the mask leaves, taking each row for one document.
+void count_attention(const AttentionInputs& in, bool backward) {
+  if (!shapes_only()) return;
+  ShapesOnly::Counts& counts = *shapes_only();
+  const auto keys = double(in.k.size(1)), reach = in.mask.window > 0 ? double(in.mask.window) : keys;
+  const double keys_per_query = (2 * keys - reach) * reach / keys / (in.mask.causal ? 2 : 1);
+  counts.flops += (backward ? 8 : 4) * double(in.q.numel()) * keys_per_query;
+  if (backward && counts.device.is_cuda()) {
+    counts.peak_bytes = std::max(counts.peak_bytes, counts.live_bytes + gpu_scratch_bytes(in));
+  }
 }
 
 }  // namespace
@@ -29,7 +68,9 @@ AttentionResult attention(const AttentionInputs& in) {
   const Tensor& q = inputs.q;
   AttentionResult result{Tensor::empty_like(q),
                          Tensor::empty({q.size(0), q.size(2), q.size(1)}, DType::fp32, q.device())};
-  if (q.numel() > 0) WG_ON_DEVICE(q.device(), attention, inputs, result);
+  if (q.numel() == 0) return result;
+  count_attention(inputs, false);
+  WG_ON_DEVICE(q.device(), attention, inputs, result);
   return result;
 }
 
@@ -39,7 +80,7 @@ void attention_backward(const AttentionSinks& grad, const Tensor& dout, const At
   const AttentionInputs inputs = checked_attention_inputs(in);
   const Tensor& q = inputs.q;
   const Device device =
-      check_floats(op, {q, dout, result.out, result.stats, grad.dq.tensor, grad.dk.tensor, grad.dv.tensor});
+      check_floats(op, {q, dout, result.out, result.stats}, {grad.dq.tensor, grad.dk.tensor, grad.dv.tensor});
   WG_REQUIRE(q.size(1) == in.k.size(1), "{}: needs as many queries as keys, got {} and {}", op, q.size(1),
              in.k.size(1));
   check_shape(op, "dout", dout, q.shape());
@@ -49,11 +90,12 @@ void attention_backward(const AttentionSinks& grad, const Tensor& dout, const At
   check_shape(op, "dk", grad.dk.tensor, in.k.shape());
   check_shape(op, "dv", grad.dv.tensor, in.k.shape());
   if (q.numel() == 0) return write_nothing({grad.dk, grad.dv});
-  for (const Sink& sink : {grad.dq, grad.dk, grad.dv}) {
-    WG_REQUIRE(sink.tensor.stride(3) == 1, "{}: a sink's last stride must be 1, got strides {}", op,
-               sink.tensor.strides());
-  }
-  WG_ON_DEVICE(device, attention_backward, grad, contiguous(cast(dout, q.dtype())), inputs, result);
+  const auto or_scratch = [](const Sink& sink, const Tensor& x) {
+    return sink ? sink : Sink(Tensor::empty_like(x));
+  };
+  const AttentionSinks sinks = {or_scratch(grad.dq, q), or_scratch(grad.dk, in.k), or_scratch(grad.dv, in.v)};
+  count_attention(inputs, true);
+  WG_ON_DEVICE(device, attention_backward, sinks, contiguous(cast(dout, q.dtype())), inputs, result);
 }
 
 }  // namespace wg::kernels

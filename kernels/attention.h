@@ -1,18 +1,20 @@
-// Causal attention with grouped queries. Blocked on the CPU; cuDNN's flash attention on a GPU, with a plain
+// Masked attention with grouped queries. Blocked on the CPU; cuDNN's flash attention on a GPU, with a plain
 // fallback for fp32 and for shapes that cuDNN refuses.
 #pragma once
 
+#include <widegrad/kernels/attention_mask.h>
 #include <widegrad/kernels/backend.h>
 #include <widegrad/kernels/sink.h>
 
 namespace wg::kernels {
 
 /// Views of one dtype with stride(3) == 1, usually into one packed projection or a KV cache. Query head h
-/// reads KV head h / (heads / kv_heads). The queries are the last ones: query i sees keys 0 .. Tk - Tq + i.
+/// reads KV head h / (heads / kv_heads). The queries are the last ones: query i is at position Tk - Tq + i.
 struct AttentionInputs {
   Tensor q;     ///< [batch, Tq, heads, head_dim]
   Tensor k, v;  ///< [batch, Tk, kv_heads, head_dim], with Tk >= Tq
   float scale = 1;
+  AttentionMask mask;
 };
 
 struct AttentionResult {
@@ -22,7 +24,8 @@ struct AttentionResult {
 
 AttentionResult attention(const AttentionInputs& in);
 
-/// All three are wanted. They are shaped like q, k and v, with stride(3) == 1 and any float dtype.
+/// Shaped like q, k and v, with any layout and float dtype. Any may be empty, and those that add may share
+/// memory.
 struct AttentionSinks {
   Sink dq, dk, dv;
 };
@@ -31,7 +34,7 @@ struct AttentionSinks {
 void attention_backward(const AttentionSinks& grad, const Tensor& dout, const AttentionInputs& in,
                         const AttentionResult& result);
 
-// dout is contiguous and has q's dtype.
+// A window is less than Tk, no sink is empty, and dout is contiguous and has q's dtype.
 WG_BACKENDS(void attention(const AttentionInputs& in, const AttentionResult& result))
 WG_BACKENDS(void attention_backward(const AttentionSinks& grad, const Tensor& dout, const AttentionInputs& in,
                                     const AttentionResult& result))

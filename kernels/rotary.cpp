@@ -10,15 +10,19 @@ namespace {
 Rotary checked_rotary(const Rotary& args, const Tensor& packed) {
   check_floats("rotary", {packed, args.table}, {args.qkv, args.q_gain, args.k_gain});
   const Shape& shape = packed.shape();
-  WG_REQUIRE(shape.rank() == 4 && args.heads > 0 && args.kv_heads > 0 &&
+  WG_REQUIRE(shape.rank() == 4 && args.heads > 0 && args.kv_heads >= 0 &&
                  shape[2] == args.heads + 2 * args.kv_heads && shape[3] % 2 == 0,
              "rotary: needs [batch, T, {} + 2 * {} heads, an even head_dim], got {}", args.heads,
              args.kv_heads, shape);
   WG_REQUIRE(args.table.dtype() == DType::fp32, "rotary: the table must be fp32, got {}", args.table.dtype());
   WG_REQUIRE(args.q_gain.defined() == args.k_gain.defined(),
              "rotary: give gains for both q and k, or neither");
+  WG_REQUIRE(args.kv_heads > 0 || !args.q_gain.defined(), "rotary: gains need q, k and v packed together");
   check_shape("rotary", "qkv", args.qkv, shape);
-  check_shape("rotary", "the table", args.table, {shape[1], 2, shape[3] / 2});
+  const Shape per_token = {shape[0], shape[1], 2, shape[3] / 2};
+  WG_REQUIRE(args.table.shape() == per_token.without(0) || args.table.shape() == per_token,
+             "rotary: the table has shape {}, but needs {}, or {} with a row for each token",
+             args.table.shape(), per_token.without(0), per_token);
   check_shape("rotary", "the q gain", args.q_gain, {shape[3]});
   check_shape("rotary", "the k gain", args.k_gain, {shape[3]});
   Rotary dense = args;

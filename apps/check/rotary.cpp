@@ -14,7 +14,21 @@ struct RotaryCase {
   Form qkv, dqkv;
   std::optional<Form> dgain;  ///< Given when the heads are normalised.
   int64_t first_position = 0;
+  bool per_token = false;  ///< The table has a row for each token, and positions restart.
+
+  int64_t position(int64_t token) const { return first_position + (per_token ? token % 5 : token % length); }
 };
+
+Tensor case_table(const RotaryCase& c, const std::vector<double>& frequencies, Device device) {
+  const int64_t end = c.first_position + (c.per_token ? 5 : c.length);
+  const Tensor rows = kernels::rotary_table(frequencies, end, device);
+  if (!c.per_token) return rows.slice(0, c.first_position, end);
+  const Tensor table = Tensor::empty({c.batch * c.length, 2, c.dim / 2}, fp32, device);
+  for (int64_t token = 0; token < table.size(0); ++token) {
+    table.select(0, token).copy_from(rows.select(0, c.position(token)));
+  }
+  return table.view({c.batch, c.length, 2, c.dim / 2});
+}
 
 struct ExactRotary {
   std::vector<double> y, dx, dgain[2];
@@ -27,7 +41,7 @@ ExactRotary exact_rotary(const RotaryCase& c, const std::vector<double>& frequen
   const auto n = static_cast<double>(c.dim);
   ExactRotary exact = {x.values, dy.values, {std::vector<double>(c.dim), std::vector<double>(c.dim)}};
   for (int64_t row = 0; row < c.batch * c.length * all_heads; ++row) {
-    const int64_t head = row % all_heads, position = c.first_position + row / all_heads % c.length;
+    const int64_t head = row % all_heads, position = c.position(row / all_heads);
     if (head >= c.heads + c.kv_heads) continue;
     const int which = head < c.heads ? 0 : 1;
     const double* in = &x.values[row * c.dim];
@@ -58,9 +72,10 @@ ExactRotary exact_rotary(const RotaryCase& c, const std::vector<double>& frequen
 }
 
 void add_rotary(Table& table, const RotaryCase& c) {
-  const std::string name = fmt::format(
-      "rotary [{}, {}, {} + 2 x {}, {}] {} from position {}, dqkv {}, dgain {}", c.batch, c.length, c.heads,
-      c.kv_heads, c.dim, c.qkv, c.first_position, c.dqkv, c.dgain ? to_string(*c.dgain) : "none");
+  const std::string name =
+      fmt::format("rotary [{}, {}, {} + 2 x {}, {}] {} from position {}{}, dqkv {}, dgain {}", c.batch,
+                  c.length, c.heads, c.kv_heads, c.dim, c.qkv, c.first_position,
+                  c.per_token ? " by token" : "", c.dqkv, c.dgain ? to_string(*c.dgain) : "none");
   table.add(name, [c](Trial& trial) {
     const Shape shape = {c.batch, c.length, c.heads + 2 * c.kv_heads, c.dim};
     const Operand x = trial.input(shape, c.qkv), dy = trial.input(shape, c.qkv);
@@ -71,15 +86,13 @@ void add_rotary(Table& table, const RotaryCase& c) {
     }
     const ExactRotary exact = exact_rotary(c, frequencies, x, gains, dy);
 
-    const int64_t end = c.first_position + c.length;
-    const kernels::Rotary args = {
-        x.tensor,
-        c.heads,
-        c.kv_heads,
-        kernels::rotary_table(frequencies, end, trial.device()).slice(0, c.first_position, end),
-        c.dgain ? gains[0].tensor : Tensor(),
-        c.dgain ? gains[1].tensor : Tensor(),
-        kHeadEpsilon};
+    const kernels::Rotary args = {x.tensor,
+                                  c.heads,
+                                  c.kv_heads,
+                                  case_table(c, frequencies, trial.device()),
+                                  c.dgain ? gains[0].tensor : Tensor(),
+                                  c.dgain ? gains[1].tensor : Tensor(),
+                                  kHeadEpsilon};
     trial.expect("y", kernels::rotary(args), shape, c.qkv.dtype, exact.y);
     const Operand dx = trial.output(shape, c.dqkv);
     const Operand dq_gain = c.dgain ? trial.output({c.dim}, *c.dgain) : Operand();
@@ -99,7 +112,11 @@ void add_fixed_rotaries(Table& table) {
       add_rotary(table, {1, 1, 1, 1, 2, {dtype}, {dtype}, dgain, 257});
       add_rotary(table, {2, 7, 4, 2, 16, {dtype}, {dtype}, dgain});
       add_rotary(table, {1, 5, 3, 1, 10, {dtype, shifted}, adding(dtype, ragged), dgain, 3});
+      add_rotary(table, {3, 7, 2, 1, 16, {dtype}, {dtype}, dgain, 0, true});
     }
+    // A q or a k alone.
+    add_rotary(table, {2, 6, 3, 0, 16, {dtype}, {dtype}});
+    add_rotary(table, {2, 6, 2, 0, 10, {dtype, padded}, adding(fp32, ragged), {}, 2, true});
   }
   add_rotary(table, {2, 52, 2, 1, 64, {bf16}, {bf16}, Form{fp32}});
   add_rotary(table, {3, 90, 4, 1, 64, {bf16}, {bf16}, adding(fp32)});
@@ -110,9 +127,10 @@ void add_fixed_rotaries(Table& table) {
 
 void add_random_rotary(Table& table, Dice& dice) {
   const int64_t kv_heads = dice.between(1, 2);
-  add_rotary(table, {dice.between(1, 3), dice.size(8), kv_heads * dice.between(1, 3), kv_heads,
-                     2 * dice.size(20), dice.input(), dice.sink(),
-                     dice.flip() ? std::optional(dice.sink()) : std::nullopt, dice.between(0, 50)});
+  add_rotary(table,
+             {dice.between(1, 3), dice.size(8), kv_heads * dice.between(1, 3), kv_heads, 2 * dice.size(20),
+              dice.input(), dice.sink(), dice.flip() ? std::optional(dice.sink()) : std::nullopt,
+              dice.between(0, 50), dice.flip()});
 }
 
 }  // namespace

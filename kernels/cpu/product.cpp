@@ -103,11 +103,11 @@ void RightOperand::set(const Matrix& b) {
   if (loops_ != nullptr) loops_->pack(panels_, b, k_, n_);
 }
 
-void RightOperand::multiply(float* c, int64_t c_stride, const Matrix& a, int64_t m, int64_t n,
-                            int64_t k) const {
-  const Product product = {c, c_stride, false, a, b_, m, n, k};
-  if (loops_ != nullptr) return loops_->multiply(product, panels_, k_);
-  cpu::multiply(product);
+void RightOperand::multiply(float* c, int64_t c_stride, const Matrix& a, int64_t m, int64_t n, int64_t k,
+                            int64_t row, int64_t column) const {
+  const Product product = {c, c_stride, false, a, b_.from(row, column), m, n, k};
+  if (loops_ == nullptr) return cpu::multiply(product);
+  loops_->multiply(product, panels_ + packed_words(loops_, k_, column) + row * simd().panel_width, k_);
 }
 
 }  // namespace wg::kernels::cpu

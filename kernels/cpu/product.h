@@ -17,8 +17,10 @@ class RightOperand {
   RightOperand(int64_t m, int64_t n, int64_t k, DType a, DType b);
 
   void set(const Matrix& b);
-  /// c [m, n] = a [m, k] @ the top left [k, n] of b. Only an fp32 `a` may leave out rows of b.
-  void multiply(float* c, int64_t c_stride, const Matrix& a, int64_t m, int64_t n, int64_t k) const;
+  /// c [m, n] = a [m, k] @ the [k, n] of b that start at `row` and `column`. Only an fp32 `a` may leave out
+  /// rows of b, and `column` is a multiple of the panel width.
+  void multiply(float* c, int64_t c_stride, const Matrix& a, int64_t m, int64_t n, int64_t k, int64_t row,
+                int64_t column) const;
 
  private:
   const PackedLoops* loops_;  // null if b is read where it lies

@@ -17,6 +17,18 @@
 namespace wg::kernels::cuda {
 namespace {
 
+using cudnn::Packing;
+
+/// Some cards size a ragged plan's memory as if each slot held a whole row. Plans for whole rows take up to
+/// 16 bytes for each element of q, and the deterministic ones 2 more for each score.
+bool affordable(const cudnn::Problem& p, int64_t workspace_bytes) {
+  if (p.packing != Packing::ragged) return true;
+  const int64_t stats_bytes = 4 * p.slots * p.heads * p.length;
+  const int64_t for_rows =
+      p.batch * p.heads * p.length * (16 * p.head_dim + (p.deterministic ? 2 * p.length : 0));
+  return workspace_bytes + stats_bytes <= std::max(2 * for_rows, int64_t{64} << 20);
+}
+
 class FlashPlan {
  public:
   explicit FlashPlan(const FlashCall& call) {
@@ -25,22 +37,27 @@ class FlashPlan {
       Stream::current(call.in.q.device());  // makes the device current in this thread, as cuDNN needs
       cublasLtGetVersion();                 // loads it, for cuDNN needs it too and looks in fewer places
       graph_.emplace(call.problem());
+      if (!affordable(call.problem(), graph_->workspace_bytes())) {
+        throw cudnn::Failure(fmt::format("{} slots take too much memory", call.problem().slots));
+      }
     } catch (const cudnn::Failure& failure) {
+      graph_.reset();
       const std::string line =
-          fmt::format("cuDNN has no plan for {} ({}); using plain attention, which is slower", name(call),
-                      failure.what());
-      // cuDNN supports these head dimensions on every card, so there a refusal means a broken installation.
+          fmt::format("cuDNN has no plan for {} ({}); {}", name(call), failure.what(), next_way(call));
+      // Every card supports these head dimensions, so there a refusal means a broken installation. Documents
+      // depend on the card and on cuDNN's version.
       const int64_t dim = call.in.q.size(3);
-      dim % 8 == 0 && dim <= 128 ? detail::note_fallback(line) : logging::warning("{}", line);
+      const bool fault = dim % 8 == 0 && dim <= 128 && call.packing == Packing::none;
+      fault ? detail::note_fallback(line) : logging::warning("{}", line);
     }
   }
 
-  /// False if the call is left to plain attention.
+  /// False if the call is left to the next way.
   bool run(const FlashCall& call) {
     // For such a cuDNN, its frontend pads the backward pass with lengths that it copies from a temporary, and
     // a graph would read that memory again at every launch.
-    const bool pads =
-        graph_ && call.dout.defined() && call.in.q.size(1) % 128 != 0 && cudnnGetVersion() <= 91500;
+    const bool pads = graph_ && call.dout.defined() && call.packing != Packing::ragged &&
+                      call.in.q.size(1) % 128 != 0 && cudnnGetVersion() <= 91500;
     WG_REQUIRE(
         !pads || may_wait(call.in.q.device()),
         "a CUDA graph cannot hold attention's backward pass over {} tokens with cuDNN {}; use a multiple of "
@@ -56,17 +73,21 @@ class FlashPlan {
     } catch (const cudnn::Failure& failure) {
       graph_.reset();
       detail::note_fallback(
-          fmt::format("cuDNN's plan for {} failed: {}; using plain attention, which is slower", name(call),
-                      failure.what()));
+          fmt::format("cuDNN's plan for {} failed: {}; {}", name(call), failure.what(), next_way(call)));
     }
     return graph_.has_value();
   }
 
  private:
   static std::string name(const FlashCall& call) {
-    return fmt::format("{} of q {} and {} KV heads",
+    return fmt::format("{} of q {} and {} KV heads{}",
                        call.dout.defined() ? "attention's backward pass" : "attention", describe(call.in.q),
-                       call.in.k.size(2));
+                       call.in.k.size(2), call.packing == Packing::none ? "" : " in documents");
+  }
+
+  static const char* next_way(const FlashCall& call) {
+    return call.packing == Packing::ragged ? "masking whole rows instead, which is slower"
+                                           : "using plain attention, which is slower";
   }
 
   std::optional<cudnn::Graph> graph_;
@@ -80,38 +101,59 @@ bool run_flash(const FlashCall& call) {
 }
 
 // A plan takes about a second to build, so generation, in which every token has a new shape, does without.
-// So do the shortest sequences, which have too few gradients for a plan to be judged by.
+// So do the shortest sequences and windows, which have too few gradients for a plan to be judged by.
 bool is_for_cudnn(const AttentionInputs& in, DType dtype) {
   const Tensor& q = in.q;
   return !detail::FleetingShapes::active() && dtype != DType::fp32 && q.size(1) == in.k.size(1) &&
-         q.size(1) >= 4 && q.numel() <= INT32_MAX && in.scale > 0 && std::isfinite(in.scale);
+         q.size(1) >= 4 && (in.mask.window == 0 || in.mask.window >= 4) && q.numel() <= INT32_MAX &&
+         in.scale > 0 && std::isfinite(in.scale);
 }
 
-Tensor flash_input(const Tensor& x) { return suits_cudnn(x) ? x : clone(x); }
-
-AttentionInputs flash_inputs(const AttentionInputs& in) {
-  return {flash_input(in.q), flash_input(in.k), flash_input(in.v), in.scale};
+/// The ways to tell cuDNN of a mask's documents, the fastest first.
+std::vector<Packing> packings(const AttentionMask& mask) {
+  if (!mask.documents.defined()) return {Packing::none};
+  return mask.documents.most() > 0 ? std::vector{Packing::ragged, Packing::masked}
+                                   : std::vector{Packing::masked};
 }
 
-/// The sink's own memory, if cuDNN can simply overwrite it.
-Tensor flash_output(const Sink& out) {
-  return !out.accumulate && suits_cudnn(out.tensor) ? out.tensor : Tensor::empty_like(out.tensor);
+Tensor flash_input(const Tensor& x, Packing packing) { return suits_cudnn(x, packing) ? x : clone(x); }
+
+AttentionInputs flash_inputs(const AttentionInputs& in, Packing packing) {
+  return {flash_input(in.q, packing), flash_input(in.k, packing), flash_input(in.v, packing), in.scale,
+          in.mask};
+}
+
+/// The sink's own memory, if cuDNN can simply overwrite it. A ragged plan's workspace grows with the strides
+/// of the gradients, and sm_120 refuses packed ones.
+Tensor flash_output(const Sink& out, Packing packing) {
+  const bool direct = !out.accumulate && suits_cudnn(out.tensor, packing) &&
+                      (packing != Packing::ragged || out.tensor.is_contiguous());
+  return direct ? out.tensor : Tensor::empty_like(out.tensor);
 }
 
 }  // namespace
 
 void attention(const AttentionInputs& in, const AttentionResult& result) {
-  if (is_for_cudnn(in, in.q.dtype()) && run_flash({flash_inputs(in), result})) return;
+  if (is_for_cudnn(in, in.q.dtype())) {
+    for (const Packing packing : packings(in.mask)) {
+      if (run_flash({.in = flash_inputs(in, packing), .result = result, .packing = packing})) return;
+    }
+  }
   plain_attention(in, result);
 }
 
 void attention_backward(const AttentionSinks& grad, const Tensor& dout, const AttentionInputs& in,
                         const AttentionResult& result) {
   if (is_for_cudnn(in, gradient_dtype(grad, in))) {
-    const FlashCall call = {flash_inputs(in),      result,
-                            flash_input(dout),     flash_output(grad.dq),
-                            flash_output(grad.dk), flash_output(grad.dv)};
-    if (run_flash(call)) {
+    for (const Packing packing : packings(in.mask)) {
+      const FlashCall call = {flash_inputs(in, packing),
+                              result,
+                              flash_input(dout, packing),
+                              flash_output(grad.dq, packing),
+                              flash_output(grad.dk, packing),
+                              flash_output(grad.dv, packing),
+                              packing};
+      if (!run_flash(call)) continue;
       for (const auto& [sink, written] :
            {std::pair(grad.dq, call.dq), {grad.dk, call.dk}, {grad.dv, call.dv}}) {
         if (written.bytes() != sink.tensor.bytes()) copy(sink, written);

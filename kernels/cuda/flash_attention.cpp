@@ -4,6 +4,7 @@
 
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/cuda/attention_mask.h>
 #include <widegrad/kernels/cuda/flash_attention.h>
 #include <widegrad/kernels/cuda/plain_attention.h>
 #include <widegrad/kernels/random.h>
@@ -41,6 +42,20 @@ FlashCall with_random_inputs(FlashCall call) {
   return call;
 }
 
+/// Ids that cut the last row into documents of uneven lengths. They leave slots empty
+/// if the bound has any to spare.
+Tensor trial_ids(const Documents& documents) {
+  const Tensor& like = documents.positions();
+  const int64_t batch = like.size(0), length = like.size(1);
+  const int64_t spare = documents.most() > 0 ? (documents.most() - batch + 1) / 2 : length;
+  const std::array<int64_t, 3> cuts = {length / 3, 1, length - length / 4};
+  std::vector<int32_t> ids(like.numel());
+  for (int64_t i = 0; i < std::min({std::ssize(cuts), spare, length / 4}); ++i) {
+    std::for_each(ids.end() - length + cuts[i], ids.end(), [](int32_t& id) { ++id; });
+  }
+  return Tensor::from_vector(ids, like.shape(), DType::int32, like.device());
+}
+
 std::string attention_mismatch(const char* name, const Tensor& got, const Tensor& expected, double allowed) {
   const std::vector<float> a = clone(got).to_vector(), b = expected.to_vector();
   double error = 0, size = 0;
@@ -54,8 +69,10 @@ std::string attention_mismatch(const char* name, const Tensor& got, const Tensor
 
 }  // namespace
 
-bool suits_cudnn(const Tensor& x) {
+bool suits_cudnn(const Tensor& x, cudnn::Packing packing) {
   const cudnn::HeadStrides strides = head_strides(x);
+  const bool one_run = strides.batch == x.size(1) * strides.token && strides.head == x.size(3);
+  if (x.stride(3) != 1 || (packing == cudnn::Packing::ragged && !one_run)) return false;
   std::array<std::pair<int64_t, int64_t>, 3> dims = {
       {{strides.batch, x.size(0)}, {strides.token, x.size(1)}, {strides.head, x.size(2)}}};
   std::sort(dims.begin(), dims.end());
@@ -82,7 +99,11 @@ cudnn::Problem FlashCall::problem() const {
           .deterministic = dout.defined() && deterministic(),
           .dq = head_strides(dq),
           .dk = head_strides(dk),
-          .dv = head_strides(dv)};
+          .dv = head_strides(dv),
+          .causal = in.mask.causal,
+          .window = in.mask.window,
+          .packing = packing,
+          .slots = packing == cudnn::Packing::ragged ? in.mask.documents.most() : 0};
 }
 
 void FlashCall::run(const cudnn::Graph& graph) const {
@@ -93,14 +114,40 @@ void FlashCall::run(const cudnn::Graph& graph) const {
       .q = in.q.bytes(), .k = in.k.bytes(), .v = in.v.bytes(), .workspace = workspace.mutable_bytes()};
   const bool backward = dout.defined();
   pointers.out = backward ? result.out.bytes() : result.out.mutable_bytes();
-  pointers.stats = backward ? result.stats.bytes() : result.stats.mutable_bytes();
   if (backward) {
     pointers.dout = dout.bytes();
     pointers.dq = dq.mutable_bytes();
     pointers.dk = dk.mutable_bytes();
     pointers.dv = dv.mutable_bytes();
   }
-  graph.execute(Stream::current(device).native(), pointers);
+  const auto execute = [&](const Tensor& stats) {
+    pointers.stats = backward ? stats.bytes() : stats.mutable_bytes();
+    graph.execute(Stream::current(device).native(), pointers);
+  };
+  const Documents& documents = in.mask.documents;
+  if (packing == cudnn::Packing::masked) {
+    pointers.begins = documents.begins().bytes();
+    pointers.ends = documents.ends().bytes();
+  }
+  if (packing != cudnn::Packing::ragged) return execute(result.stats);
+
+  const SlotTables tables =
+      slot_tables(documents, {in.q.stride(1), in.k.stride(1), in.v.stride(1), in.q.size(2) * in.q.size(3),
+                              in.k.size(2) * in.k.size(3)});
+  pointers.lengths = tables.lengths.bytes();
+  int layout = 0;
+  for (const void** offsets : {&pointers.q_offsets, &pointers.k_offsets, &pointers.v_offsets,
+                               &pointers.out_offsets, &pointers.dk_offsets}) {
+    *offsets = tables.offsets.select(0, layout++).bytes();
+  }
+  // Only some cards take ragged statistics, so each slot has room for a whole row's.
+  const Tensor stats = Tensor::empty(result.stats.shape().with(0, documents.most()), DType::fp32, device);
+  if (backward) stats_to_slots(stats, result.stats, documents);
+  execute(stats);
+  if (!backward) stats_from_slots(result.stats, stats, documents);
+  for (const Tensor& x : backward ? std::vector{dq, dk, dv} : std::vector{result.out}) {
+    spoil_tokens_without_slot(x, documents);
+  }
 }
 
 std::string FlashCall::mismatch(const cudnn::Graph& graph) const {
@@ -113,8 +160,13 @@ std::string FlashCall::mismatch(const cudnn::Graph& graph) const {
   };
   const auto wide_last = [&](const Tensor& x) { return cast(last(x), DType::fp32); };
   FlashCall trial = with_random_inputs(*this);
-  const AttentionInputs inputs = {wide_last(trial.in.q), wide_last(trial.in.k), wide_last(trial.in.v),
-                                  in.scale};
+  AttentionInputs inputs = {wide_last(trial.in.q), wide_last(trial.in.k), wide_last(trial.in.v), in.scale,
+                            in.mask};
+  if (in.mask.documents.defined()) {
+    const Tensor ids = trial_ids(in.mask.documents);
+    trial.in.mask.documents = Documents(ids, in.mask.documents.most());
+    inputs.mask.documents = Documents(ids.slice(0, batch - 1, batch));
+  }
   const AttentionResult expected = {Tensor::empty_like(inputs.q), Tensor::empty_like(last(result.stats, 1))};
   plain_attention(inputs, expected);
 

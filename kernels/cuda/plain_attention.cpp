@@ -4,6 +4,7 @@
 
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/cuda/attention_mask.h>
 #include <widegrad/kernels/cuda/plain_attention.h>
 #include <widegrad/kernels/cuda/product.h>
 #include <widegrad/kernels/softmax.h>
@@ -24,9 +25,11 @@ Tensor score_rows(const Tensor& scores) { return scores.view({-1, scores.size(2)
 class StackedAttention {
  public:
   StackedAttention(const AttentionInputs& in, DType dtype)
-      : scale_(in.scale),
+      : mask_(in.mask),
+        scale_(in.scale),
         dtype_(dtype),
         matrices_(in.k.size(0) * in.k.size(2)),
+        kv_heads_(in.k.size(2)),
         queries_(in.q.size(1)),
         keys_(in.k.size(1)) {
     // Zero keys pad the scores' rows to 16 bytes. During generation more of them let many lengths share a
@@ -75,16 +78,18 @@ class StackedAttention {
   Tensor probabilities(const ScoreChunk& chunk, const Tensor& log_sums) const {
     const Tensor logits = scores(chunk, q, k, scale_);
     Tensor p = Tensor::empty(logits.shape(), dtype_, logits.device());
-    causal_softmax(score_rows(p), log_sums, score_rows(logits), {queries_, keys_, chunk.first_row});
+    masked_softmax(p, log_sums, logits, mask_,
+                   {kv_heads_, queries_, keys_, chunk.first_matrix, chunk.first_row});
     return p;
   }
 
   Tensor q, k, v;
 
  private:
+  AttentionMask mask_;
   float scale_;
   DType dtype_;
-  int64_t matrices_, queries_, keys_;
+  int64_t matrices_, kv_heads_, queries_, keys_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ struct Pairs {
 /// `half` columns; a block has at most a warp across, so a row's sums need only shuffles.
 struct HeadGroup {
   Reader table, gain;
-  int64_t heads, half, length, token_pitch;
+  int64_t heads, half, table_rows, token_pitch;
   float epsilon;
 
   __device__ int64_t offset(int64_t row) const { return row / heads * token_pitch + row % heads * 2 * half; }
@@ -28,7 +28,7 @@ struct HeadGroup {
   /// `direction` is 1, or -1 to undo the rotation.
   __device__ __forceinline__ Pairs rotate(const Pairs& x, int64_t row, int64_t column, int64_t count,
                                           float direction) const {
-    const Pairs angle = load(table, row / heads % length * 2 * half + column, count);
+    const Pairs angle = load(table, row / heads % table_rows * 2 * half + column, count);
     return {
         make_pack([&](int i) { return x.low[i] * angle.low[i] - direction * x.high[i] * angle.high[i]; }),
         make_pack([&](int i) { return x.high[i] * angle.low[i] + direction * x.low[i] * angle.high[i]; })};
@@ -123,8 +123,12 @@ struct HeadRange {
     return {packed.device(), packed.size(0) * packed.size(1) * (end - begin), packed.size(3) / 2};
   }
   HeadGroup group(const Tensor& packed, const Rotary& args, const Tensor& gain) const {
-    return {Reader(args.table), Reader(gain),   end - begin,
-            packed.size(3) / 2, packed.size(1), packed.size(2) * packed.size(3),
+    return {Reader(args.table),
+            Reader(gain),
+            end - begin,
+            packed.size(3) / 2,
+            args.table.numel() / packed.size(3),
+            packed.size(2) * packed.size(3),
             args.epsilon};
   }
 };
@@ -138,7 +142,7 @@ void rotate_heads(const Sink& y, const Tensor& x, const Rotary& args, HeadRange 
 
 void copy_value_heads(const Sink& y, const Tensor& x, const Rotary& args) {
   const HeadRange values = {args.heads + args.kv_heads, x.size(2)};
-  copy(values.of(y), values.of(x));
+  if (args.kv_heads > 0) copy(values.of(y), values.of(x));
 }
 
 }  // namespace

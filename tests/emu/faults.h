@@ -9,6 +9,10 @@ enum class Fault : uint8_t {
   none,
   refuses,
   miscomputes,
+  // These are cuDNN's.
+  drops_window,
+  drops_documents,       ///< When it masks whole rows.
+  trips_on_empty_slots,  ///< An empty last slot writes NaN to the token before it. For cudnn_ragged.
   // The rest are cuBLASLt's, and the real one does each of them.
   objects,         ///< The heuristic refuses with CUBLAS_STATUS_INVALID_VALUE.
   overpromises,    ///< The heuristic's favourite algorithm does not run.
@@ -17,6 +21,7 @@ enum class Fault : uint8_t {
 
 struct Faults {
   Fault cudnn = Fault::none;
+  Fault cudnn_ragged = Fault::none;  ///< Only plans with a slot for each document.
   Fault cublas = Fault::none;
   Fault cublas_epilogues = Fault::none;  ///< Only products with a bias or GELU.
   uint64_t cudnn_version = 0;            ///< In place of that of the headers.
