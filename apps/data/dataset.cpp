@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <ranges>
 #include <vector>
 
 #include <fmt/ranges.h>
@@ -16,13 +15,19 @@ void require_example(const Dataset& dataset, int64_t index) {
              dataset.size());
 }
 
+std::string list_field_names(const Fields& fields) {
+  std::string names;
+  for (const auto& field : fields) names += (names.empty() ? "" : ", ") + field.first;
+  return names;
+}
+
 }  // namespace
 
 Tensor Batch::field(const std::string& name) const {
   WG_REQUIRE(!fields.empty(),
              "the batch has no field '{}', nor any other; declare it in the data set's layout()", name);
   WG_REQUIRE(fields.contains(name), "the batch has no field '{}'; its fields are {}", name,
-             fmt::to_string(fmt::join(std::views::keys(fields), ", ")));
+             list_field_names(fields));
   return fields.at(name);
 }
 
@@ -85,7 +90,7 @@ Fingerprint Dataset::fingerprint() const {
 
 void Dataset::read_fields(int64_t /*index*/, const Fields& fields) const {
   refuse("the data set's layout() declares the fields {}, so it has to override read_fields()",
-         fmt::to_string(fmt::join(std::views::keys(fields), ", ")));
+         list_field_names(fields));
 }
 
 void read_batch_into(const Batch& out, const Dataset& dataset, std::span<const int64_t> indices) {

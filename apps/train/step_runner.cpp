@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include <fmt/ranges.h>
@@ -131,7 +130,11 @@ optim::PendingStep StepRunner::replay_graph(const data::Batch& batch, int64_t st
 
 /// Each launch of the graph writes the metrics' sums that the capture leaves in `logged_`.
 void StepRunner::capture_graph(const data::Batch& batch) {
-  const auto logged_names = [&] { return fmt::to_string(fmt::join(std::views::keys(logged_.sums()), ", ")); };
+  const auto logged_names = [&] {
+    std::vector<std::string> names;
+    for (const auto& metric : logged_.sums()) names.push_back(metric.first);
+    return fmt::to_string(fmt::join(names, ", "));
+  };
   const std::string before = logged_names();
   graph_.emplace(device_, [&] {
     run_micro_batches(batch, 0);

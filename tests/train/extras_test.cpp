@@ -47,7 +47,7 @@ TEST_P(Extras, FieldsAndMetricsAreTheSameInAnyLayoutAndUnderAGraph) {
       Scaler model;
       const auto loss = [&](const data::Batch& batch) {
         log_metric("weight", sum(Variable(batch.field("weights"))));
-        const Variable total = recompute([&model, batch] {
+        Variable total = recompute([&model, batch] {
           log_metric("twice", model.loss(batch));
           return model.loss(batch);
         });
