@@ -1,6 +1,7 @@
 // A row is cut into pieces, each of which a warp, or part of one, reduces to its best k keys in order. Those
 // lists are then merged, several at a time, until one is left.
 #include <bit>
+#include <utility>
 
 #include <widegrad/kernels/cuda/access.cuh>
 #include <widegrad/kernels/cuda/block.cuh>
@@ -128,7 +129,7 @@ void top_indices(const Tensor& indices, const Tensor& x, bool largest) {
          ranking(lists), Reader(floats ? x : Tensor()), input<int32_t>(floats ? Tensor() : x), rows, lanes,
          largest);
   while (lists.pieces > 1) {
-    const Tensor unmerged = keys;
+    const Tensor unmerged = std::exchange(keys, {});
     const Lists merged(n, lists.span * kMergedLists, k);
     launch("top_merge", top_merge_kernel, linear_grid(device, unmerged.numel()), ranking(merged),
            input<RankKey>(unmerged), lists, rows);
