@@ -1,5 +1,6 @@
 // Everything that a program needs to build, train and run a model; the headers named here are the stable API.
 // Files with kernels of their own also include <widegrad/kernels/map.h> or <widegrad/optim/make_rule.h>.
+// Those that register an architecture include <widegrad/apps/train/model_facts.h>.
 #pragma once
 
 #include <widegrad/apps/data/dataset.h>
@@ -12,9 +13,11 @@
 #include <widegrad/apps/train/options.h>
 #include <widegrad/apps/train/tokenizer_source.h>
 #include <widegrad/apps/train/trainer.h>
+#include <widegrad/autograd/attention_ops.h>
 #include <widegrad/autograd/gradcheck.h>
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/losses.h>
+#include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
@@ -31,6 +34,7 @@
 #include <widegrad/core/random.h>
 #include <widegrad/core/safetensors.h>
 #include <widegrad/core/shape.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/core/stream.h>
 #include <widegrad/core/tensor.h>
 #include <widegrad/dist/communicator.h>
@@ -43,11 +47,14 @@
 #include <widegrad/kernels/rotary.h>
 #include <widegrad/kernels/sink.h>
 #include <widegrad/nn/attention.h>
+#include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/generate.h>
 #include <widegrad/nn/gpt.h>
 #include <widegrad/nn/gpt_config.h>
 #include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/language_model.h>
 #include <widegrad/nn/layers.h>
+#include <widegrad/nn/linear.h>
 #include <widegrad/nn/module.h>
 #include <widegrad/optim/adamw.h>
 #include <widegrad/optim/optimizer.h>

@@ -42,6 +42,7 @@ struct Node : Scoped {
   bool strided = false;  ///< The memory that its gradient is routed to may not be contiguous.
 
   // Leaves.
+  std::vector<RowPart> row_parts;
   bool frozen = false, bound = false, own_grad_dtype = false;
   bool partial = false;      ///< A backward pass that was to add to the gradient threw.
   std::thread::id claimant;  ///< The thread whose backward pass is adding to it, if any.

@@ -190,7 +190,7 @@ Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction 
 
 int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device) {
   // Each chunk streams the weight and its gradient through memory once more, so chunks are few and equal.
-  const int64_t budget = device.is_cuda() ? int64_t{1} << 29 : int64_t{1} << 25;
+  const int64_t budget = planned_device(device).is_cuda() ? int64_t{1} << 29 : int64_t{1} << 25;
   const int64_t chunks = std::max<int64_t>(ceil_div(rows * classes, budget), 1);
   return std::min(rows, round_up(ceil_div(rows, chunks), 64));
 }

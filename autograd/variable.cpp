@@ -123,6 +123,19 @@ void Variable::zero_grad() const {
   if (!node.own_grad_dtype) node.grad_dtype = DType::fp32;  // a recipe's ends with its optimizer
 }
 
+const std::vector<RowPart>& Variable::row_parts() const { return leaf("row_parts").row_parts; }
+
+void Variable::set_row_parts(std::vector<RowPart> parts) const {
+  int64_t rows = 0;
+  for (const RowPart& part : parts) {
+    WG_REQUIRE(part.rows > 0, "set_row_parts: the part '{}' has {} rows", part.name, part.rows);
+    rows += part.rows;
+  }
+  WG_REQUIRE(parts.empty() || (rank() >= 1 && rows == size(0)),
+             "set_row_parts: the parts have {} rows, and the parameter has shape {}", rows, shape());
+  leaf("set_row_parts").row_parts = std::move(parts);
+}
+
 void Variable::set_value(const Tensor& value) const {
   WG_REQUIRE(value.defined() && value.shape() == shape() && is_float(value.dtype()),
              "set_value: needs a float tensor of shape {}, got {}", shape(), describe(value));

@@ -5,7 +5,9 @@
 #include <iosfwd>
 #include <memory>
 #include <optional>
+#include <string>
 #include <type_traits>
+#include <vector>
 
 #include <widegrad/core/tensor.h>
 
@@ -26,6 +28,12 @@ class HookHandle {
 
  private:
   std::function<void()> remover_;
+};
+
+/// Rows of a packed parameter that are a matrix of their own, such as "k" in one projection for q, k and v.
+struct RowPart {
+  std::string name;
+  int64_t rows = 0;
 };
 
 /// A cheap handle: copies are the same variable, and `const` protects only the handle.
@@ -92,6 +100,9 @@ class Variable {
 
   // Leaves only, for modules and optimizers.
 
+  /// The parts that the rows fall into, in order. Empty for a parameter that is not packed.
+  const std::vector<RowPart>& row_parts() const;
+  void set_row_parts(std::vector<RowPart> parts) const;
   /// Swaps in other memory of the same shape, of any float dtype and on any device.
   void set_value(const Tensor& value) const;
   /// Makes `buffer`, which is contiguous and has this shape, the home of the gradient, and its dtype the

@@ -217,6 +217,8 @@ std::string Json::line() const {
   return text;
 }
 
+const std::string& Json::source() const { return document_->source; }
+
 std::string Json::where() const {
   const std::string path = path_to(document_->root, tree(node_)).value_or("");
   return document_->source + (path.empty() ? ":" : ": " + path.substr(path[0] == '.' ? 1 : 0));

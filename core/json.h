@@ -1,5 +1,5 @@
 // JSON values: parsed within limits, read with errors that name the file and the key, built, and written.
-// nlohmann's tree holds them, and stays out of this header. Internal: it is not part of the stable API.
+// nlohmann's tree holds them, and stays out of this header.
 #pragma once
 
 #include <cstdint>
@@ -84,6 +84,8 @@ class Json {
   std::string dump(int indent = -1) const;
   /// The same on one line, with a space after each comma and colon.
   std::string line() const;
+  /// What names the whole document in messages.
+  const std::string& source() const;
   /// Such as "config.json: rope_scaling.factor". It searches the document, so call it only to report.
   std::string where() const;
   /// Throws InputError with where(), a space and `problem`, such as "must be even".

@@ -1,18 +1,59 @@
 #include <algorithm>
-#include <cmath>
 #include <mutex>
+#include <typeinfo>
 
-#include <widegrad/kernels/attention.h>
+#include <widegrad/autograd/ops.h>
+#include <widegrad/autograd/record.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/rotary.h>
 #include <widegrad/nn/attention.h>
 
 namespace wg::nn {
 
+Variable attend(const Variable& q, const Variable& k, const Variable& v, const AttentionContext& context,
+                const AttendOptions& options) {
+  const AttentionMask mask{.window = options.window, .documents = context.documents};
+  if (context.cache == nullptr) return attention(q, k, v, mask, options.scale);
+  WG_REQUIRE(!needs_grad({q, k, v}), "attend: a cache carries no gradients; use it under NoGrad");
+  WG_REQUIRE(k.rank() == 4 && v.shape() == k.shape(),
+             "attend: needs k and v as [batch, T, kv_heads, head_dim], got {} and {}", k.shape(), v.shape());
+  LayerCache& cache = *context.cache;
+  const Shape shape = k.shape().with(1, cache.capacity);
+  if (!cache.keys.defined() || cache.keys.shape() != shape || cache.keys.dtype() != k.dtype() ||
+      cache.keys.device() != k.device()) {
+    WG_REQUIRE(context.start == 0, "the KV cache holds tokens of another batch size or model; clear() it");
+    cache.keys = Tensor::empty(shape, k.dtype(), k.device());
+    cache.values = Tensor::empty_like(cache.keys);
+  }
+  const int64_t end = context.start + k.size(1);
+  kernels::copy_into(cache.keys.slice(1, context.start, end), k.value());
+  kernels::copy_into(cache.values.slice(1, context.start, end), v.value());
+  ++cache.appends;
+  return attention(q, cache.keys.slice(1, 0, end), cache.values.slice(1, 0, end), mask, options.scale);
+}
+
+Variable attend(const Variable& qkv, HeadLayout layout, const AttentionContext& context,
+                const AttendOptions& options) {
+  if (context.cache == nullptr) {
+    return attention(qkv, layout, {.window = options.window, .documents = context.documents}, options.scale);
+  }
+  WG_REQUIRE(qkv.rank() == 3, "attend: needs a packed projection [batch, T, width], got {}", qkv.shape());
+  const int64_t k = layout.heads, v = k + layout.kv_heads, end = v + layout.kv_heads;
+  const Variable heads = reshape(qkv, {qkv.size(0), qkv.size(1), end, -1});
+  return reshape(
+      attend(slice(heads, 2, 0, k), slice(heads, 2, k, v), slice(heads, 2, v, end), context, options),
+      qkv.shape().with(2, -1));
+}
+
 CausalSelfAttention::CausalSelfAttention(const GptConfig& config)
     : config_(config.resolved()),
       qkv_(add_module<Linear>("qkv", config_.width, (config_.heads + 2 * config_.kv_heads) * config_.head_dim,
-                              Linear::Options{config_.qkv_bias, Init::normal(config_.init_stddev)})),
+                              Linear::Options{config_.qkv_bias,
+                                              Init::normal(config_.init_stddev),
+                                              {{"q", config_.heads * config_.head_dim},
+                                               {"k", config_.kv_heads * config_.head_dim},
+                                               {"v", config_.kv_heads * config_.head_dim}}})),
       q_norm_(config_.qk_norm ? &add_module<RmsNorm>("q_norm", config_.head_dim, config_.norm_epsilon)
                               : nullptr),
       k_norm_(config_.qk_norm ? &add_module<RmsNorm>("k_norm", config_.head_dim, config_.norm_epsilon)
@@ -25,9 +66,7 @@ Variable CausalSelfAttention::forward(const Variable& x, const AttentionContext&
   WG_REQUIRE(x.rank() == 3, "CausalSelfAttention: needs [batch, T, width], got {}", x.shape());
   Variable qkv = qkv_(x);
   if (config_.positions == Positions::rotary) qkv = rotate(qkv, context.rotary);
-  if (context.cache == nullptr) return out_(causal_attention(qkv, {config_.heads, config_.kv_heads}));
-  WG_REQUIRE(!qkv.requires_grad(), "CausalSelfAttention: a cache carries no gradients; use it under NoGrad");
-  return out_(attend_cached(qkv.value(), context));
+  return out_(attend(qkv, HeadLayout{config_.heads, config_.kv_heads}, context));
 }
 
 Variable CausalSelfAttention::rotate(const Variable& qkv, const Tensor& table) const {
@@ -37,34 +76,20 @@ Variable CausalSelfAttention::rotate(const Variable& qkv, const Tensor& table) c
   return rotary(qkv, layout, table, q_norm_->weight(), k_norm_->weight(), q_norm_->epsilon());
 }
 
-Tensor CausalSelfAttention::attend_cached(const Tensor& qkv, const AttentionContext& context) const {
-  LayerCache& cache = *context.cache;
-  const int64_t batch = qkv.size(0), length = qkv.size(1), end = context.start + length;
-  const int64_t heads = config_.heads, kv_heads = config_.kv_heads, head_dim = config_.head_dim;
-  const Shape shape = {batch, cache.capacity, kv_heads, head_dim};
-  if (!cache.keys.defined() || cache.keys.shape() != shape || cache.keys.dtype() != qkv.dtype() ||
-      cache.keys.device() != qkv.device()) {
-    WG_REQUIRE(context.start == 0, "the KV cache holds tokens of another batch size or model; clear() it");
-    cache.keys = Tensor::empty(shape, qkv.dtype(), qkv.device());
-    cache.values = Tensor::empty_like(cache.keys);
-  }
-
-  const Tensor packed = qkv.view({batch, length, heads + 2 * kv_heads, head_dim});
-  kernels::copy_into(cache.keys.slice(1, context.start, end), packed.slice(2, heads, heads + kv_heads));
-  kernels::copy_into(cache.values.slice(1, context.start, end),
-                     packed.slice(2, heads + kv_heads, heads + 2 * kv_heads));
-  const kernels::AttentionResult result =
-      kernels::attention({packed.slice(2, 0, heads), cache.keys.slice(1, 0, end),
-                          cache.values.slice(1, 0, end), 1 / std::sqrt(static_cast<float>(head_dim))});
-  return result.out.view({batch, length, heads * head_dim});
-}
+bool CausalSelfAttention::supports_documents() const { return typeid(*this) == typeid(CausalSelfAttention); }
 
 std::string CausalSelfAttention::details() const {
   return fmt::format("{} heads of {}, {} for keys and values{}", config_.heads, config_.head_dim,
                      config_.kv_heads, config_.positions == Positions::rotary ? ", RoPE" : "");
 }
 
+RotaryTable::RotaryTable(int64_t head_dim, double theta)
+    : frequencies_(
+          GptConfig{.heads = 1, .head_dim = head_dim, .positions = Positions::rotary, .rope_theta = theta}
+              .rotary_frequencies()) {}
+
 Tensor RotaryTable::rows(int64_t begin, int64_t end, Device device) {
+  if (shapes_only()) return Tensor::empty({end - begin, 2, std::ssize(frequencies_)});
   static std::mutex mutex;  // several threads may run one model
   const std::lock_guard lock(mutex);
   if (!tables_.empty() && tables_.back().device() != device) tables_.clear();

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include <widegrad/autograd/modes.h>
-#include <widegrad/kernels/matmul.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/generate.h>
 
@@ -19,15 +18,10 @@ void check_sampling(const Sampling& sampling) {
 }
 
 /// The logits for the token after `tokens`, which follow those in the cache if there is one.
-std::vector<float> next_token_logits(Gpt& model, std::span<const int32_t> tokens, KvCache* cache) {
-  const int64_t count = std::ssize(tokens);
-  const Tensor ids =
-      Tensor::from_bytes(std::as_bytes(tokens), DType::int32, {1, count}, DType::int32, model.device());
-  // GPT-2's logits lie near -100, where bf16 values are 0.5 apart, so they go to fp32 unrounded.
-  const Tensor logits = Tensor::empty({1, model.config().vocab_size}, DType::fp32, model.device());
-  kernels::matmul_into(logits, model.hidden(ids, cache).value().select(1, count - 1),
-                       model.head().weight().value().t());
-  return logits.to_vector();
+std::vector<float> next_token_logits(LanguageModel& model, std::span<const int32_t> tokens, KvCache* cache) {
+  const Tensor ids = Tensor::from_bytes(std::as_bytes(tokens), DType::int32, {1, std::ssize(tokens)},
+                                        DType::int32, model.device());
+  return model.next_logits(ids, cache).to_vector();
 }
 
 }  // namespace
@@ -61,8 +55,8 @@ int32_t sample_token(std::span<const float> logits, const Sampling& sampling, do
   return ids[std::upper_bound(sums.begin(), last, uniform * *last) - sums.begin()];
 }
 
-std::vector<int32_t> generate(Gpt& model, std::span<const int32_t> prompt, const GenerateOptions& options) {
-  const GptConfig& config = model.config();
+std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> prompt,
+                              const GenerateOptions& options) {
   check_sampling(options.sampling);
   WG_REQUIRE(options.max_tokens >= 0 && options.window >= 0 && options.vocab_size >= 0,
              "generate: max_tokens, window and vocab_size have to be 0 or more, got {}, {} and {}",
@@ -70,13 +64,13 @@ std::vector<int32_t> generate(Gpt& model, std::span<const int32_t> prompt, const
   WG_REQUIRE(!prompt.empty(), "generate: the prompt needs at least one token");
   for (const int32_t id : prompt) {
     WG_REQUIRE(
-        id >= 0 && id < config.vocab_size,
+        id >= 0 && id < model.vocab_size(),
         "generate: the prompt holds id {}, outside the model's vocabulary of {}; use its own tokenizer", id,
-        config.vocab_size);
+        model.vocab_size());
   }
   const auto capped = [](int64_t wish, int64_t most) { return wish == 0 ? most : std::min(wish, most); };
-  const int64_t window = capped(options.window, config.context_length);
-  const int64_t choices = capped(options.vocab_size, config.vocab_size);
+  const int64_t window = capped(options.window, model.context_length());
+  const int64_t choices = capped(options.vocab_size, model.vocab_size());
 
   const NoGrad no_grad;
   const EvalScope eval(model);

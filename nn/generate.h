@@ -1,4 +1,4 @@
-// Generating token ids from a Gpt.
+// Generating token ids from a language model.
 #pragma once
 
 #include <functional>
@@ -37,7 +37,7 @@ struct GenerateOptions {
 /// The tokens that follow `prompt`, which has at least one. Dropout is off meanwhile. A prompt longer than
 /// the window loses its start, and whenever the text outgrows the window, the model goes on from its later
 /// half.
-std::vector<int32_t> generate(Gpt& model, std::span<const int32_t> prompt,
+std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> prompt,
                               const GenerateOptions& options = {});
 
 }  // namespace wg::nn

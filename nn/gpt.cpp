@@ -1,11 +1,8 @@
 #include <algorithm>
 
-#include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
-#include <widegrad/autograd/recompute.h>
-#include <widegrad/core/format.h>
+#include <widegrad/nn/architecture.h>
 #include <widegrad/nn/gpt.h>
-#include <widegrad/nn/gpt_cost.h>
 
 namespace wg::nn {
 namespace {
@@ -19,14 +16,18 @@ std::unique_ptr<Base> make_block_part(
   return part ? std::move(part) : std::make_unique<Standard>(config);
 }
 
-/// Refuses at once what would otherwise fill the memory a layer at a time, until the system kills the
-/// process.
-void require_weights_fit(const GptConfig& config, const GptOptions& options) {
-  const int64_t count = parameter_count(config), memory = usable_memory(options.device);
-  WG_REQUIRE(count <= memory / size_of(options.dtype),
-             "the model's {} parameters take {} in {}, and {} has {} of memory; use a smaller model or dtype",
-             format_count(count), format_bytes(count * size_of(options.dtype)), options.dtype, options.device,
-             format_bytes(memory));
+Variable embed(const Embedding& tokens, const Embedding* positions, const Pass& pass) {
+  const Variable rows = positions ? pass.positions(*positions) : Variable();
+  // Rows that all sequences share are added by the lookup itself.
+  if (!rows.defined() || rows.rank() == 2) return embedding(tokens.weight(), pass.tokens(), rows);
+  return embedding(tokens.weight(), pass.tokens()) + rows;
+}
+
+Linear::Options mlp_up_options(const GptConfig& config) {
+  Linear::Options options{config.mlp_bias, Init::normal(config.init_stddev)};
+  if (config.activation == Activation::swiglu)
+    options.parts = {{"gate", config.mlp_width}, {"up", config.mlp_width}};
+  return options;
 }
 
 }  // namespace
@@ -35,14 +36,12 @@ Mlp::Mlp(const GptConfig& config)
     : config_(config.resolved()),
       up_(add_module<Linear>("up", config_.width,
                              config_.mlp_width * (config_.activation == Activation::swiglu ? 2 : 1),
-                             Linear::Options{config_.mlp_bias, Init::normal(config_.init_stddev)})),
+                             mlp_up_options(config_))),
       down_(add_module<Linear>(
           "down", config_.mlp_width, config_.width,
           Linear::Options{config_.mlp_bias, Init::normal(config_.residual_init_stddev())})) {}
 
-Variable Mlp::forward(const Variable& x) {
-  return down_(linear_activate(config_.activation, x, up_.weight(), up_.bias()));
-}
+Variable Mlp::forward(const Variable& x) { return down_(up_.forward_activate(config_.activation, x)); }
 
 std::string Mlp::details() const { return config_.activation == Activation::swiglu ? "SwiGLU" : "GELU"; }
 
@@ -60,14 +59,11 @@ Residual Block::forward(Residual x, const AttentionContext& context) {
   return x;
 }
 
-KvCache::KvCache(int64_t capacity) : capacity_(capacity) {
-  WG_REQUIRE(capacity > 0, "KvCache: the capacity has to be positive, got {}", capacity);
-}
-
 Gpt::Gpt(const GptConfig& config, const GptOptions& options)
-    : config_(config.resolved()), recompute_(options.recompute) {
+    : LanguageModel(config.resolved().context_length), config_(config.resolved()) {
+  set_recompute(options.recompute);
   const BuildScope scope({options.dtype, options.device, options.initialize});
-  require_weights_fit(config_, options);
+  ModelSpec(config_).require_weights_fit();
   const Init init = Init::normal(config_.init_stddev);
 
   token_embedding_ = &add_module<Embedding>("token_embedding", config_.vocab_size, config_.width, init);
@@ -87,54 +83,11 @@ Gpt::Gpt(const GptConfig& config, const GptOptions& options)
               : &add_module<Linear>("head", config_.width, config_.vocab_size, Linear::Options{false, init});
 }
 
-void Gpt::check_input(const Tensor& tokens, const KvCache* cache) const {
-  WG_REQUIRE(tokens.defined(), "Gpt: the tokens are undefined");
-  WG_REQUIRE(tokens.dtype() == DType::int32 && tokens.rank() == 2 && tokens.numel() > 0 &&
-                 tokens.device() == device(),
-             "Gpt: needs tokens as int32[batch, T] on {}, at least one, got {}", device(), describe(tokens));
-  const int64_t length = (cache ? cache->length() : 0) + tokens.size(1);
-  WG_REQUIRE(length <= config_.context_length,
-             "Gpt: a sequence of {} tokens is longer than the model's context length, {}", length,
-             config_.context_length);
-  if (cache == nullptr) return;
-  WG_REQUIRE(length <= cache->capacity(), "Gpt: {} tokens do not fit a KV cache for {}", length,
-             cache->capacity());
-  WG_REQUIRE(!grad_enabled(), "Gpt: a KV cache carries no gradients; use it under NoGrad");
-  WG_REQUIRE(supports_cache(), "Gpt: one of the attention layers does not support a KV cache");
-}
-
-Variable Gpt::hidden(const Tensor& tokens, KvCache* cache) {
-  check_input(tokens, cache);
-  AttentionContext context{.start = cache ? cache->length() : 0};
-  const int64_t end = context.start + tokens.size(1);
-  if (cache) cache->layers_.resize(blocks_.size(), {.capacity = cache->capacity()});
-
-  Variable positions;
-  if (rotary_) {
-    context.rotary = rotary_->rows(context.start, end, device());
-  } else {
-    positions = slice(position_embedding_->weight(), 0, context.start, end);
-  }
-
-  Residual x((*dropout_)(embedding(token_embedding_->weight(), tokens, positions)));
-  for (size_t i = 0; i < blocks_.size(); ++i) {
-    Block* const block = blocks_[i];
-    if (cache) context.cache = &cache->layers_[i];
-    if (recompute_ && grad_enabled()) {
-      x = Residual(recompute([block, context, input = x.value(), model = std::weak_ptr(alive_)] {
-        WG_REQUIRE(!model.expired(), "Gpt: with recompute, the model has to outlive the backward pass");
-        return block->forward(Residual(input), context).value();
-      }));
-    } else {
-      x = block->forward(std::move(x), context);
-    }
-  }
-  if (cache) cache->length_ = end;
+Variable Gpt::trunk(Pass& pass) {
+  if (rotary_) pass.use(*rotary_);
+  Residual x((*dropout_)(embed(*token_embedding_, position_embedding_, pass)));
+  for (Block* block : blocks_) x = pass.through(*block, std::move(x));
   return (*final_norm_)(x);
-}
-
-Variable Gpt::loss(const Tensor& tokens, const Tensor& targets, Reduction reduction) {
-  return linear_cross_entropy(hidden(tokens), head_->weight(), targets, reduction);
 }
 
 Block& Gpt::block(int64_t index) const {
@@ -144,6 +97,11 @@ Block& Gpt::block(int64_t index) const {
 
 bool Gpt::supports_cache() const {
   return std::ranges::all_of(blocks_, [](const Block* block) { return block->attention().supports_cache(); });
+}
+
+bool Gpt::supports_documents() const {
+  return std::ranges::all_of(blocks_,
+                             [](const Block* block) { return block->attention().supports_documents(); });
 }
 
 }  // namespace wg::nn

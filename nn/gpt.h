@@ -3,8 +3,7 @@
 
 #include <functional>
 
-#include <widegrad/autograd/losses.h>
-#include <widegrad/nn/attention.h>
+#include <widegrad/nn/language_model.h>
 
 namespace wg::nn {
 
@@ -56,59 +55,27 @@ class Block : public Module {
   Dropout& dropout_;
 };
 
-/// The tokens that a Gpt has seen, so that it can go on from them without running them again.
-class KvCache {
- public:
-  /// For up to `capacity` tokens per sequence. Memory is taken on first use.
-  explicit KvCache(int64_t capacity);
-  /// There are no copies, which would overwrite each other's keys.
-  KvCache(KvCache&&) = default;
-  KvCache& operator=(KvCache&&) = default;
-
-  int64_t capacity() const { return capacity_; }
-  int64_t length() const { return length_; }
-  /// Forgets the tokens and keeps the memory.
-  void clear() { length_ = 0; }
-
- private:
-  friend class Gpt;
-  int64_t capacity_;
-  int64_t length_ = 0;
-  std::vector<LayerCache> layers_;
-};
-
 /// Children: "token_embedding", "position_embedding" unless there is RoPE, "dropout", "blocks.N",
-/// "final_norm" and "head". Tokens and targets are int32 [batch, T] on the model's device.
-class Gpt : public Module {
+/// "final_norm" and "head".
+class Gpt : public LanguageModel {
  public:
   explicit Gpt(const GptConfig& config, const GptOptions& options = {});
 
-  /// What the head reads: [batch, T, width]. With a cache, which needs NoGrad, `tokens` follow those in it
-  /// and are added to it.
-  Variable hidden(const Tensor& tokens, KvCache* cache = nullptr);
-  /// Logits [batch, T, vocab_size].
-  Variable forward(const Tensor& tokens, KvCache* cache = nullptr) { return (*head_)(hidden(tokens, cache)); }
-  Variable operator()(const Tensor& tokens, KvCache* cache = nullptr) { return forward(tokens, cache); }
-  /// linear_cross_entropy() of the head, so the whole logits never exist. targets[b][t] is the token that
-  /// follows tokens[b][t], or kIgnoreTarget.
-  Variable loss(const Tensor& tokens, const Tensor& targets, Reduction reduction = Reduction::mean);
-
   /// Resolved.
   const GptConfig& config() const { return config_; }
-  Device device() const { return head_->weight().device(); }
-  DType dtype() const { return head_->weight().dtype(); }
   Block& block(int64_t index) const;
-  Linear& head() const { return *head_; }
-  /// Whether every block's attention can use a KvCache.
-  bool supports_cache() const;
-  void set_recompute(bool on) { recompute_ = on; }
+  Linear& head() const final { return *head_; }
+  /// None. It is final because a run's facts and an export describe a Gpt by its config alone.
+  LogitOptions logit_options() const final { return {}; }
+  /// Whether every block's attention does.
+  bool supports_cache() const override;
+  bool supports_documents() const override;
   std::string details() const override { return describe(config_); }
 
  private:
-  void check_input(const Tensor& tokens, const KvCache* cache) const;
+  Variable trunk(Pass& pass) final;
 
   GptConfig config_;
-  bool recompute_;
   std::optional<RotaryTable> rotary_;
   Embedding* token_embedding_ = nullptr;
   Embedding* position_embedding_ = nullptr;
@@ -116,8 +83,6 @@ class Gpt : public Module {
   std::vector<Block*> blocks_;
   Norm* final_norm_ = nullptr;
   Linear* head_ = nullptr;
-  std::shared_ptr<bool> alive_ =
-      std::make_shared<bool>();  // a graph may outlive the blocks that it recomputes
 };
 
 }  // namespace wg::nn

@@ -210,8 +210,19 @@ HfFields llama_fields(const GptConfig& c, HfFamily family) {
 
 }  // namespace
 
+std::vector<std::string> detail::hf_model_types() {
+  std::vector<std::string> types;
+  types.reserve(kHfFamilyNames.size());
+  for (const HfFamilyNames& names : kHfFamilyNames) types.emplace_back(names.model_type);
+  return types;
+}
+
 GptConfig parse_hf_config(std::string_view text, std::string_view source) {
-  const Json json = Json::parse(text, std::string(source));
+  return detail::read_hf_fields(Json::parse(text, std::string(source)));
+}
+
+GptConfig detail::read_hf_fields(const Json& json) {
+  const std::string& source = json.source();
   const HfFamily family = read_hf_family(json);
   require_hf_flag(json, "add_cross_attention", false);
   require_hf_flag(json, "is_causal", true);
@@ -234,7 +245,7 @@ GptConfig parse_hf_config(std::string_view text, std::string_view source) {
   }
 }
 
-std::string detail::hf_config_text(const GptConfig& config, DType dtype, HfFields extra) {
+Json detail::hf_fields(const GptConfig& config) {
   const HfFamily family = hf_family(config);
   const HfFamilyNames& names = kHfFamilyNames[static_cast<size_t>(family)];
   HfFields fields = family == HfFamily::gpt2 ? gpt2_fields(config) : llama_fields(config, family);
@@ -243,9 +254,7 @@ std::string detail::hf_config_text(const GptConfig& config, DType dtype, HfField
   fields["vocab_size"] = config.vocab_size;
   fields["tie_word_embeddings"] = config.tie_embeddings;
   fields["initializer_range"] = config.init_stddev;
-  fields["dtype"] = fields["torch_dtype"] = for_float("config.json", dtype, "float32", "bfloat16", "float16");
-  fields.merge(extra);
-  return Json(fields).dump(2) + "\n";
+  return fields;
 }
 
 }  // namespace wg::nn

@@ -1,10 +1,7 @@
-#include <typeinfo>
-
 #include <widegrad/core/json.h>
 #include <widegrad/core/safetensors.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
-#include <widegrad/nn/gpt_cost.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 
@@ -28,26 +25,15 @@ NamedFiles read_companion_files(const fs::path& folder) {
   return files;
 }
 
-/// An id that the source lacks is written as null, or transformers would fill in that of its own tokenizer.
-std::map<std::string, Json> special_token_ids(const fs::path& source) {
+std::string hf_config_text(const Json& own, DType dtype, const fs::path& source) {
+  const Json::Members members = own.members();
+  std::map<std::string, Json> fields(members.begin(), members.end());
+  fields["dtype"] = fields["torch_dtype"] = for_float("config.json", dtype, "float32", "bfloat16", "float16");
   const bool known = !source.empty() && path_exists(source / detail::kHfConfig);
   const Json config = known ? Json::read(source / detail::kHfConfig) : Json::object({});
-  std::map<std::string, Json> ids;
-  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    ids[key] = config.has(key) ? config[key] : Json();
-  }
-  return ids;
-}
-
-void require_standard_layers(const Gpt& model) {
-  bool standard = model.parameters().size() == parameter_shapes(model.config()).size();
-  for (int64_t i = 0; i < model.config().layers; ++i) {
-    const AttentionLayer& attention = model.block(i).attention();
-    const Layer& mlp = model.block(i).mlp();
-    standard = standard && typeid(attention) == typeid(CausalSelfAttention) && typeid(mlp) == typeid(Mlp);
-  }
-  WG_REQUIRE(standard,
-             "cannot export a model with custom layers, which transformers lacks; use save_weights()");
+  // An id that the source lacks is written as null, or transformers would fill in that of its own tokenizer.
+  for (const char* key : detail::kHfTokenIds) fields.emplace(key, config.has(key) ? config[key] : Json());
+  return Json(fields).dump(2) + "\n";
 }
 
 /// What an earlier export to this folder wrote beside its weights. Refuses weights from anywhere else.
@@ -93,11 +79,10 @@ std::vector<fs::path> check_export_folder(const fs::path& folder, const NamedFil
   return stale;
 }
 
-void write_hf_weights(const Gpt& model, const fs::path& path, DType dtype, const NamedFiles& files,
-                      const std::string& origin) {
+void write_hf_weights(const std::vector<HfTensor>& tensors, const fs::path& path, DType dtype,
+                      const NamedFiles& files, const std::string& origin) {
   NamedFiles sums;
   for (const auto& [name, bytes] : files) sums[name] = checksum(as_bytes(bytes));
-  const std::vector<detail::HfTensor> tensors = detail::hf_tensors(model);
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
   for (const auto& [name, view] : tensors) specs.push_back({name, dtype, view.shape()});
@@ -122,18 +107,29 @@ void copy_hf_companions(const fs::path& from, const fs::path& to) {
 }
 
 void export_hf_model(const Gpt& model, const fs::path& folder, const ExportOptions& options) {
+  export_hf_model(model, model.config(), folder, options);
+}
+
+void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const fs::path& folder,
+                     const ExportOptions& options) {
+  const HfMapping& mapping = detail::require_hf_mapping(spec, "export");
   const DType dtype = options.dtype.value_or(model.dtype());
   WG_REQUIRE(is_float(dtype), "weights are exported as fp32, bf16 or fp16, got {}", dtype);
-  require_standard_layers(model);
+  const std::vector<std::string> custom = spec.custom_layers(model);
+  WG_REQUIRE(
+      custom.empty(),
+      "cannot export a model with custom layers, such as {}, which transformers lacks; use save_weights()",
+      custom.front());
   const fs::path source = options.source.empty() ? fs::path() : resolve_hf_folder(options.source);
   NamedFiles files = source.empty() ? NamedFiles() : read_companion_files(source);
-  files[detail::kHfConfig] = detail::hf_config_text(model.config(), dtype, special_token_ids(source));
+  files[detail::kHfConfig] = hf_config_text(mapping.write_config(spec.config()), dtype, source);
+  const std::vector<HfTensor> tensors = detail::all_hf_tensors(model, spec);
 
   const std::vector<fs::path> stale = check_export_folder(folder, files, options);
   make_folder(folder);
   // The weights go first: they are the file that a full disk stops, and then an earlier export is still
   // whole.
-  write_hf_weights(model, folder / detail::kHfWeights, dtype, files, options.origin);
+  write_hf_weights(tensors, folder / detail::kHfWeights, dtype, files, options.origin);
   for (const auto& [name, bytes] : files) write_file(folder / name, bytes);
   for (const fs::path& path : stale) {
     std::error_code error;

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <set>
 
-#include <widegrad/core/json.h>
+#include <fmt/ranges.h>
+
 #include <widegrad/core/text.h>
+#include <widegrad/kernels/aliasing.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/stored_weight.h>
@@ -59,13 +61,18 @@ bool is_hf_buffer(std::string_view name) {
 using HfWeightMap = std::map<std::string, detail::StoredWeight>;
 
 /// The files' weights, under the names that a model with a head gives them.
-HfWeightMap list_hf_weights(const std::vector<SafetensorsReader>& files, const std::string& prefix) {
+HfWeightMap list_hf_weights(const std::vector<SafetensorsReader>& files,
+                            const std::vector<HfTensor>& wanted) {
+  // A model that was saved without its head lacks the first part of each name, such as "model.".
+  const std::string prefix = wanted[0].name.substr(0, wanted[0].name.find('.') + 1);
+  std::set<std::string> names;
+  for (const HfTensor& tensor : wanted) names.insert(tensor.name);
   HfWeightMap weights;
   for (const SafetensorsReader& file : files) {
     for (const auto& stored : file.tensors()) {
       const std::string& name = stored.first;
-      if (is_hf_buffer(name)) continue;
-      const std::string full = name == detail::kHfHead || name.starts_with(prefix) ? name : prefix + name;
+      if (!names.contains(name) && is_hf_buffer(name)) continue;
+      const std::string full = !names.contains(name) && names.contains(prefix + name) ? prefix + name : name;
       const auto [first, fresh] = weights.try_emplace(full, detail::StoredWeight{&file, name});
       WG_REQUIRE(fresh, "{}: tensor '{}' repeats '{}' of {}", file.file().path().string(), excerpt(name),
                  excerpt(first->second.name), first->second.file->file().path().string());
@@ -85,7 +92,7 @@ bool same_stored_values(const detail::StoredWeight& a, const detail::StoredWeigh
 }
 
 /// A tied matrix may be stored under either of its names, or under both.
-void merge_tied_head(HfWeightMap& weights, const detail::HfTensor& embedding) {
+void merge_tied_head(HfWeightMap& weights, const HfTensor& embedding) {
   const auto head = weights.extract(detail::kHfHead);
   if (head.empty()) return;
   const auto [stored, only_head] = weights.try_emplace(embedding.name, head.mapped());
@@ -95,6 +102,32 @@ void merge_tied_head(HfWeightMap& weights, const detail::HfTensor& embedding) {
   WG_REQUIRE(same_stored_values(head.mapped(), stored->second, embedding.view.shape()),
              "{}: {} differs from {} although the config ties them; set tie_word_embeddings to false",
              head.mapped().file->file().path().string(), detail::kHfHead, stored->second.name);
+}
+
+void read_hf_tensors(const std::vector<HfTensor>& tensors, const Linear& head, const fs::path& folder) {
+  WG_REQUIRE(has_hf_weights(folder), "{} has no weights: there is neither {} nor {}", folder.string(),
+             detail::kHfWeights, detail::kHfIndex);
+  std::vector<SafetensorsReader> files;
+  for (const fs::path& path : hf_weight_files(resolve_hf_folder(folder))) files.emplace_back(path);
+
+  const HfTensor& embedding = tensors.at(0);
+  HfWeightMap unused = list_hf_weights(files, tensors);
+  if (kernels::may_overlap(embedding.view, head.weight().value())) merge_tied_head(unused, embedding);
+
+  std::vector<detail::StoredWeight> sources;
+  for (const auto& [name, view] : tensors) {
+    const auto stored = unused.extract(name);
+    WG_REQUIRE(!stored.empty(), "{}: the weights lack the tensor '{}', which the config calls for",
+               folder.string(), name);
+    stored.mapped().require_like(view);
+    sources.push_back(stored.mapped());
+  }
+  if (!unused.empty()) {
+    const detail::StoredWeight& extra = unused.begin()->second;
+    refuse("{}: the config has no place for the tensor '{}'; are these another model's weights?",
+           extra.file->file().path().string(), excerpt(extra.name));
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) sources[i].read_into(tensors[i].view);
 }
 
 }  // namespace
@@ -120,6 +153,30 @@ GptConfig read_hf_config(const fs::path& folder) {
   return parse_hf_config(read_text(file, kMaxHfConfigBytes), file.string());
 }
 
+ModelSpec read_hf_spec(const fs::path& folder) {
+  const fs::path file = resolve_hf_folder(folder) / detail::kHfConfig;
+  const Json json = Json::parse(read_text(file, kMaxHfConfigBytes), file.string());
+  const auto type = json.get<std::string>("model_type");
+  std::vector<std::string> known;
+  for (const Architecture& architecture : architectures()) {
+    const std::optional<HfMapping>& mapping = architecture.hugging_face;
+    if (mapping && std::ranges::count(mapping->model_types, type) > 0) {
+      return {architecture.name, mapping->read_config(json).members(), file.string()};
+    }
+    std::ranges::copy(mapping ? mapping->model_types : std::vector{architecture.name},
+                      std::back_inserter(known));
+  }
+  if (find_architecture(type) == nullptr) {
+    json["model_type"].reject(fmt::format("is \"{}\", which this program does not implement; it supports {}",
+                                          excerpt(type), fmt::join(known, ", ")));
+  }
+  Json::Members config = json.members();
+  std::erase_if(config, [](const auto& member) {
+    return member.first == "model_type" || std::ranges::count(detail::kHfTokenIds, member.first) > 0;
+  });
+  return {type, config, file.string()};
+}
+
 bool has_hf_weights(const fs::path& folder) {
   const std::set<fs::path> files = hf_weight_files(resolve_hf_folder(folder));
   for (const fs::path& file : files) {
@@ -131,29 +188,13 @@ bool has_hf_weights(const fs::path& folder) {
 }
 
 void load_hf_weights(Gpt& model, const fs::path& folder) {
-  WG_REQUIRE(has_hf_weights(folder), "{} has no weights: there is neither {} nor {}", folder.string(),
-             detail::kHfWeights, detail::kHfIndex);
-  std::vector<SafetensorsReader> files;
-  for (const fs::path& path : hf_weight_files(resolve_hf_folder(folder))) files.emplace_back(path);
+  // Custom layers may have parameters beyond these.
+  read_hf_tensors(detail::hf_tensors(model, model.config()), model.head(), folder);
+}
 
-  const std::vector<detail::HfTensor> tensors = detail::hf_tensors(model);
-  HfWeightMap unused = list_hf_weights(files, detail::hf_prefix(detail::hf_family(model.config())));
-  if (model.config().tie_embeddings) merge_tied_head(unused, tensors.front());
-
-  std::vector<detail::StoredWeight> sources;
-  for (const auto& [name, view] : tensors) {
-    const auto stored = unused.extract(name);
-    WG_REQUIRE(!stored.empty(), "{}: the weights lack the tensor '{}', which the config calls for",
-               folder.string(), name);
-    stored.mapped().require_like(view);
-    sources.push_back(stored.mapped());
-  }
-  if (!unused.empty()) {
-    const detail::StoredWeight& extra = unused.begin()->second;
-    refuse("{}: the config has no place for the tensor '{}'; are these another model's weights?",
-           extra.file->file().path().string(), excerpt(extra.name));
-  }
-  for (size_t i = 0; i < tensors.size(); ++i) sources[i].read_into(tensors[i].view);
+void load_hf_weights(LanguageModel& model, const ModelSpec& spec, const fs::path& folder) {
+  detail::require_hf_mapping(spec, "read the weights in " + folder.string());
+  read_hf_tensors(detail::all_hf_tensors(model, spec), model.head(), folder);
 }
 
 Gpt load_hf_model(const fs::path& folder, GptOptions options) {

@@ -1,41 +1,30 @@
-#include <widegrad/nn/gpt_cost.h>
+#include <widegrad/kernels/aliasing.h>
 #include <widegrad/nn/hf_layout.h>
 
 namespace wg::nn::detail {
 namespace {
 
-/// Hugging Face's name for a layer, or for `rows` of a packed one; 0 stands for all.
-struct HfPart {
-  std::string name;
-  int64_t rows = 0;
-};
-
-using HfLayerNames = std::map<std::string, std::vector<HfPart>>;
-
-/// Keyed by a layer's name within its block, or within the model for those outside the blocks.
-HfLayerNames hf_layer_names(const GptConfig& c, HfFamily family) {
+/// Keyed by a layer's name within its block, or within the model for those outside the blocks. Where Hugging
+/// Face has a layer for each part of a packed one, the key ends in the part's name.
+std::map<std::string, std::string> hf_layer_names(HfFamily family) {
   if (family == HfFamily::gpt2) {
-    return {{"token_embedding", {{"wte"}}},
-            {"position_embedding", {{"wpe"}}},
-            {"attention_norm", {{"ln_1"}}},
-            {"attention.qkv", {{"attn.c_attn"}}},
-            {"attention.out", {{"attn.c_proj"}}},
-            {"mlp_norm", {{"ln_2"}}},
-            {"mlp.up", {{"mlp.c_fc"}}},
-            {"mlp.down", {{"mlp.c_proj"}}},
-            {"final_norm", {{"ln_f"}}}};
+    return {{"token_embedding", "wte"},       {"position_embedding", "wpe"},    {"attention_norm", "ln_1"},
+            {"attention.qkv", "attn.c_attn"}, {"attention.out", "attn.c_proj"}, {"mlp_norm", "ln_2"},
+            {"mlp.up", "mlp.c_fc"},           {"mlp.down", "mlp.c_proj"},       {"final_norm", "ln_f"}};
   }
-  const int64_t q = c.heads * c.head_dim, kv = c.kv_heads * c.head_dim;
-  return {{"token_embedding", {{"embed_tokens"}}},
-          {"attention_norm", {{"input_layernorm"}}},
-          {"attention.qkv", {{"self_attn.q_proj", q}, {"self_attn.k_proj", kv}, {"self_attn.v_proj", kv}}},
-          {"attention.q_norm", {{"self_attn.q_norm"}}},
-          {"attention.k_norm", {{"self_attn.k_norm"}}},
-          {"attention.out", {{"self_attn.o_proj"}}},
-          {"mlp_norm", {{"post_attention_layernorm"}}},
-          {"mlp.up", {{"mlp.gate_proj", c.mlp_width}, {"mlp.up_proj", c.mlp_width}}},
-          {"mlp.down", {{"mlp.down_proj"}}},
-          {"final_norm", {{"norm"}}}};
+  return {{"token_embedding", "embed_tokens"},
+          {"attention_norm", "input_layernorm"},
+          {"attention.qkv.q", "self_attn.q_proj"},
+          {"attention.qkv.k", "self_attn.k_proj"},
+          {"attention.qkv.v", "self_attn.v_proj"},
+          {"attention.q_norm", "self_attn.q_norm"},
+          {"attention.k_norm", "self_attn.k_norm"},
+          {"attention.out", "self_attn.o_proj"},
+          {"mlp_norm", "post_attention_layernorm"},
+          {"mlp.up.gate", "mlp.gate_proj"},
+          {"mlp.up.up", "mlp.up_proj"},
+          {"mlp.down", "mlp.down_proj"},
+          {"final_norm", "norm"}};
 }
 
 }  // namespace
@@ -57,16 +46,15 @@ HfFamily hf_family(const GptConfig& c) {
       c.to_json());
 }
 
-std::string hf_prefix(HfFamily family) { return family == HfFamily::gpt2 ? "transformer." : "model."; }
-
-std::vector<HfTensor> hf_tensors(const Gpt& model) {
-  const HfFamily family = hf_family(model.config());
-  const HfLayerNames layer_names = hf_layer_names(model.config(), family);
+std::vector<HfTensor> hf_tensors(const LanguageModel& model, const GptConfig& config) {
+  const HfFamily family = hf_family(config);
+  const std::map<std::string, std::string> layer_names = hf_layer_names(family);
   std::map<std::string, Tensor> values;
   for (const auto& [name, variable] : model.parameters()) values[name] = variable.value();
 
   std::vector<HfTensor> tensors;
-  for (const auto& [name, shape] : parameter_shapes(model.config())) {
+  for (const auto& [name, standard] : ModelSpec(config).outline()->parameters()) {
+    const Shape& shape = standard.shape();
     const Tensor& value = values[name];
     WG_REQUIRE(value.defined() && value.shape() == shape,
                "Hugging Face's weights need a parameter '{}' of shape {}, which a custom layer has replaced",
@@ -79,18 +67,48 @@ std::vector<HfTensor> hf_tensors(const Gpt& model) {
     const bool in_block = name.starts_with("blocks.");
     const size_t index = name.find('.'), begin = in_block ? name.find('.', index + 1) + 1 : 0;
     const size_t end = name.rfind('.');
-    std::string prefix = hf_prefix(family);
+    std::string prefix = family == HfFamily::gpt2 ? "transformer." : "model.";
     if (in_block) prefix += (family == HfFamily::gpt2 ? "h" : "layers") + name.substr(index, begin - index);
 
     // GPT-2's blocks store matrices as [in, out].
     const bool transposed = family == HfFamily::gpt2 && in_block && shape.rank() == 2;
+    const std::string kind = name.substr(end);
+    const auto add = [&](const std::string& layer, const Tensor& rows) {
+      tensors.push_back({prefix + layer_names.at(layer) + kind, transposed ? rows.t() : rows});
+    };
+    const std::string layer = name.substr(begin, end - begin);
+    if (layer_names.contains(layer)) {
+      add(layer, value);
+      continue;
+    }
     int64_t row = 0;
-    for (const HfPart& part : layer_names.at(name.substr(begin, end - begin))) {
-      const Tensor rows = part.rows > 0 ? value.slice(0, row, row + part.rows) : value;
-      tensors.push_back({prefix + part.name + name.substr(end), transposed ? rows.t() : rows});
+    for (const RowPart& part : standard.row_parts()) {
+      add(layer + "." + part.name, value.slice(0, row, row + part.rows));
       row += part.rows;
     }
   }
+  return tensors;
+}
+
+const HfMapping& require_hf_mapping(const ModelSpec& spec, std::string_view purpose) {
+  const Architecture& architecture = spec.architecture();
+  if (architecture.hugging_face) return *architecture.hugging_face;
+  refuse("cannot {}: the architecture '{}' gives no mapping to Hugging Face's files", purpose,
+         architecture.name);
+}
+
+std::vector<HfTensor> all_hf_tensors(const LanguageModel& model, const ModelSpec& spec) {
+  std::vector<HfTensor> tensors = require_hf_mapping(spec, "name the weights").tensors(model, spec.config());
+  const auto require_mapped = [&](const std::string& name, const Tensor& whole) {
+    int64_t mapped = 0;
+    for (const HfTensor& tensor : tensors)
+      mapped += kernels::may_overlap(tensor.view, whole) ? tensor.view.numel() : 0;
+    WG_REQUIRE(mapped >= whole.numel(),
+               "the Hugging Face mapping of '{}' has views of only {} of the {} values in '{}'",
+               spec.architecture().name, mapped, whole.numel(), name);
+  };
+  for (const auto& [name, variable] : model.parameters()) require_mapped(name, variable.value());
+  for (const auto& [name, value] : model.buffers()) require_mapped(name, value);
   return tensors;
 }
 

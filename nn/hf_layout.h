@@ -4,7 +4,7 @@
 #include <array>
 #include <map>
 
-#include <widegrad/core/json.h>
+#include <widegrad/nn/architecture.h>
 #include <widegrad/nn/gpt.h>
 
 namespace wg::nn::detail {
@@ -14,6 +14,8 @@ inline constexpr const char* kHfGenerationConfig = "generation_config.json";
 inline constexpr const char* kHfWeights = "model.safetensors";
 inline constexpr const char* kHfIndex = "model.safetensors.index.json";
 inline constexpr const char* kHfHead = "lm_head.weight";
+
+inline constexpr std::array kHfTokenIds = {"bos_token_id", "eos_token_id", "pad_token_id"};
 
 /// The files beside the weights that go wherever a model goes.
 inline constexpr std::array kHfCompanions = {"tokenizer.json",
@@ -33,19 +35,18 @@ enum class HfFamily { gpt2, llama, qwen2, qwen3 };
 /// The model type that can express a resolved config. Refuses a mix of features that none has.
 HfFamily hf_family(const GptConfig& config);
 
-/// The text of config.json. `extra` holds further keys.
-std::string hf_config_text(const GptConfig& config, DType dtype, std::map<std::string, Json> extra);
+std::vector<std::string> hf_model_types();
 
-/// What the names of all tensors but the head start with, unless the model was saved without its head.
-std::string hf_prefix(HfFamily family);
+/// config.json both ways, without its dtype and special tokens.
+GptConfig read_hf_fields(const Json& json);
+Json hf_fields(const GptConfig& config);
 
-/// A tensor as Hugging Face stores it.
-struct HfTensor {
-  std::string name;
-  Tensor view;  ///< Of one of the model's parameters: some of its rows, or its transpose.
-};
+/// As HfMapping::tensors.
+std::vector<HfTensor> hf_tensors(const LanguageModel& model, const GptConfig& config);
 
-/// Every tensor of the model's type, the token embedding first. A tied head is not among them.
-std::vector<HfTensor> hf_tensors(const Gpt& model);
+/// The architecture's mapping. Refuses one that has none, saying that it cannot `purpose`.
+const HfMapping& require_hf_mapping(const ModelSpec& spec, std::string_view purpose);
+/// What that mapping makes of `model`. Refuses to leave out any of its weights.
+std::vector<HfTensor> all_hf_tensors(const LanguageModel& model, const ModelSpec& spec);
 
 }  // namespace wg::nn::detail

@@ -1,4 +1,5 @@
-// Reading and writing Hugging Face model folders, for the model types gpt2, llama, qwen2 and qwen3.
+// Reading and writing Hugging Face model folders. Gpt has the model types gpt2, llama, qwen2 and qwen3,
+// and other architectures those of their HfMapping.
 #pragma once
 
 #include <filesystem>
@@ -6,6 +7,8 @@
 #include <widegrad/nn/gpt.h>
 
 namespace wg::nn {
+
+class ModelSpec;
 
 /// The folder that holds the files: `path` itself or, for a `models--ORG--NAME` folder of the hub's cache,
 /// the snapshot of its main branch. The functions below do this themselves.
@@ -16,12 +19,17 @@ GptConfig read_hf_config(const std::filesystem::path& folder);
 /// The same from the file's text, which `source` names in errors.
 GptConfig parse_hf_config(std::string_view text, std::string_view source = "config.json");
 
+/// The same for any registered architecture. A "model_type" that is an architecture's own name, and in no
+/// mapping, marks a file whose other keys are that architecture's config.
+ModelSpec read_hf_spec(const std::filesystem::path& folder);
+
 /// False for a folder with no weights at all. Refuses one whose weights are incomplete or in another format.
 bool has_hf_weights(const std::filesystem::path& folder);
 
 /// Writes the folder's weights into the parameters in place, converting any float dtype. A missing, unknown
 /// or misshapen tensor is refused by name, before anything is changed.
 void load_hf_weights(Gpt& model, const std::filesystem::path& folder);
+void load_hf_weights(LanguageModel& model, const ModelSpec& spec, const std::filesystem::path& folder);
 
 /// The folder's model, with its weights. Refuses a folder that has none: to train that model from scratch,
 /// construct a Gpt from read_hf_config().
@@ -48,6 +56,9 @@ struct ExportOptions {
 /// Writes a folder that transformers loads. It replaces the files of an earlier export as `options` allow,
 /// and no others. Refuses a model that is none of the four types, or has layers of your own.
 void export_hf_model(const Gpt& model, const std::filesystem::path& folder,
+                     const ExportOptions& options = {});
+/// The same for what `spec` built. Refuses an architecture that has no HfMapping.
+void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const std::filesystem::path& folder,
                      const ExportOptions& options = {});
 
 }  // namespace wg::nn

@@ -5,16 +5,6 @@
 
 namespace wg::nn {
 
-Linear::Linear(int64_t in, int64_t out, const Options& options) {
-  WG_REQUIRE(in > 0 && out > 0, "Linear: sizes have to be positive, got {} in and {} out", in, out);
-  weight_ = add_parameter("weight", {out, in}, options.init);
-  if (options.bias) bias_ = add_parameter("bias", {out}, Init::constant(0));
-}
-
-Linear::Linear(const Variable& weight) : weight_(tie_parameter("weight", weight)) {
-  WG_REQUIRE(weight.rank() == 2, "Linear: a tied weight has to be [out, in], got {}", weight.shape());
-}
-
 Embedding::Embedding(int64_t count, int64_t width, Init init) {
   WG_REQUIRE(count > 0 && width > 0, "Embedding: sizes have to be positive, got {} by {}", count, width);
   weight_ = add_parameter("weight", {count, width}, init);
@@ -37,9 +27,10 @@ const Variable& Residual::value() {
   return sum_;
 }
 
-Norm::Norm(NormKind kind, int64_t width, float epsilon) : kind_(kind), epsilon_(epsilon) {
+Norm::Norm(NormKind kind, int64_t width, float epsilon, bool affine) : kind_(kind), epsilon_(epsilon) {
   WG_REQUIRE(width > 0, "Norm: the width has to be positive, got {}", width);
   WG_REQUIRE(epsilon > 0 && std::isfinite(epsilon), "Norm: epsilon has to be positive, got {}", epsilon);
+  if (!affine) return;
   weight_ = add_parameter("weight", {width}, Init::constant(1));
   if (kind == NormKind::layer) bias_ = add_parameter("bias", {width}, Init::constant(0));
 }

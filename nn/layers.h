@@ -1,36 +1,9 @@
 // The basic layers, and the residual stream that joins them.
 #pragma once
 
-#include <widegrad/autograd/layer_ops.h>
-#include <widegrad/nn/module.h>
+#include <widegrad/nn/linear.h>
 
 namespace wg::nn {
-
-/// GPT-2's standard deviation for new weights.
-inline constexpr float kInitStddev = 0.02F;
-
-struct LinearOptions {
-  bool bias = true;
-  Init init = Init::normal(kInitStddev);  ///< Of the weight. The bias starts at zero.
-};
-
-/// x [..., in] to [..., out], with "weight" [out, in] and "bias" [out].
-class Linear : public Layer {
- public:
-  using Options = LinearOptions;
-
-  Linear(int64_t in, int64_t out, const Options& options = {});
-  /// Without a bias, and tied to another module's weight [out, in].
-  explicit Linear(const Variable& weight);
-
-  Variable forward(const Variable& x) override { return linear(x, weight_, bias_); }
-  const Variable& weight() const { return weight_; }
-  /// Undefined if there is none.
-  const Variable& bias() const { return bias_; }
-
- private:
-  Variable weight_, bias_;
-};
 
 /// int32 ids [...] to rows [..., width] of "weight" [count, width].
 class Embedding : public Layer {
@@ -59,10 +32,11 @@ class Residual {
   Variable sum_, pending_;
 };
 
-/// Normalises the last dimension, with a gain "weight" [width] and, for NormKind::layer, a "bias".
+/// Normalises the last dimension. If `affine`, it has a gain "weight" [width] and, for NormKind::layer, a
+/// "bias".
 class Norm : public Layer {
  public:
-  Norm(NormKind kind, int64_t width, float epsilon);
+  Norm(NormKind kind, int64_t width, float epsilon, bool affine = true);
 
   Variable forward(const Variable& x) override;
   using Layer::operator();
@@ -82,12 +56,14 @@ class Norm : public Layer {
 
 class LayerNorm : public Norm {
  public:
-  explicit LayerNorm(int64_t width, float epsilon = 1e-5F) : Norm(NormKind::layer, width, epsilon) {}
+  explicit LayerNorm(int64_t width, float epsilon = 1e-5F, bool affine = true)
+      : Norm(NormKind::layer, width, epsilon, affine) {}
 };
 
 class RmsNorm : public Norm {
  public:
-  explicit RmsNorm(int64_t width, float epsilon = 1e-6F) : Norm(NormKind::rms, width, epsilon) {}
+  explicit RmsNorm(int64_t width, float epsilon = 1e-6F, bool affine = true)
+      : Norm(NormKind::rms, width, epsilon, affine) {}
 };
 
 /// The tanh form, as in GPT-2.

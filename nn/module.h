@@ -59,6 +59,8 @@ struct NamedBuffer {
   Tensor value;
 };
 
+class Linear;
+
 /// A module owns its children, which keep their address when it is moved. A subclass holds the references and
 /// variables that the add_ functions return; a layer that is a plain member is no child, and is not trained.
 /// It reads a parameter's tensor anew in each forward pass, because optimizers and to() swap it.
@@ -134,6 +136,8 @@ class Module {
 
  private:
   friend class EvalScope;
+  friend void replace_linears(
+      Module&, const std::function<std::unique_ptr<Linear>(const std::string&, const Linear&)>&);
   friend std::string to_string(const Module& module);
   void add_child(std::string name, std::unique_ptr<Module> module);
   void require_free_name(const std::string& name) const;

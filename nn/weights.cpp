@@ -1,3 +1,4 @@
+#include <algorithm>
 
 #include <widegrad/core/safetensors.h>
 #include <widegrad/core/text.h>
@@ -10,10 +11,10 @@ namespace wg::nn {
 namespace {
 
 /// What a file holds of a module.
-std::map<std::string, Tensor> saved_tensors(const Module& module) {
-  std::map<std::string, Tensor> tensors;
-  for (const auto& [name, variable] : module.parameters()) tensors[name] = variable.value();
-  for (const auto& [name, value] : module.buffers()) tensors[name] = value;
+std::vector<NamedBuffer> saved_tensors(const Module& module) {
+  std::vector<NamedBuffer> tensors;
+  for (const auto& [name, variable] : module.parameters()) tensors.push_back({name, variable.value()});
+  std::ranges::copy(module.buffers(), std::back_inserter(tensors));
   return tensors;
 }
 
@@ -43,17 +44,17 @@ void detail::StoredWeight::read_into(const Tensor& out) const {
 }
 
 void save_weights(const Module& module, const std::filesystem::path& file) {
-  std::map<std::string, Tensor> tensors = saved_tensors(module);
-  for (auto& [name, tensor] : tensors) tensor = kernels::contiguous(tensor);
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [name, tensor] : saved_tensors(module)) tensors[name] = kernels::contiguous(tensor);
   save_safetensors(file, tensors, {{"format", "pt"}});
 }
 
 void load_weights(Module& module, const std::filesystem::path& file) {
   const SafetensorsReader reader(file);
-  const std::map<std::string, Tensor> tensors = saved_tensors(module);
+  const std::vector<NamedBuffer> tensors = saved_tensors(module);
   for (const auto& [name, tensor] : tensors) detail::StoredWeight{&reader, name}.require_like(tensor);
   for (const auto& stored : reader.tensors()) {
-    WG_REQUIRE(tensors.contains(stored.first),
+    WG_REQUIRE(std::ranges::count(tensors, stored.first, &NamedBuffer::name) > 0,
                "{}: the model has no parameter '{}'; is this another model's file?", file.string(),
                excerpt(stored.first));
   }

@@ -30,7 +30,7 @@ endif()
 
 # Each folder becomes FOLDER_test. With CUDA the same objects also become FOLDER_emu_test, which runs the
 # cases that are parametrised on the CUDA device against the emulated backend.
-foreach(folder core kernels autograd nn dist optim data train report cli)
+foreach(folder core kernels autograd nn dist optim data train report cli examples)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(NOT sources)
     continue()
@@ -47,9 +47,11 @@ endforeach()
 # The longest go first, so that none runs alone at the end.
 set_tests_properties(cli_test dist_test PROPERTIES COST 100)
 
-# The library's side of peers/test_models.py.
+# The library's side of peers/test_models.py and peers/test_examples.py.
 add_executable(gpt_driver peers/gpt_driver.cpp)
 target_link_libraries(gpt_driver PRIVATE widegrad widegrad_test_options)
-set_target_properties(gpt_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+add_executable(example_driver peers/example_driver.cpp)
+target_link_libraries(example_driver PRIVATE example_architectures widegrad_cli widegrad_test_options)
+set_target_properties(gpt_driver example_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 add_subdirectory(package)

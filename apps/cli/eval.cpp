@@ -43,11 +43,11 @@ int run_eval(Flags& flags) {
   source.agree_on_checkpoint(*communicator);
   if (communicator->rank() == 0) warn_of_wrong_tokenizer(source, tokenizer);
 
-  const data::TokenDataset data(paths, {seq_len, source.config.vocab_size, tokenizer.tokenizer});
-  nn::Gpt model = source.build({.dtype = recipe.param_dtype, .device = device});
+  const data::TokenDataset data(paths, {seq_len, source.spec.vocab_size(), tokenizer.tokenizer});
+  const auto model = source.build({.dtype = recipe.param_dtype, .device = device});
   // Training with recomputation and no moments bounds what a forward pass takes.
   const int64_t fitting =
-      train::choose_micro_batch({.model = source.config,
+      train::choose_micro_batch({.model = source.spec,
                                  .recipe = recipe,
                                  .moments = 0,
                                  .seq_len = seq_len,
@@ -55,10 +55,10 @@ int run_eval(Flags& flags) {
                                  .recompute = true},
                                 data.size(), usable_memory(device, machine.ranks.value_or(1)));
   const auto loss = [&](const data::Batch& batch) {
-    return model.loss(batch.inputs, batch.targets, Reduction::sum);
+    return model->loss(batch.inputs, batch.targets, Reduction::sum);
   };
   const train::Evaluation result =
-      train::evaluate(model, loss, data, *communicator, {.micro_batch = micro_batch.value_or(fitting)});
+      train::evaluate(*model, loss, data, *communicator, {.micro_batch = micro_batch.value_or(fitting)});
   WG_REQUIRE(result.targets > 0,
              "--data: every target in a whole window belongs to a prompt; lower --seq-len");
   WG_ENSURE(std::isfinite(result.loss),

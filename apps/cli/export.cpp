@@ -5,6 +5,7 @@
 #include <widegrad/apps/train/signals.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
+#include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 
 namespace wg::cli {
@@ -32,13 +33,14 @@ int run_export(Flags& flags) {
 
   WG_REQUIRE(!train::is_run_folder(out), "--out {} is a run; export to another folder", out.string());
   const train::ModelSource source = train::ModelSource::open_trained(run);
+  nn::detail::require_hf_mapping(source.spec, "export " + run.string());
   const train::TokenizerSource tokenizer = source.tokenizer(tokenizer_path);
   warn_of_wrong_tokenizer(source, tokenizer);
   if (tokenizer.folder.empty()) logging::warning("there are no tokenizer files to export");
-  const nn::Gpt model = source.build({.dtype = parse_dtype(dtype)});
+  const auto model = source.build({.dtype = parse_dtype(dtype)});
   // Exiting midway would strand a hidden file of the model's size, or mix the files of two exports.
   const train::StopSignals signals("\nfinishing the export first\n");
-  nn::export_hf_model(model, out,
+  nn::export_hf_model(*model, source.spec, out,
                       {.source = tokenizer.folder, .origin = origin_of(source), .overwrite = overwrite});
   const std::string step =
       source.checkpoint ? fmt::format(" at step {}", source.checkpoint->manifest.step) : "";

@@ -9,7 +9,6 @@
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/text.h>
-#include <widegrad/nn/gpt_cost.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/optim/saved_state.h>
 
@@ -80,7 +79,7 @@ void print_run(const std::filesystem::path& path, bool json) {
 
 void print_model(const std::filesystem::path& path, bool json) {
   const train::ModelSource source = train::ModelSource::open_folder(path);
-  const int64_t parameters = nn::parameter_count(source.config);
+  const int64_t parameters = source.spec.outline()->parameter_count();
   const std::string type = Json::read(source.folder / "config.json").get<std::string>("model_type", "gpt2");
   std::string tokenizer;
   try {
@@ -96,10 +95,10 @@ void print_model(const std::filesystem::path& path, bool json) {
                        {"parameters", parameters},
                        {"weights", source.has_weights()},
                        {"tokenizer", tokenizer},
-                       {"config", Json::parse(source.config.to_json(), "config")}});
+                       {"config", source.spec.config()}});
   }
   print(fmt::format("model       {}: {}\nparameters  {}\nweights     {}\ntokenizer   {}\n", type,
-                    describe(source.config), format_count(parameters),
+                    printable(describe(source.spec)), format_count(parameters),
                     source.has_weights() ? "safetensors" : "none, so random", printable(tokenizer)));
 }
 

@@ -29,7 +29,7 @@ int run_plan(Flags& flags) {
 
   train::ModelSource source = train::ModelSource::open(model);
   request.seq_len = fit_seq_len(source, seq_len);
-  request.model = source.config;
+  request.model = source.spec;
   request.recipe = recipe.recipe();
   request.moments = static_cast<int>(rule.rule().moments.size());
   if (device == "cuda" || (device == "auto" && cuda_device_count() > 0)) request.device = Device::cuda();

@@ -31,10 +31,10 @@ Prompt prepare_prompt(const train::ModelSource& source, const std::optional<std:
   const train::TokenizerSource files = source.tokenizer(choice);
   const data::Tokenizer& tokenizer = files.tokenizer;
   warn_of_wrong_tokenizer(source, files);
-  const std::vector<int32_t> prompt = encode_prompt(tokenizer, text, source.config.vocab_size);
+  const std::vector<int32_t> prompt = encode_prompt(tokenizer, text, source.spec.vocab_size());
   const std::filesystem::path& settings = source.checkpoint ? files.folder : source.folder;
   if (!settings.empty()) options.stop_ids = nn::read_hf_stop_ids(settings);
-  options.vocab_size = std::min(tokenizer.vocab_size(), source.config.vocab_size);
+  options.vocab_size = std::min(tokenizer.vocab_size(), source.spec.vocab_size());
   // A model trained from scratch has never seen a later position.
   if (source.trained_from_scratch()) options.window = source.trained_seq_len().value_or(0);
   return {tokenizer, prompt, std::move(options)};

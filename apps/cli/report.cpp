@@ -23,16 +23,16 @@ std::string name_of(const std::filesystem::path& folder, const std::vector<std::
   return namesakes == 1 ? own(folder) : folder;
 }
 
-/// None for a run that has no checkpoint yet, or whose model is a user's own: its curves are still worth
-/// showing.
+/// None for a run that has no checkpoint yet, or whose model this program cannot build: its curves are still
+/// worth showing.
 std::optional<std::string> sample(const std::filesystem::path& folder, const std::string& text,
                                   int64_t tokens, Device device) {
   try {
     const train::ModelSource source = train::ModelSource::open_trained(folder);
     const Prompt prompt =
         prepare_prompt(source, {}, text, {.max_tokens = tokens, .sampling = {.temperature = 0.8}});
-    nn::Gpt model = source.build({.device = device});
-    return text + prompt.tokenizer.decode(nn::generate(model, prompt.ids, prompt.options));
+    const auto model = source.build({.device = device});
+    return text + prompt.tokenizer.decode(nn::generate(*model, prompt.ids, prompt.options));
   } catch (const Error& error) {
     logging::warning("no sample from {}: {}", folder.string(), error.what());
     return std::nullopt;

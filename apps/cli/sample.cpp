@@ -12,7 +12,7 @@ int run_sample(Flags& flags) {
   nn::GenerateOptions asked;
   RecipeFlags precision{"fp32"};
   MachineFlags machine;
-  bool json = false;
+  bool json = false, no_cache = false;
   nn::Sampling& sampling = asked.sampling;
   flags.add("--model DIR|RUN", folder, "A Hugging Face folder or a run")->required();
   flags.add("--prompt TEXT", text, "The text to continue (default: none)");
@@ -24,18 +24,20 @@ int run_sample(Flags& flags) {
   flags.add("--seed N", asked.seed, "For the draws");
   flags.add("--tokenizer DIR", tokenizer_path, kTokenizerHelp);
   flags.add("--precision NAME", precision.precision, "A recipe, for its weights' dtype");
+  flags.add("--no-cache", no_cache, "Run the whole text for each token, to check a model's KV cache");
   machine.declare(flags, false);
   flags.add("--json", json, "Print the prompt, the new text and its ids as JSON, at the end");
   flags.parse(
       {R"(widegrad sample --model runs/book --prompt "Once")",
        R"(widegrad sample --model gpt2/ --prompt "The capital of France is" --tokens 20 --temperature 0)"});
 
+  asked.use_cache = !no_cache;
   const train::ModelSource source = train::ModelSource::open_trained(folder);
   auto [tokenizer, prompt, options] = prepare_prompt(source, tokenizer_path, text, asked);
-  nn::Gpt model = source.build({.dtype = precision.recipe().param_dtype, .device = machine.select()});
+  const auto model = source.build({.dtype = precision.recipe().param_dtype, .device = machine.select()});
 
   if (json) {
-    const std::vector<int32_t> ids = nn::generate(model, prompt, options);
+    const std::vector<int32_t> ids = nn::generate(*model, prompt, options);
     print_json({{"prompt", text}, {"text", tokenizer.decode(ids)}, {"ids", ids}});
     return 0;
   }
@@ -47,7 +49,7 @@ int run_sample(Flags& flags) {
     pending.clear();
     return true;
   };
-  nn::generate(model, prompt, options);
+  nn::generate(*model, prompt, options);
   print(pending + decoder.finish() + "\n");
   return 0;
 }

@@ -110,11 +110,12 @@ train::Facts RuleFlags::settings() const {
 }
 
 int64_t fit_seq_len(train::ModelSource& model, std::optional<int64_t> asked) {
-  int64_t& context = model.config.context_length;
+  const int64_t context = model.spec.context_length();
   const int64_t seq_len = asked.value_or(model.trained_seq_len().value_or(std::min(context, kDefaultSeqLen)));
-  if (model.is_preset()) context = std::max(context, seq_len);
-  WG_REQUIRE(seq_len <= context, "--seq-len {} is longer than the context of {}; use {} or less", seq_len,
-             model.folder.string(), context);
+  WG_REQUIRE(seq_len <= context || model.is_preset(),
+             "--seq-len {} is longer than the context of {}; use {} or less", seq_len, model.folder.string(),
+             context);
+  if (seq_len > context) model.spec = model.spec.with("context_length", seq_len);
   return seq_len;
 }
 
@@ -122,7 +123,7 @@ void warn_of_wrong_tokenizer(const train::ModelSource& model, const train::Token
   if (!model.has_weights()) return;
   const data::Tokenizer& tokenizer = source.tokenizer;
   const std::string folder = model.folder.string(), own = model.trained_tokenizer();
-  const int64_t ids = model.config.vocab_size;
+  const int64_t ids = model.spec.vocab_size();
   if (tokenizer.is_bytes() && ids > 256) {
     logging::warning("{} has {} token ids but no tokenizer, so text is taken as bytes; --tokenizer names one",
                      folder, ids);

@@ -2,10 +2,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include <fmt/ranges.h>
+
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/data/token_dataset.h>
-#include <widegrad/apps/train/gpt_facts.h>
+#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/apps/train/signals.h>
@@ -16,7 +18,7 @@
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/tuning.h>
-#include <widegrad/nn/gpt_cost.h>
+#include <widegrad/nn/cost.h>
 
 namespace wg::cli {
 namespace {
@@ -71,7 +73,7 @@ void TrainCommand::declare(Flags& flags) {
 
   flags.add(
       "--model PRESET|DIR", model_name_,
-      "tiny, small, gpt2, gpt2-medium, gpt2-large, gpt2-xl, llama-tiny, a Hugging Face folder or a run");
+      fmt::format("{}, a Hugging Face folder or a run", fmt::join(nn::ModelSpec::preset_names(), ", ")));
   flags.add("--tokenizer DIR", tokenizer_path_, kTokenizerHelp);
   flags.add("--vocab-size N", vocab_size_,
             "A preset's number of token ids (default: its own, or the tokenizer's)",
@@ -147,34 +149,42 @@ void TrainCommand::resolve() {
 
   tokenizer_ = model_.tokenizer(tokenizer_path_);
   seq_len_ = fit_seq_len(model_, seq_len_flag_);
-  nn::GptConfig& config = model_.config;
+  nn::ModelSpec& spec = model_.spec;
   WG_REQUIRE(!vocab_size_ || model_.is_preset(), "--vocab-size is for presets; {} has its own", model_name_);
   if (model_.is_preset()) {
-    config.vocab_size = vocab_size_.value_or(std::max(config.vocab_size, tokenizer_.tokenizer.vocab_size()));
+    spec = spec.with("vocab_size",
+                     vocab_size_.value_or(std::max(spec.vocab_size(), tokenizer_.tokenizer.vocab_size())));
   }
 
   optim::Schedule& schedule = options_.schedule;
   schedule.kind = optim::parse_schedule_kind(schedule_);
-  schedule.lr = lr_.value_or(model_.has_weights() ? 5e-5 : std::min(3e-3, 0.4 / double(config.width)));
+  const auto outline = spec.outline();
+  const int64_t width = outline->head().weight().size(1);
+  schedule.lr = lr_.value_or(model_.has_weights() ? 5e-5 : std::min(3e-3, 0.4 / double(width)));
   schedule.warmup = warmup_.value_or(std::min<int64_t>(schedule.steps / 20, 1000));
   schedule.validate();
   options_.stop_after = stop_after_.value_or(0);
   options_.val_examples =
       val_tokens_ ? *val_tokens_ / seq_len_ : std::max((1 << 20) / seq_len_, 20 * options_.batch);
   if (val_tokens_.value_or(0) > 0) options_.val_examples = std::max<int64_t>(options_.val_examples, 1);
-  options_.flops_per_token = nn::flops_per_token(config, seq_len_);
+  const nn::Cost cost = nn::measure_cost(spec, {.seq_len = seq_len_, .dropout = dropout_});
+  WG_REQUIRE(dropout_ == 0 || cost.draws_random_numbers, "--dropout: the architecture '{}' has no dropout",
+             spec.architecture().name);
+  options_.flops_per_token = cost.flops_per_token;
   options_.peak_flops = peak_teraflops_.value_or(0) * 1e12;
-  options_.model_facts = train::gpt_facts(config, tokenizer_.tokenizer);
+  options_.model_facts = train::model_facts(spec, tokenizer_.tokenizer);
   if (own != nullptr && own->model.contains(train::kInitialWeightsFact))
     options_.model_facts.insert(*own->model.find(train::kInitialWeightsFact));
   options_.default_facts = {{train::kInitialWeightsFact, train::kRandomWeights}, {"dropout", "0"}};
+  // The model is the architecture's own, even where --dropout changes its layers.
+  train::detail::note_custom_layers(options_, *outline);
   options_.settings = rule_.settings();
   options_.settings.insert({{"dropout", fmt::to_string(dropout_)}, {"seq-len", fmt::to_string(seq_len_)}});
 }
 
 /// Settles the micro-batch, and refuses a run that cannot fit.
 train::MemoryPlan TrainCommand::fit_in_memory(const dist::Communicator& communicator) {
-  train::PlanRequest request{.model = model_.config,
+  train::PlanRequest request{.model = model_.spec,
                              .recipe = options_.optimizer.recipe,
                              .ranks = communicator.size(),
                              .moments = static_cast<int>(options_.rule.moments.size()),
@@ -223,18 +233,18 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
   kernels::set_autotune(autotune_);
   if (first_rank) warn_of_wrong_tokenizer(model_, tokenizer_);
   const data::TokenSplit data = data::TokenDataset::split(
-      data_, validation_, {seq_len_, model_.config.vocab_size, tokenizer_.tokenizer});
+      data_, validation_, {seq_len_, model_.spec.vocab_size(), tokenizer_.tokenizer});
 
   manual_seed(options_.seed);
-  nn::Gpt model =
+  const auto model =
       model_.build({.device = communicator->device(), .dropout = dropout_, .recompute = recompute_});
   options_.model_facts.emplace(train::kInitialWeightsFact,
-                               model_.has_weights() ? weights_fingerprint(model) : train::kRandomWeights);
+                               model_.has_weights() ? weights_fingerprint(*model) : train::kRandomWeights);
   model_.checkpoint.reset();  // its maps would keep the files on the disk
   if (first_rank) {
     const double tokens = double(options_.schedule.steps) * double(options_.batch * seq_len_);
-    logging::info("model {}: {}; {} parameters in {}", model_name_, describe(model_.config),
-                  format_count(model.parameter_count()), options_.optimizer.recipe);
+    logging::info("model {}: {}; {} parameters in {}", model_name_, describe(model_.spec),
+                  format_count(model->parameter_count()), options_.optimizer.recipe);
     logging::info("data: {} tokens to train on, {} to validate on", format_count(data.train.tokens()),
                   format_count(data.validation.tokens()));
     logging::info("{} of {} x {} tokens ({:.3g} epochs), micro-batch {}, peak lr {:.3g}",
@@ -243,9 +253,9 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
   }
 
   const auto loss = [&](const data::Batch& batch) {
-    return model.loss(batch.inputs, batch.targets, Reduction::sum);
+    return model->loss(batch.inputs, batch.targets, Reduction::sum);
   };
-  train::Trainer trainer(model, loss, data.train, &data.validation, options_, communicator);
+  train::Trainer trainer(*model, loss, data.train, &data.validation, options_, communicator);
   // Never destroyed: a signal that arrives while the process exits must not turn a saved run into a failure.
   [[maybe_unused]] static const auto* const kSignals = new train::StopSignals;
   train::on_first_rank(*communicator, "saving the tokenizer", [&] {

@@ -10,13 +10,11 @@
 namespace wg::train {
 
 /// Options::model_facts for a Gpt. With them, and TokenizerSource::save_in_run(), `widegrad sample`, `eval`
-/// and `export` read a run that your own program trained.
+/// and `export` read a run that your own program trained, unless it has layers of your own: see
+/// model_facts.h.
 Facts gpt_facts(const nn::GptConfig& config, const data::Tokenizer& tokenizer = {});
 
 /// The config in such facts; none if they describe no Gpt. `source` names them in errors.
 std::optional<nn::GptConfig> gpt_config_of(const Facts& facts, const std::string& source);
-
-/// Adds, at their defaults, the facts that such facts lack because an earlier release stored them.
-void complete_gpt_facts(Facts& facts, const std::string& source);
 
 }  // namespace wg::train

@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <widegrad/apps/train/gpt_facts.h>
+#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/model_source.h>
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/core/json.h>
@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 namespace {
 
-void load_run_weights(nn::Gpt& model, const OpenCheckpoint& checkpoint) {
+void load_run_weights(nn::Module& model, const OpenCheckpoint& checkpoint) {
   const optim::SavedState& state = checkpoint.state;
   const std::vector<NamedParameter> parameters = model.parameters();
   const auto same = [](const NamedParameter& ours, const dist::ParameterSpec& saved) {
@@ -26,6 +26,7 @@ void load_run_weights(nn::Gpt& model, const OpenCheckpoint& checkpoint) {
   WG_REQUIRE(std::ranges::equal(parameters, state.header().parameters, same),
              "{} holds layers that another program defined; load it there, with optim::load_weights()",
              checkpoint.folder.string());
+  load_buffers(model, checkpoint);
   for (const auto& [name, variable] : parameters) {
     variable.value().copy_from(kernels::cast(state.weight(name), variable.dtype()));
   }
@@ -35,9 +36,9 @@ void load_run_weights(nn::Gpt& model, const OpenCheckpoint& checkpoint) {
 
 ModelSource ModelSource::open(const std::string& name) {
   const fs::path path = name;
-  const std::vector<std::string> presets = nn::GptConfig::preset_names();
+  const std::vector<std::string> presets = nn::ModelSpec::preset_names();
   if (std::ranges::count(presets, name) > 0) {
-    if (!path_exists(path / "config.json")) return {nn::GptConfig::preset(name)};
+    if (!path_exists(path / "config.json")) return {nn::ModelSpec::preset(name)};
     logging::info("using the folder ./{0}, not the preset {0}", name);
   }
   WG_REQUIRE(path_exists(path), "--model {}: there is no such folder or preset. The presets are {}", name,
@@ -47,16 +48,11 @@ ModelSource ModelSource::open(const std::string& name) {
 
 ModelSource ModelSource::open_folder(const fs::path& path) {
   if (!is_run_folder(path) && !is_checkpoint_folder(path)) {
-    return {nn::read_hf_config(path), nn::resolve_hf_folder(path)};
+    return {nn::read_hf_spec(path), nn::resolve_hf_folder(path)};
   }
   OpenCheckpoint checkpoint = read_run(path);
-  const std::optional<nn::GptConfig> config =
-      gpt_config_of(checkpoint.manifest.model, checkpoint.folder / "manifest.json");
-  if (!config) {
-    refuse("{} holds a model that another program defined; load it there, with optim::load_weights()",
-           checkpoint.folder.string());
-  }
-  return {*config, path, std::move(checkpoint)};
+  return {detail::model_spec_of(checkpoint.manifest.model, checkpoint.folder / "manifest.json"), path,
+          std::move(checkpoint)};
 }
 
 ModelSource ModelSource::open_trained(const fs::path& path) {
@@ -90,7 +86,7 @@ bool ModelSource::trained_from_scratch() const {
 std::optional<int64_t> ModelSource::trained_seq_len() const {
   if (!checkpoint || !checkpoint->manifest.settings.contains("seq-len")) return {};
   return Json::parse(checkpoint->manifest.settings.at("seq-len"), "seq-len")
-      .as_integer(1, config.context_length);
+      .as_integer(1, spec.context_length());
 }
 
 std::string ModelSource::trained_tokenizer() const {
@@ -118,15 +114,19 @@ TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice) co
   return source;
 }
 
-nn::Gpt ModelSource::build(nn::GptOptions options) const {
+std::unique_ptr<nn::LanguageModel> ModelSource::build(nn::ModelOptions options) const {
   options.initialize = !has_weights();
-  nn::Gpt model(config, options);
+  std::unique_ptr<nn::LanguageModel> model = spec.build(options);
   if (checkpoint) {
-    load_run_weights(model, *checkpoint);
+    load_run_weights(*model, *checkpoint);
   } else if (!options.initialize) {
-    nn::load_hf_weights(model, folder);
+    nn::load_hf_weights(*model, spec, folder);
   }
   return model;
+}
+
+std::unique_ptr<nn::LanguageModel> load_model(const fs::path& folder, const nn::ModelOptions& options) {
+  return ModelSource::open_trained(folder).build(options);
 }
 
 }  // namespace wg::train

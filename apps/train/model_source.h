@@ -7,7 +7,7 @@
 #include <widegrad/apps/train/checkpoints.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/apps/train/tokenizer_source.h>
-#include <widegrad/nn/gpt.h>
+#include <widegrad/nn/architecture.h>
 
 namespace wg::train {
 
@@ -15,7 +15,7 @@ namespace wg::train {
 inline constexpr const char *kInitialWeightsFact = "initial_weights", *kRandomWeights = "random";
 
 struct ModelSource {
-  nn::GptConfig config;
+  nn::ModelSpec spec;
   std::filesystem::path folder;              ///< Empty for a preset.
   std::optional<OpenCheckpoint> checkpoint;  ///< For a run: its newest intact one.
 
@@ -40,7 +40,7 @@ struct ModelSource {
   /// `choice` if given, otherwise the model's own, otherwise bytes.
   TokenizerSource tokenizer(const std::optional<std::filesystem::path>& choice) const;
   /// The model, with its weights if it has any. Refuses one too large for the device before allocating it.
-  nn::Gpt build(nn::GptOptions options) const;
+  std::unique_ptr<nn::LanguageModel> build(nn::ModelOptions options) const;
 };
 
 }  // namespace wg::train

@@ -3,7 +3,7 @@
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
-#include <widegrad/nn/gpt_cost.h>
+#include <widegrad/nn/cost.h>
 
 namespace wg::train {
 namespace {
@@ -14,8 +14,9 @@ constexpr int64_t kAmpleCpuTokens = 4096, kAmpleGpuTokens = 65536;
 constexpr double kPlannedMemoryShare = 0.75;
 
 int64_t planned_activations(const PlanRequest& request) {
-  return nn::activation_bytes(request.model, {request.micro_batch, request.seq_len,
-                                              request.recipe.param_dtype, request.device, request.recompute});
+  return nn::measure_cost(request.model, {request.micro_batch, request.seq_len, request.recipe.param_dtype,
+                                          request.device, request.recompute})
+      .activation_bytes;
 }
 
 std::vector<std::pair<const char*, int64_t>> plan_rows(const MemoryPlan& plan) {
@@ -29,8 +30,10 @@ std::vector<std::pair<const char*, int64_t>> plan_rows(const MemoryPlan& plan) {
 MemoryPlan plan_memory(const PlanRequest& request) {
   request.recipe.validate();
   std::vector<dist::ParameterSpec> specs;
-  for (const auto& [name, shape] : nn::parameter_shapes(request.model)) {
-    specs.push_back({name, shape, request.recipe.grad_dtype});
+  for (const auto& [name, variable] : request.model.outline()->parameters()) {
+    const DType grad_dtype =
+        variable.has_own_grad_dtype() ? variable.grad_dtype() : request.recipe.grad_dtype;
+    specs.push_back({name, variable.shape(), grad_dtype, !variable.requires_grad()});
   }
   const dist::Layout layout(std::move(specs), request.ranks);
   return {request, layout.elements(), optim::state_bytes(layout, request.recipe, request.moments),

@@ -1,15 +1,15 @@
-// The memory that training a Gpt takes on each rank, worked out without allocating any of it.
+// The memory that training a model takes on each rank, worked out without allocating any of it.
 #pragma once
 
 #include <string>
 
-#include <widegrad/nn/gpt_config.h>
+#include <widegrad/nn/architecture.h>
 #include <widegrad/optim/recipe.h>
 
 namespace wg::train {
 
 struct PlanRequest {
-  nn::GptConfig model;
+  nn::ModelSpec model;
   optim::Recipe recipe;
   int ranks = 1;
   int moments = 2;  ///< Of the update rule: AdamW has two.
@@ -23,7 +23,7 @@ struct MemoryPlan {
   PlanRequest request;
   int64_t parameters = 0;
   optim::StateBytes state;  ///< Exact.
-  int64_t activations = 0;  ///< An estimate of their peak.
+  int64_t activations = 0;  ///< Their peak, with the model's buffers.
 
   int64_t total() const { return state.total() + activations; }
 };

@@ -1,5 +1,5 @@
 #include <widegrad/apps/data/dataset.h>
-#include <widegrad/apps/train/gpt_facts.h>
+#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/apps/train/together.h>
 #include <widegrad/core/json.h>
@@ -116,7 +116,7 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current,
   if (!checkpoint) return {};
   Manifest before = checkpoint->manifest, now = current;
   together(communicator_, "comparing settings", [&] {
-    complete_gpt_facts(before.model, checkpoint->folder / "manifest.json");
+    detail::complete_model_facts(before.model, checkpoint->folder / "manifest.json");
     for (const auto& [label, section] : kManifestSections) {
       for (const auto& fact : defaults) {
         if ((before.*section).contains(fact.first)) (now.*section).insert(fact);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <widegrad/apps/train/evaluate.h>
+#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/progress.h>
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/apps/train/run_settings.h>
@@ -93,8 +94,10 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
   verbose_ = options_.verbose && communicator_->rank() == 0;
   options_ = resolve_options(std::move(options_), *communicator_);
 
-  if (!options_.folder.empty() || communicator_->size() > 1)
+  if (!options_.folder.empty() || communicator_->size() > 1) {
+    detail::note_custom_layers(options_, model_);
     manifest_ = describe_run(options_, data_, validation_, *communicator_);
+  }
   require_same_on_all_ranks(manifest_, options_, *communicator_);
   std::optional<Checkpoint> checkpoint;
   if (!options_.folder.empty()) {

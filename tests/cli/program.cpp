@@ -25,6 +25,7 @@ fs::path test_program_folder() { return fs::read_symlink("/proc/self/exe").paren
 Process::Process(const fs::path& folder, const Words& arguments, const ProcessOptions& options) {
   const bool emulated = fs::read_symlink("/proc/self/exe").string().ends_with("_emu_test");
   Words words = Words{test_program_folder() / (emulated ? "widegrad-emu" : "../bin/widegrad")} + arguments;
+  if (!options.example.empty()) words[0] = test_program_folder() / "../bin" / options.example;
   std::vector<char*> argv;
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);

@@ -27,6 +27,7 @@ struct ProcessOptions {
   bool no_streams = false;     ///< Standard output and error are closed.
   rlim_t memory_limit = 0;     ///< Of the address space, in bytes; 0 for none.
   int output = -1;             ///< A descriptor to use as standard output.
+  std::string example = {};    ///< An example program to run in place of `widegrad`.
 };
 
 /// `widegrad`, or `widegrad-emu` in the emulated tests, started in `folder`. It does not outlive this object.

@@ -23,7 +23,7 @@ cmp -s include/widegrad/config.h{.new,} || mv include/widegrad/config.h{.new,}
 make --silent --jobs="$(nproc)" --file=- <<'MAKEFILE'
 sources := $(wildcard source/core/*.cpp source/apps/data/*.cpp) source/tests/fuzz/targets.cpp \
            $(addprefix source/,apps/train/manifest.cpp optim/saved_state.cpp optim/recipe.cpp dist/buckets.cpp \
-             nn/gpt_config.cpp nn/gpt_cost.cpp nn/hf_config.cpp nn/hf_import.cpp)
+             nn/gpt_config.cpp nn/hf_config.cpp nn/hf_import.cpp)
 objects := $(sources:source/%.cpp=objects/%.o)
 flags := -O1 -gline-tables-only -fopenmp -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all
 fuzz: $(objects)

@@ -10,7 +10,6 @@
 #include <widegrad/core/log.h>
 #include <widegrad/core/safetensors.h>
 #include <widegrad/core/text.h>
-#include <widegrad/nn/gpt_cost.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/optim/saved_state.h>
 
@@ -198,7 +197,6 @@ void fuzz_config(std::string_view input) {
   const nn::GptConfig config = is_hugging_face ? nn::parse_hf_config(input) : nn::GptConfig::from_json(input);
   WG_ENSURE(must_accept([&] { return nn::GptConfig::from_json(config.to_json()); }) == config,
             "no round trip");
-  WG_ENSURE(nn::parameter_count(config) > 0, "the parameter count overflowed");
   config.rotary_frequencies();
 }
 

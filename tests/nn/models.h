@@ -1,6 +1,7 @@
 // Tiny models of each family, and tokens for them.
 #pragma once
 
+#include <array>
 #include <map>
 
 #include <widegrad/autograd/modes.h>
@@ -50,14 +51,18 @@ inline std::vector<nn::GptConfig> tiny_families() {
   return {tiny_gpt2(), tiny_llama(), tiny_qwen2(), tiny_qwen3()};
 }
 
-/// A model whose biases and gains are random too, and whose weights are large enough for each to matter.
-inline nn::Gpt random_gpt(const nn::GptConfig& config, const nn::GptOptions& options = {},
-                          uint64_t seed = 1) {
-  nn::Gpt model(config, options);
+/// Makes biases and gains random too, and weights large enough for each to matter.
+inline void randomize(const nn::Module& model, uint64_t seed = 1) {
   for (const auto& [name, variable] : model.parameters()) {
     kernels::fill_normal(variable.value(), RandomKey(seed).fork(name), name.ends_with("norm.weight") ? 1 : 0,
                          0.2F);
   }
+}
+
+inline nn::Gpt random_gpt(const nn::GptConfig& config, const nn::GptOptions& options = {},
+                          uint64_t seed = 1) {
+  nn::Gpt model(config, options);
+  randomize(model, seed);
   return model;
 }
 
@@ -82,6 +87,28 @@ inline void expect_gradients(const nn::Module& model, const Gradients& expected,
   for (const auto& [name, variable] : model.parameters()) {
     EXPECT_LE(relative_error(variable.grad(), expected.at(name)), tolerance) << name;
   }
+}
+
+/// Holds a loss over packed documents, and its gradients, to the sums over each document run alone.
+inline void expect_documents_stay_apart(nn::LanguageModel& model) {
+  const Device device = model.device();
+  const Tensor tokens = random_tokens({2, 8}, device, 1), targets = random_tokens({2, 8}, device, 2);
+  const Tensor ids = Tensor::from_vector<int32_t>({0, 0, 0, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 0, 0}, {2, 8},
+                                                  DType::int32, device);
+  double alone = 0;
+  for (const auto& [row, begin, end] : {std::array{0, 0, 3}, {0, 3, 4}, {0, 4, 8}, {1, 0, 6}, {1, 6, 8}}) {
+    const auto part = [row = row, begin = begin, end = end](const Tensor& all) {
+      return all.slice(0, row, row + 1).slice(1, begin, end);
+    };
+    const Variable loss = model.loss(part(tokens), part(targets), Reduction::sum);
+    loss.backward();
+    alone += loss.item();
+  }
+  const Gradients expected = take_gradients(model);
+  const Variable packed = model.loss(tokens, targets, Reduction::sum, Documents(ids));
+  packed.backward();
+  EXPECT_NEAR(packed.item() / alone, 1, 1e-6);
+  expect_gradients(model, expected, 1e-5);
 }
 
 inline void expect_same_weights(const nn::Module& got, const nn::Module& expected) {

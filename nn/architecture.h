@@ -1,0 +1,98 @@
+// Architectures: the kinds of model that a program can build from a config, by name. One that is registered
+// before wg::cli::main() has every command. widegrad.h leaves this header out, because it brings in wg::Json.
+#pragma once
+
+#include <widegrad/core/json.h>
+#include <widegrad/nn/language_model.h>
+
+namespace wg::nn {
+
+/// How to build and run a model. Unlike its config, none of this is stored with the weights.
+struct ModelOptions {
+  // As in BuildOptions. ModelSpec::build() applies these and `recompute`.
+  DType dtype = build_options().dtype;
+  Device device = build_options().device;
+  bool initialize = build_options().initialize;
+
+  float dropout = 0;  ///< For the architecture to apply where it sees fit.
+  bool recompute = false;
+};
+
+/// A tensor as Hugging Face stores it.
+struct HfTensor {
+  std::string name;
+  Tensor view;  ///< Of one of the model's parameters or buffers: all of it, some rows, or a transpose.
+};
+
+/// How transformers spells an architecture's models, which lets them be read from its folders and exported.
+struct HfMapping {
+  std::vector<std::string> model_types;
+  /// From config.json to the architecture's config, and back. Either refuses what it cannot express.
+  std::function<Json(const Json&)> read_config, write_config;
+  /// Every tensor of a model with this config, the token embedding first. A tied head is not among them.
+  std::function<std::vector<HfTensor>(const LanguageModel&, const Json& config)> tensors;
+};
+
+struct Architecture {
+  /// Lower-case letters, digits, '-' and '_'. Runs record it, so it must not change.
+  std::string name;
+  /// Every key of the config, "vocab_size" and "context_length" among them, with its value where a preset, a
+  /// file or an earlier run lacks it.
+  Json::Members defaults;
+  /// Names for --model, each with the values that differ from the defaults.
+  std::vector<std::pair<std::string, Json::Members>> presets;
+  /// It is also called under ShapesOnly, so it should keep no tensor outside the model.
+  std::function<std::unique_ptr<LanguageModel>(const Json& config, const ModelOptions&)> build;
+  /// Optional: fills in values that follow from others.
+  std::function<Json(const Json&)> resolve = {};
+  std::optional<HfMapping> hugging_face = {};
+};
+
+/// Refuses a name, a preset or a model type that is taken. Call it before other threads use architectures.
+void register_architecture(Architecture architecture);
+/// "gpt", which is nn::Gpt, and then those that were registered.
+const std::deque<Architecture>& architectures();
+/// Null if there is none of that name.
+const Architecture* find_architecture(std::string_view name);
+
+/// An architecture and a complete config for it: all that it takes to build a model again.
+class ModelSpec {
+ public:
+  ModelSpec(const GptConfig& config = {});
+  /// Refuses an unknown architecture or key. `source` names the config in errors.
+  ModelSpec(std::string_view architecture, const Json::Members& config,
+            const std::string& source = "model config");
+  /// A preset of any architecture.
+  static ModelSpec preset(std::string_view name);
+  static std::vector<std::string> preset_names();
+
+  const Architecture& architecture() const { return *architecture_; }
+  const Json& config() const { return config_; }
+  int64_t vocab_size() const { return config_["vocab_size"].as_integer(1, GptConfig::kMaxVocabSize); }
+  int64_t context_length() const {
+    return config_["context_length"].as_integer(1, GptConfig::kMaxContextLength);
+  }
+  /// A copy with one value changed.
+  ModelSpec with(const std::string& key, const Json& value) const;
+
+  std::unique_ptr<LanguageModel> build(const ModelOptions& options = {}) const;
+  /// The model with shapes and no values. It takes no memory and leaves the random sequence alone.
+  std::unique_ptr<LanguageModel> outline() const;
+  /// Refuses at once weights that, made as build_options() says, would fill the memory a layer at a time.
+  void require_weights_fit() const;
+  /// The dotted names of the layers in which `model` differs from what build() makes, dropout aside.
+  std::vector<std::string> custom_layers(const Module& model) const;
+
+ private:
+  const Architecture* architecture_;
+  Json config_;
+};
+
+/// One line: the model's details(), or else the architecture's name and the config.
+std::string describe(const ModelSpec& spec);
+
+namespace detail {
+Architecture gpt_architecture();
+}
+
+}  // namespace wg::nn

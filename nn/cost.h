@@ -1,0 +1,32 @@
+// What a training pass of any model takes, found by running it under ShapesOnly.
+#pragma once
+
+#include <widegrad/core/device.h>
+#include <widegrad/core/dtype.h>
+
+namespace wg::nn {
+
+class ModelSpec;
+
+/// One LanguageModel::loss() and its backward pass.
+struct Workload {
+  int64_t micro_batch = 1;
+  int64_t seq_len = 1;
+  DType dtype = DType::fp32;  ///< Of the parameters, and so of the activations.
+  Device device;              ///< Only its kind matters, so the GPU need not exist.
+  bool recompute = false;
+  float dropout = 0;
+};
+
+struct Cost {
+  /// The most memory held at once, beyond parameters and their gradients. Of what kernels take for themselves
+  /// it has only an estimate for attention on a GPU, without what set_deterministic() adds.
+  int64_t activation_bytes = 0;
+  /// Of matrix products and attention, without what a mask hides.
+  double flops_per_token = 0;
+  bool draws_random_numbers = false;
+};
+
+Cost measure_cost(const ModelSpec& spec, const Workload& workload);
+
+}  // namespace wg::nn

@@ -1,0 +1,35 @@
+// Gpt as the architecture "gpt". GPT-2, Llama, Qwen2 and Qwen3 are values of its config.
+#include <widegrad/nn/architecture.h>
+#include <widegrad/nn/hf_layout.h>
+
+namespace wg::nn {
+namespace {
+
+Json gpt_config_json(const GptConfig& config) { return Json::parse(config.to_json(), "model config"); }
+GptConfig gpt_config_in(const Json& json) { return GptConfig::from_json(json.dump(), json.source()); }
+
+}  // namespace
+
+ModelSpec::ModelSpec(const GptConfig& config) : ModelSpec("gpt", gpt_config_json(config).members()) {}
+
+Architecture detail::gpt_architecture() {
+  Architecture gpt{.name = "gpt", .defaults = gpt_config_json({}).members()};
+  for (auto& [key, value] : gpt.defaults) {
+    if (key == "kv_heads" || key == "head_dim" || key == "mlp_width") value = 0;  // they follow from others
+  }
+  for (const std::string& name : GptConfig::preset_names())
+    gpt.presets.emplace_back(name, gpt_config_json(GptConfig::preset(name)).members());
+  gpt.build = [](const Json& config, const ModelOptions& options) {
+    return std::make_unique<Gpt>(gpt_config_in(config), GptOptions{.dropout = options.dropout});
+  };
+  gpt.resolve = [](const Json& config) { return gpt_config_json(gpt_config_in(config)); };
+  gpt.hugging_face =
+      HfMapping{.model_types = hf_model_types(),
+                .read_config = [](const Json& file) { return gpt_config_json(read_hf_fields(file)); },
+                .write_config = [](const Json& config) { return hf_fields(gpt_config_in(config)); },
+                .tensors = [](const LanguageModel& model,
+                              const Json& config) { return hf_tensors(model, gpt_config_in(config)); }};
+  return gpt;
+}
+
+}  // namespace wg::nn

@@ -1,0 +1,139 @@
+#include <algorithm>
+
+#include <widegrad/autograd/modes.h>
+#include <widegrad/autograd/ops.h>
+#include <widegrad/autograd/recompute.h>
+#include <widegrad/kernels/embedding.h>
+#include <widegrad/nn/auxiliary_loss.h>
+#include <widegrad/nn/language_model.h>
+
+namespace wg::nn {
+namespace {
+
+Variable soft_capped(const Variable& logits, float cap) {
+  return cap == 0 ? logits : cast(tanh(cast(logits, DType::fp32) / cap) * cap, logits.dtype());
+}
+
+}  // namespace
+
+KvCache::KvCache(int64_t capacity) : capacity_(capacity) {
+  WG_REQUIRE(capacity > 0, "KvCache: the capacity has to be positive, got {}", capacity);
+}
+
+Pass::Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model)
+    : tokens_(std::move(tokens)),
+      cache_(cache),
+      context_{.start = cache ? cache->length() : 0, .documents = std::move(documents)},
+      recompute_(recompute && grad_enabled()),
+      model_(std::move(model)) {}
+
+Variable Pass::positions(const Embedding& table) const {
+  if (context_.documents.defined()) return embedding(table.weight(), context_.documents.positions());
+  return slice(table.weight(), 0, context_.start, context_.start + tokens_.size(1));
+}
+
+void Pass::use(RotaryTable& table) {
+  const Tensor rows = table.rows(context_.start, context_.start + tokens_.size(1), tokens_.device());
+  context_.rotary = rows;
+  if (!context_.documents.defined()) return;
+  context_.rotary = kernels::embedding(rows.view({rows.size(0), -1}), context_.documents.positions(), {})
+                        .view(rows.shape().inserted(0, tokens_.size(0)));
+}
+
+AttentionContext Pass::next_context() {
+  AttentionContext context = context_;
+  if (cache_ != nullptr) {
+    if (blocks_ == cache_->layers_.size()) cache_->layers_.push_back({.capacity = cache_->capacity()});
+    context.cache = &cache_->layers_[blocks_];
+    context.cache->appends = 0;
+  }
+  ++blocks_;
+  return context;
+}
+
+Variable Pass::recomputed(std::function<Variable()> block) const {
+  return recompute([block = std::move(block), model = model_] {
+    WG_REQUIRE(!model.expired(), "with recompute, the model has to outlive the backward pass");
+    return block();
+  });
+}
+
+void Pass::finish() const {
+  WG_REQUIRE(blocks_ > 0 || (cache_ == nullptr && !context_.documents.defined()),
+             "a KV cache and packed documents reach only blocks that trunk() runs with Pass::through()");
+  if (cache_ == nullptr) return;
+  for (size_t i = 0; i < blocks_; ++i) {
+    WG_REQUIRE(
+        cache_->layers_[i].appends <= 1,
+        "block {} calls attend() more than once, and has one place in the KV cache; make it two blocks", i);
+  }
+  cache_->length_ += tokens_.size(1);
+}
+
+LanguageModel::LanguageModel(int64_t context_length) : context_length_(context_length) {
+  WG_REQUIRE(context_length > 0, "the model's context length has to be positive, got {}", context_length);
+}
+
+void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,
+                                const Documents& documents) const {
+  WG_REQUIRE(tokens.defined(), "the model's tokens are undefined");
+  WG_REQUIRE(tokens.dtype() == DType::int32 && tokens.rank() == 2 && tokens.numel() > 0 &&
+                 tokens.device() == device(),
+             "the model needs tokens as int32[batch, T] on {}, at least one, got {}", device(),
+             describe(tokens));
+  const int64_t length = (cache ? cache->length() : 0) + tokens.size(1);
+  WG_REQUIRE(length <= context_length_,
+             "a sequence of {} tokens is longer than the model's context length, {}", length,
+             context_length_);
+  if (documents.defined()) {
+    WG_REQUIRE(cache == nullptr, "a KV cache holds one document in each row, so it takes no packed ones");
+    WG_REQUIRE(supports_documents(),
+               "the model or one of its attention layers does not support packed documents");
+    WG_REQUIRE(documents.positions().shape() == tokens.shape(),
+               "the documents have shape {}, and the tokens {}", documents.positions().shape(),
+               tokens.shape());
+  }
+  if (cache == nullptr) return;
+  WG_REQUIRE(length <= cache->capacity(), "{} tokens do not fit a KV cache for {}", length,
+             cache->capacity());
+  WG_REQUIRE(!grad_enabled(), "a KV cache carries no gradients; use it under NoGrad");
+  WG_REQUIRE(supports_cache(), "the model or one of its attention layers does not support a KV cache");
+}
+
+Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Documents& documents) {
+  check_input(tokens, cache, documents);
+  Pass pass(tokens, cache, documents, recompute_, alive_);
+  Variable x = trunk(pass);
+  WG_REQUIRE(x.defined() && x.rank() == 3 && x.shape().without(2) == tokens.shape(),
+             "trunk() has to give [batch, T, width] for tokens of shape {}, got {}", tokens.shape(),
+             describe(x.defined() ? x.value() : Tensor()));
+  pass.finish();
+  return x;
+}
+
+Variable LanguageModel::forward(const Tensor& tokens, KvCache* cache, const Documents& documents) {
+  return soft_capped(head()(hidden(tokens, cache, documents)), logit_options().soft_cap);
+}
+
+Tensor LanguageModel::next_logits(const Tensor& tokens, KvCache* cache) {
+  const NoGrad no_grad;
+  const Tensor states = hidden(tokens, cache).value();
+  // GPT-2's logits lie near -100, where bf16 values are 0.5 apart, so they go to fp32 unrounded.
+  return soft_capped(head().forward_fp32(states.select(1, states.size(1) - 1)), logit_options().soft_cap)
+      .value();
+}
+
+Variable LanguageModel::loss(const Tensor& tokens, const Tensor& targets, Reduction reduction,
+                             const Documents& documents) {
+  LogitOptions options = logit_options();
+  if (!is_training()) options.z_loss = 0;
+  std::optional<AuxiliaryLoss> auxiliary;
+  if (is_training() && reduction != Reduction::none) auxiliary.emplace();
+  Variable loss =
+      head().forward_cross_entropy(hidden(tokens, nullptr, documents), targets, reduction, options);
+  if (!auxiliary || !auxiliary->sum().defined()) return loss;
+  if (reduction == Reduction::sum) return loss + auxiliary->sum();
+  return loss + auxiliary->sum() / clamp(sum(cast(ge(targets, 0), DType::fp32)), 1);
+}
+
+}  // namespace wg::nn

@@ -1,0 +1,121 @@
+// LanguageModel: what training, evaluation, generation and planning ask of a model. A subclass gives a trunk
+// from tokens to hidden states, and a head.
+#pragma once
+
+#include <deque>
+
+#include <widegrad/nn/attention.h>
+
+namespace wg::nn {
+
+/// The tokens that a model has seen, so that it can go on from them without running them again.
+class KvCache {
+ public:
+  /// For up to `capacity` tokens per sequence. Memory is taken on first use.
+  explicit KvCache(int64_t capacity);
+  /// There are no copies, which would overwrite each other's keys.
+  KvCache(KvCache&&) = default;
+  KvCache& operator=(KvCache&&) = default;
+
+  int64_t capacity() const { return capacity_; }
+  int64_t length() const { return length_; }
+  /// Forgets the tokens and keeps the memory.
+  void clear() { length_ = 0; }
+
+ private:
+  friend class Pass;
+  int64_t capacity_;
+  int64_t length_ = 0;
+  std::deque<LayerCache> layers_;
+};
+
+/// One forward pass, as a trunk sees it. Blocks that run through it get their share of the KV cache, the
+/// documents and RoPE, and are recomputed when that is on.
+class Pass : wg::detail::Scoped {
+ public:
+  /// int32 [batch, T]
+  const Tensor& tokens() const { return tokens_; }
+  /// The rows of a table of learned positions for these tokens: [T, width], or with documents
+  /// [batch, T, width].
+  Variable positions(const Embedding& table) const;
+  /// Gives the blocks from now on the rows of `table` for these tokens, as their context's `rotary`.
+  void use(RotaryTable& table);
+
+  /// block.forward(x, context, extra...), where x is a Variable or a Residual. A block may call attend()
+  /// once.
+  template <class Block, class Stream, class... Extra>
+  Stream through(Block& block, Stream x, const Extra&... extra) {
+    const AttentionContext context = next_context();
+    if (!recompute_) return block.forward(std::move(x), context, extra...);
+    return Stream(recomputed([&block, context, input = value_of(x), extra...] {
+      Stream y = block.forward(Stream(input), context, extra...);
+      return value_of(y);
+    }));
+  }
+
+ private:
+  friend class LanguageModel;
+  Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model);
+  static Variable value_of(const Variable& x) { return x; }
+  static Variable value_of(Residual& x) { return x.value(); }
+  AttentionContext next_context();
+  Variable recomputed(std::function<Variable()> block) const;
+  /// Counts the tokens into the cache.
+  void finish() const;
+
+  Tensor tokens_;
+  KvCache* cache_;
+  AttentionContext context_;
+  bool recompute_;
+  std::weak_ptr<void> model_;
+  size_t blocks_ = 0;
+};
+
+/// Tokens and targets are int32 [batch, T] on the model's device. With `documents`, each document of a row
+/// gets the results that it would get alone.
+class LanguageModel : public Module {
+ public:
+  /// What the head reads: [batch, T, width]. With a cache, which needs NoGrad, `tokens` follow those in it
+  /// and are added to it.
+  Variable hidden(const Tensor& tokens, KvCache* cache = nullptr, const Documents& documents = {});
+  /// Logits [batch, T, vocab_size], after any soft cap.
+  Variable forward(const Tensor& tokens, KvCache* cache = nullptr, const Documents& documents = {});
+  Variable operator()(const Tensor& tokens, KvCache* cache = nullptr) { return forward(tokens, cache); }
+  /// The logits after each sequence's last token: fp32 [batch, vocab_size], with no gradient.
+  Tensor next_logits(const Tensor& tokens, KvCache* cache = nullptr);
+  /// The head's cross-entropy, for which the whole logits never exist. targets[b][t] is the token that
+  /// follows tokens[b][t], or kIgnoreTarget. In training mode it includes the z-loss and, unless it is per
+  /// token, what the layers gave to add_auxiliary_loss().
+  Variable loss(const Tensor& tokens, const Tensor& targets, Reduction reduction = Reduction::mean,
+                const Documents& documents = {});
+
+  virtual Linear& head() const = 0;
+  /// The head's soft cap and z-loss.
+  virtual LogitOptions logit_options() const { return {}; }
+  /// Say so if positions come from the Pass, and attend() is all that mixes them. Otherwise generation runs
+  /// the whole text for each token, and packed documents are refused.
+  virtual bool supports_cache() const { return false; }
+  virtual bool supports_documents() const { return supports_cache(); }
+
+  int64_t vocab_size() const { return head().weight().size(0); }
+  /// The most tokens in a sequence.
+  int64_t context_length() const { return context_length_; }
+  Device device() const { return head().weight().device(); }
+  DType dtype() const { return head().weight().dtype(); }
+  /// Keeps only each block's input, and runs the block again in the backward pass.
+  void set_recompute(bool on) { recompute_ = on; }
+
+ protected:
+  explicit LanguageModel(int64_t context_length);
+  /// From pass.tokens() to what the head reads.
+  virtual Variable trunk(Pass& pass) = 0;
+
+ private:
+  void check_input(const Tensor& tokens, const KvCache* cache, const Documents& documents) const;
+
+  int64_t context_length_;
+  bool recompute_ = false;
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // a graph may outlive the blocks it recomputes
+};
+
+}  // namespace wg::nn

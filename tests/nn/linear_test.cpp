@@ -1,0 +1,117 @@
+// Projections go through their modules, and another Linear can take one's place.
+#include <widegrad/autograd/ops.h>
+#include <widegrad/core/profile.h>
+#include <widegrad/nn/generate.h>
+#include <widegrad/nn/hugging_face.h>
+
+#include "tests/nn/models.h"
+
+namespace wg::testing {
+namespace {
+
+/// The old projection, times a learned gain that starts at 2.
+class Doubled : public nn::Linear {
+ public:
+  explicit Doubled(const nn::Linear& old)
+      : Linear(old.weight(), old.bias()), gain_(add_parameter("gain", {}, nn::Init::constant(2))) {}
+  Variable forward(const Variable& x) override { return Linear::forward(x) * gain_; }
+
+ private:
+  Variable gain_;
+};
+
+std::unique_ptr<nn::Linear> doubled(const std::string& /*name*/, const nn::Linear& old) {
+  return std::make_unique<Doubled>(old);
+}
+
+WG_DEVICE_SUITE(LinearOnDevice);
+
+TEST_P(LinearOnDevice, AReplacementIsHonouredByEveryFusion) {
+  for (nn::GptConfig config : {tiny_gpt2(), tiny_qwen2()}) {
+    config.tie_embeddings = false;
+    nn::Gpt model = random_gpt(config, {.device = device()}), twin = random_gpt(config, {.device = device()});
+    std::vector<std::string> names;
+    nn::replace_linears(model, [&](const std::string& name, const nn::Linear& old) {
+      names.push_back(name);
+      return doubled(name, old);
+    });
+    ASSERT_EQ(names.size(), 9);
+    for (const auto& [name, variable] : twin.parameters()) {
+      if (std::ranges::count(names, name.substr(0, name.rfind('.'))) > 0)
+        variable.set_value((variable * 2).value());
+    }
+
+    const Tensor tokens = random_tokens({2, 6}, device(), 1), targets = random_tokens({2, 6}, device(), 2);
+    EXPECT_LT(relative_error(model(tokens).value(), twin(tokens).value()), 1e-5);
+    EXPECT_LT(relative_error(model.next_logits(tokens), twin.next_logits(tokens)), 1e-5);
+    model.loss(tokens, targets).backward();
+    twin.loss(tokens, targets).backward();
+    for (const std::string& name : names) {
+      const Tensor expected = (Variable(twin.parameter(name + ".weight").grad()) * 2).value();
+      EXPECT_LT(relative_error(model.parameter(name + ".weight").grad(), expected), 1e-4) << name;
+      EXPECT_NE(model.parameter(name + ".gain").grad().item(), 0) << name;
+    }
+  }
+}
+
+TEST(Linear, APlainOneKeepsItsFusionsAlsoAsAReplacement) {
+  nn::Gpt model = random_gpt(tiny_gpt2());
+  const Tensor tokens = random_tokens({1, 4}, {}, 1);
+  const auto kernel_calls = [&] {
+    profile::set_enabled(true);
+    model.loss(tokens, tokens).backward();
+    profile::set_enabled(false);
+    model.zero_grad();
+    std::map<std::string, int64_t> calls;
+    for (const profile::Entry& entry : profile::take()) calls[entry.name] = entry.calls;
+    return calls;
+  };
+  profile::take();
+  const std::map<std::string, int64_t> before = kernel_calls();
+  EXPECT_EQ(before.at("cross_entropy"), 1);
+  for (int round = 0; round < 2; ++round) {
+    nn::replace_linears(model, [](const std::string& /*name*/, const nn::Linear& old) {
+      return std::make_unique<nn::Linear>(old.weight(), old.bias());
+    });
+    EXPECT_EQ(kernel_calls(), before);
+  }
+  nn::replace_linears(model, doubled);
+  EXPECT_EQ(kernel_calls().at("cross_entropy"), 2);
+}
+
+TEST(Linear, ReplacingASubclassIsRefusedAndChangesNothing) {
+  nn::Gpt model(tiny_gpt2(), {.dtype = DType::bf16});
+  nn::replace_linears(model, [](const std::string& name, const nn::Linear& old) {
+    return name == "head" ? doubled(name, old) : nullptr;
+  });
+  EXPECT_EQ(model.parameter("head.gain").dtype(), DType::bf16);
+  const int64_t count = model.parameter_count();
+  EXPECT_TRUE(refuses([&] { nn::replace_linears(model, doubled); }, {"'head'", "subclass"}));
+  EXPECT_EQ(model.parameter_count(), count);
+  const ScratchDir dir;
+  EXPECT_TRUE(refuses([&] { nn::export_hf_model(model, dir.path()); }, {"custom layers", "head"}));
+}
+
+TEST(Linear, APackedParameterNamesItsRows) {
+  const nn::Gpt model(tiny_qwen2());
+  const auto parts = [&](const char* name) {
+    std::string text;
+    for (const RowPart& part : model.parameter(name).row_parts())
+      text += fmt::format("{}{} ", part.name, part.rows);
+    return text;
+  };
+  EXPECT_EQ(parts("blocks.1.attention.qkv.weight"), "q16 k8 v8 ");
+  EXPECT_EQ(parts("blocks.1.attention.qkv.bias"), "q16 k8 v8 ");
+  EXPECT_EQ(parts("blocks.1.mlp.up.weight"), "gate24 up24 ");
+  EXPECT_EQ(parts("blocks.1.mlp.down.weight"), "");
+  EXPECT_TRUE(refuses([] { nn::Linear(2, 4, {.parts = {{"a", 3}}}); }, {"3 rows", "[4, 2]"}));
+}
+
+TEST(Norm, CanDoWithoutAGain) {
+  nn::RmsNorm norm(2, 1e-12F, /*affine=*/false);
+  EXPECT_TRUE(norm.parameters().empty());
+  EXPECT_LT(relative_error(norm(Tensor::from_vector({1, -7})).value(), std::vector{0.2, -1.4}), 1e-6);
+}
+
+}  // namespace
+}  // namespace wg::testing
