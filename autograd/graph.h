@@ -61,13 +61,17 @@ struct Node : Scoped {
   void propagate();
 };
 
+class Deferred;
+
 struct VariableState {
   Tensor value;
   std::shared_ptr<Node> node;  ///< Null for a constant.
   std::function<void()> before_read;
+  std::shared_ptr<Deferred> deferred;  ///< Set if `value` is, or was, written late.
 };
 
 struct VariableAccess {
+  static VariableState& state(const Variable& variable) { return variable.state(); }
   /// Null unless a gradient flows to the variable.
   static std::shared_ptr<Node> node(const Variable& variable) {
     return variable.defined() && variable.requires_grad() ? variable.state_->node : nullptr;

@@ -1,5 +1,6 @@
 #include <limits>
 
+#include <widegrad/autograd/deferred.h>
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/modes.h>
@@ -121,28 +122,20 @@ Variable head_loss(const char* op, const Variable& x, const Variable& weight, co
   const Tensor loss = reducer.empty_result();
   const auto head = std::make_shared<const HeadLoss>(
       HeadLoss{kernels::reshape(x.value(), {flat.numel(), x.size(-1)}), weight.value(), flat,
-               loss.carve(0, loss.shape()), reducer, options});
-  // `unread` keeps the inputs only until the loss is known, whichever of a read and the backward comes first.
-  const auto unread = std::make_shared<std::shared_ptr<const HeadLoss>>(head);
-  const auto fill = [unread,
-                     watches = std::vector{WriteWatch(head->x), WriteWatch(head->weight), WriteWatch(flat)}] {
-    if (!*unread) return;
-    WG_REQUIRE(
-        std::none_of(watches.begin(), watches.end(), std::mem_fn(&WriteWatch::written)),
-        "linear_cross_entropy: an input changed before the loss was read; read it or call backward first");
-    (*unread)->run();
-    unread->reset();
-  };
-  if (reduction == Reduction::none || !needs_grad({x, weight}) || detail::modes().anomaly) fill();
+               detail::Deferred::destination(loss), reducer, options});
+  const auto deferred = std::make_shared<detail::Deferred>(op, std::vector{head->x, head->weight, flat},
+                                                           [head] { head->run(); });
+  // Losses per token are there to be computed with, so waiting would save nothing.
+  if (reduction == Reduction::none || !needs_grad({x, weight}) || detail::modes().anomaly)
+    deferred->resolve();
 
-  Variable result = record(op, loss, {x, weight, targets}, [head, unread](const Tensor& dloss, Sinks& grad) {
+  const auto backward = [head, deferred](const Tensor& dloss, Sinks& grad) {
     const kernels::StagedSink dx(grad[0], head->x.shape());
     head->run(dloss, dx.sink(), grad[1]);
     dx.commit();
-    unread->reset();
-  });
-  result.before_next_read(fill);
-  return result;
+    deferred->finish();
+  };
+  return detail::with_deferred(record(op, loss, {x, weight, targets}, backward), deferred);
 }
 
 void check_dimension(const char* op, const Variable& x, int dim) {

@@ -27,9 +27,11 @@ Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction 
 
 /// cross_entropy(linear(x, weight), targets), a chunk of rows at a time, so the whole logits never exist.
 ///
-/// The backward pass has to form the logits anyway, and it fills in the loss as it goes. Reading the loss
-/// before then, or using it in another op, is correct but costs one more product with `weight`: to scale it
-/// for free, pass the factor to backward() as the seed.
+/// A mean or a sum is deferred: the backward pass has to form the logits anyway, and it fills in the loss as
+/// it goes. Adding or subtracting scalars, and multiplying or dividing by constants, gives a result that is
+/// deferred too, as in `loss + 0.01F * aux`. Reading one of them before the backward pass, or using it in any
+/// other op, is correct but costs one more product with `weight`, and so does Reduction::none. One that has
+/// had no backward pass has to be read before the weight changes.
 Variable linear_cross_entropy(const Variable& x, const Variable& weight, const Tensor& targets,
                               Reduction reduction = Reduction::mean, const LogitOptions& options = {});
 

@@ -1,6 +1,7 @@
 // Arithmetic, reductions and matmul. view_ops.cpp has the ops that only move elements.
 #include <mutex>
 
+#include <widegrad/autograd/deferred.h>
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
@@ -35,6 +36,12 @@ Tensor binary_value(const char* name, Binary op, const Variable& a, const Variab
 
 Variable binary_op(const char* name, Binary op, const Variable& a, const Variable& b,
                    std::optional<DType> dtype = {}) {
+  // A constant multiple's gradient does not depend on the value that is multiplied.
+  if (detail::can_defer(a, b) && ((op == Binary::multiply && !needs_grad({a})) ||
+                                  ((op == Binary::multiply || op == Binary::divide) && !needs_grad({b})))) {
+    return detail::defer([=](const auto& x, const auto& y) { return binary_op(name, op, x, y, dtype); }, a,
+                         b);
+  }
   return record(name, binary_value(name, op, a, b, dtype), {a, b},
                 [op, a = a.value(), b = b.value()](const Tensor& dy, Sinks& grad) {
                   kernels::binary_backward(op, grad[0], grad[1], dy, a, b);
@@ -48,6 +55,10 @@ Variable scalar_beside(const Variable& x, float value) {
 }
 
 Variable affine_op(const char* name, const Variable& x, float scale, float shift) {
+  if (detail::can_defer(x)) {
+    return detail::defer(
+        [=](const auto& a, const auto& /*none*/) { return affine_op(name, a, scale, shift); }, x);
+  }
   const Tensor y = Tensor::empty_like(x.value());
   kernels::affine_into(y, x.value(), scale, shift);
   return record(name, y, {x},
@@ -75,10 +86,12 @@ float reciprocal(int64_t count) { return static_cast<float>(1.0 / static_cast<do
 }  // namespace
 
 Variable operator+(const Variable& a, const Variable& b) {
+  if (detail::can_defer(a, b)) return detail::defer(std::plus(), a, b);
   return detail::record_add(binary_value("add", Binary::add, a, b), a, b);
 }
 
 Variable operator-(const Variable& a, const Variable& b) {
+  if (detail::can_defer(a, b)) return detail::defer(std::minus(), a, b);
   return record("subtract", binary_value("subtract", Binary::subtract, a, b), {a, b},
                 [](const Tensor& dy, Sinks& grad) {
                   grad.pass(0, dy);

@@ -1,6 +1,7 @@
 #include <ostream>
 #include <utility>
 
+#include <widegrad/autograd/deferred.h>
 #include <widegrad/autograd/graph.h>
 #include <widegrad/kernels/copy.h>
 
@@ -43,7 +44,8 @@ Node& Variable::leaf(const char* op) const {
 }
 
 const Tensor& Variable::value() const& {
-  if (state().before_read) {
+  if (state().deferred) state_->deferred->resolve();
+  if (state_->before_read) {
     const auto action = std::exchange(state_->before_read, nullptr);
     try {
       action();
