@@ -25,10 +25,11 @@ TEST_P(Layouts, RanksAndMicroBatchesAgreeWithDropoutOn) {
   const Words common = {"--precision", "fp32", "--dropout", "0.2", "--batch", "7"};
   ASSERT_TRUE(exited(shop.train("whole", common), 0));
   ASSERT_EQ(shop.metrics("whole").size(), 12);
-  std::vector<std::pair<int, int>> layouts = {{2, 3}, {3, 2}};
-  if (device().is_cpu()) layouts.insert(layouts.end(), {{1, 1}, {1, 3}, {4, 1}});
+  // By ranks, so that all that the machine can run is compared before the test is marked as skipped.
+  std::vector<std::pair<int, int>> layouts = {{1, 3}, {2, 3}, {3, 2}};
+  if (device().is_cpu()) layouts.insert(layouts.end(), {{1, 1}, {4, 1}});
   for (const auto& [ranks, micro_batch] : layouts) {
-    if (!machine_has(device(), ranks)) continue;
+    if (!machine_has(device(), ranks)) GTEST_SKIP() << "the other layouts need " << ranks << " GPUs or more";
     const std::string out = fmt::format("{}x{}", ranks, micro_batch);
     const Words layout = {"--ranks", std::to_string(ranks), "--micro-batch", std::to_string(micro_batch)};
     ASSERT_TRUE(exited(shop.train(out, common + layout), 0));
@@ -58,7 +59,7 @@ TEST_P(Layouts, AGraphRepeatsThePlainRunExactly) {
   if (device().is_cpu()) GTEST_SKIP() << "graphs need a GPU";
   const Workshop shop(device());
   for (const std::string ranks : {"1", "2"}) {
-    if (!machine_has(device(), std::stoi(ranks))) continue;
+    if (!machine_has(device(), std::stoi(ranks))) GTEST_SKIP() << "two ranks need two GPUs";
     const Words common = {"--precision",
                           "bf16-stochastic",
                           "--dropout",
