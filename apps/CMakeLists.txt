@@ -24,3 +24,9 @@ set_target_properties(widegrad_cli PROPERTIES VERSION ${PROJECT_VERSION} SOVERSI
 add_executable(widegrad_program cli/program/widegrad.cpp)
 target_link_libraries(widegrad_program PRIVATE widegrad_cli widegrad_options)
 set_target_properties(widegrad_program PROPERTIES OUTPUT_NAME widegrad)
+
+if(WIDEGRAD_TESTS)
+  add_executable(attention-bench bench/attention.cpp)
+  target_link_libraries(attention-bench PRIVATE widegrad widegrad_options)
+  target_compile_options(attention-bench PRIVATE -O0)
+endif()
