@@ -109,9 +109,10 @@ Operand mask_scores(fe::graph::Graph& graph, Operand scores, const Band& band, c
 /// Adds a problem's tensors and its one operation to a graph.
 class Definition {
  public:
-  /// `score_mask` gets an account of the operations that mask documents, once cuDNN has asked for them.
-  Definition(fe::graph::Graph& graph, const Problem& problem, Json& score_mask)
-      : graph_(graph), p_(problem), score_mask_(score_mask) {
+  /// `account` gets what the graph's own serialisation leaves out: the tensors of offsets, and the operations
+  /// that mask documents, once cuDNN has asked for them.
+  Definition(fe::graph::Graph& graph, const Problem& problem, Json& account)
+      : graph_(graph), p_(problem), account_(account) {
     graph.set_io_data_type(p_.fp16 ? fe::DataType_t::HALF : fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
@@ -158,7 +159,10 @@ class Definition {
   }
 
   Operand offsets(const char* name, Uid uid) {
-    return p_.packing == Packing::ragged ? integers(name, uid, fe::DataType_t::INT64, p_.slots + 1) : nullptr;
+    if (p_.packing != Packing::ragged) return nullptr;
+    Operand operand = integers(name, uid, fe::DataType_t::INT64, p_.slots + 1);
+    account_["offsets"][std::to_string(uid)] = *operand;
+    return operand;
   }
 
   // cuDNN always orders dimensions as {batch, head, token, element}; the strides say how memory is laid out.
@@ -205,18 +209,18 @@ class Definition {
     const Operand begins =
         p_.causal ? nullptr : integers("begins", kBegins, fe::DataType_t::INT32, p_.batch, p_.length);
     const Operand ends = integers("ends", kEnds, fe::DataType_t::INT32, p_.batch, p_.length);
-    return [begins, ends, band = Band(p_), &account = score_mask_](
+    return [begins, ends, band = Band(p_), &account = account_](
                const std::shared_ptr<fe::graph::Graph>& graph, Operand scores) {
       scores = mask_scores(*graph, scores, band, begins, ends);
-      graph->serialize(account);
-      account["result"] = scores->get_name();
+      graph->serialize(account["score_mask"]);
+      account["score_mask"]["result"] = scores->get_name();
       return scores;
     };
   }
 
   fe::graph::Graph& graph_;
   const Problem& p_;
-  Json& score_mask_;
+  Json& account_;
   Operand q_, k_, v_, out_offsets_;
 };
 
@@ -255,7 +259,7 @@ std::unordered_map<int64_t, void*> bindings(const Problem& p, const Pointers& po
 struct Graph::State {
   fe::graph::Graph graph;
   Problem problem;
-  Json definition, score_mask;
+  Json account;
   int64_t workspace_bytes = 0;
 };
 
@@ -268,10 +272,10 @@ Graph::Graph(const Problem& problem, const AbsentDevice* absent) : state_(std::m
     graph.set_device_properties(properties).set_sm_version(absent->compute_capability);
   }
   try {
-    Definition definition(graph, problem, state_->score_mask);
+    Definition definition(graph, problem, state_->account);
     problem.backward ? definition.backward() : definition.forward();
     check(graph.validate());
-    graph.serialize(state_->definition);  // now, since building rewrites the graph
+    graph.serialize(state_->account["graph"]);  // now, since building rewrites the graph
     check(graph.build_operation_graph(absent != nullptr ? nullptr : handle()));
     check(graph.create_execution_plans({fe::HeurMode_t::A}));
     check(graph.check_support());
@@ -294,7 +298,7 @@ void Graph::execute(CUstream_st* stream, const Pointers& pointers) const {
 }
 
 std::string Graph::describe(const Pointers& pointers) const {
-  Json all = {{"graph", state_->definition}, {"score_mask", state_->score_mask}};
+  Json all = state_->account;
   for (const auto& [uid, pointer] : bindings(state_->problem, pointers)) {
     all["memory"][std::to_string(uid)] = reinterpret_cast<uintptr_t>(pointer);
   }

@@ -83,8 +83,8 @@ class Graph {
 
   int64_t workspace_bytes() const;
   void execute(CUstream_st* stream, const Pointers& pointers) const;
-  /// What cuDNN is told, as JSON: cudnn-frontend's own account of the "graph" and of its "score_mask", and
-  /// the "memory" that execute() binds to each tensor's uid.
+  /// What cuDNN is told, as JSON: cudnn-frontend's own account of the "graph", its "score_mask" and its
+  /// ragged "offsets", and the "memory" that execute() binds to each tensor's uid. The emulator lacks it.
   std::string describe(const Pointers& pointers) const;
 
  private:

@@ -1,6 +1,7 @@
 #include <widegrad/autograd/layer_ops.h>
-#include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
+#include <widegrad/core/graph.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/rotary.h>
 
@@ -135,6 +136,70 @@ TEST_P(Attention, ACacheIsReadOnlyInsideTheWindow) {
     const Variable y = attention(q.slice(1, 40 - queries, 40), k, v, mask);
     EXPECT_LT(relative_error(y.value(), kernels::clone(whole.slice(1, 40 - queries, 40))), 1e-6);
   }
+}
+
+TEST_P(Attention, AGraphFollowsDocumentsThatChange) {
+  if (device().is_cpu()) GTEST_SKIP() << "graphs need a GPU";
+  constexpr int64_t kLength = 128;
+  const auto ids_of = [](int32_t document_length) {
+    std::vector<int32_t> ids(2 * kLength);
+    for (int32_t i = 0; i < 2 * kLength; ++i) ids[i] = i / document_length;
+    return Tensor::from_vector(ids, {2, kLength});
+  };
+  for (const auto& [dtype, most] : {std::pair{DType::bf16, 8}, {DType::bf16, 0}, {DType::fp32, 8}}) {
+    const auto pass = [bound = most](const Variable& qkv, const Tensor& ids) {
+      qkv.zero_grad();
+      const Variable y = attention(qkv, {1}, {.window = 20, .documents = Documents(ids, bound)});
+      y.backward(y.value());
+      return y.value();
+    };
+    const Variable qkv = random_leaf({2, kLength, 24}, dtype, device(), 1);
+    const Variable on_cpu = random_leaf({2, kLength, 24}, dtype, Device::cpu(), 1);
+    const Tensor ids = ids_of(50).to(device());
+    Tensor y = pass(qkv, ids);
+    const Graph graph(device(), [&] { y = pass(qkv, ids); });
+    for (const int32_t document_length : {37, 1000}) {
+      ids.copy_from(ids_of(document_length));
+      graph.launch();
+      EXPECT_LT(relative_error(y, pass(on_cpu, ids_of(document_length))), 0.01);
+      EXPECT_LT(relative_error(qkv.grad(), on_cpu.grad()), 0.01);
+    }
+  }
+}
+
+TEST_P(Attention, DocumentsAreFoundInALargeBatch) {
+  // Longer and shorter than the stretch that one of a GPU's threads takes.
+  std::vector<int32_t> ids, positions, ends, starts;
+  constexpr int32_t kLength = 1500;
+  for (int32_t document = 0, token = 0; token < 3 * kLength; ++document) {
+    const int32_t length = std::min(document % 7 == 0 ? 333 : document % 7, kLength - token % kLength);
+    starts.push_back(token);
+    for (int32_t i = 0; i < length; ++i) positions.push_back(i);
+    ids.insert(ids.end(), length, document);
+    ends.insert(ends.end(), length, token % kLength + length);
+    token += length;
+  }
+  starts.insert(starts.end(), 3, 3 * kLength);
+  const Tensor by_column = kernels::clone(Tensor::from_vector(ids, {3, kLength}, DType::int32, device()).t());
+  const Documents documents(by_column.t(), std::ssize(starts) - 1);
+  EXPECT_EQ(documents.positions().to_vector<int32_t>(), positions);
+  EXPECT_EQ(documents.ends().to_vector<int32_t>(), ends);
+  EXPECT_EQ(documents.starts().to_vector<int32_t>(), starts);
+}
+
+TEST(AttentionCost, CountsWhatTheMaskLeaves) {
+  const auto keys_per_query = [](bool causal, int64_t window) {
+    const ShapesOnly shapes;
+    const Variable x = Variable::parameter(Tensor::empty({2, 4096, 3, 64}));
+    const Variable y =
+        attention(x, x, x, {causal, window, Documents(Tensor::empty({2, 4096}, DType::int32), 9)});
+    y.backward(y.value());
+    return shapes.counts().flops / 12 / double(x.numel());
+  };
+  EXPECT_EQ(keys_per_query(false, 0), 4096);
+  EXPECT_EQ(keys_per_query(true, 0), 2048);
+  // The first 256 queries see half a window on average.
+  EXPECT_EQ(keys_per_query(true, 256), (256 * 128 + 3840 * 256) / 4096);
 }
 
 TEST_P(Attention, BadMasksAndShapesAreRefused) {

@@ -20,9 +20,11 @@ target_link_options(widegrad_mock_driver PRIVATE LINKER:-soname,libcuda.so.1)
 set_target_properties(widegrad_mock_driver PROPERTIES NO_SONAME ON UNITY_BUILD OFF
                                                       LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-add_library(cudnn_test_objects OBJECT plans_test.cpp)
+add_library(cudnn_test_objects OBJECT description.cpp plans_test.cpp)
 target_link_libraries(cudnn_test_objects PRIVATE widegrad_test_options)
-target_compile_definitions(cudnn_test_objects PRIVATE WG_MOCK_DRIVER="$<TARGET_FILE:widegrad_mock_driver>")
-wg_test_program(cudnn_test cudnn_test_objects widegrad)
+target_compile_definitions(cudnn_test_objects PRIVATE WG_MOCK_DRIVER="$<TARGET_FILE:widegrad_mock_driver>"
+                                                      WG_CUDA_DOCS="${PROJECT_SOURCE_DIR}/docs/cuda.md")
+target_compile_options(cudnn_test_objects PRIVATE ${WG_CUDA_INCLUDE_FLAGS})
+wg_test_program(cudnn_test cudnn_test_objects "widegrad;${WG_CUDNN_LIBRARY}")
 add_dependencies(cudnn_test widegrad_mock_driver)
 set_tests_properties(cudnn_test PROPERTIES LABELS toolchain)

@@ -1,5 +1,7 @@
 // The backend's GEMM and attention plans: their checks, fallbacks and tuning. Plans live as long as the
 // process, so each case has shapes of its own.
+#include <cmath>
+
 #include <widegrad/apps/check/cases.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/core/graph.h>
@@ -62,13 +64,30 @@ class Plans : public ::testing::Test {
           in{qkv.slice(2, 0, 4), qkv.slice(2, 4, 6), qkv.slice(2, 6, 8), 0.25F},
           grad{dqkv.slice(2, 0, 4), dqkv.slice(2, 4, 6), dqkv.slice(2, 6, 8)} {}
 
+    /// Three documents in the first row and two in the second.
+    Attention& in_documents(int64_t most) {
+      const int64_t length = qkv.size(1);
+      std::vector<int32_t> ids(2 * length);
+      for (int64_t i = 0; i < 2 * length; ++i) ids[i] = i < 2 ? 1 : i < 7 || i >= length + 5 ? 2 : 3;
+      in.mask.documents =
+          kernels::Documents(Tensor::from_vector(ids, {2, length}, DType::int32, qkv.device()), most);
+      return *this;
+    }
+    Attention& in_window(int64_t window, bool causal = true) {
+      in.mask.window = window;
+      in.mask.causal = causal;
+      return *this;
+    }
+
     Attention& run() {
       result = kernels::attention(in);
       kernels::attention_backward(grad, dout, in, result);
       return *this;
     }
     double error() const {
-      const Attention cpu = Attention(Device::cpu(), qkv.size(1), qkv.dtype()).run();
+      Attention cpu(Device::cpu(), qkv.size(1), qkv.dtype());
+      if (in.mask.documents.defined()) cpu.in_documents(0);
+      cpu.in_window(in.mask.window, in.mask.causal).run();
       return std::max({relative_error(result.out, cpu.result.out),
                        relative_error(result.stats, cpu.result.stats), relative_error(dqkv, cpu.dqkv)});
     }
@@ -285,10 +304,77 @@ TEST_F(Plans, RefusedAttentionIsReplacedWithOneWarningEachWay) {
   EXPECT_EQ(kernels::plan_fallbacks().size(), before + 2);
 }
 
+TEST_F(Plans, CudnnTakesEveryMaskWithNoWait) {
+  for (const bool causal : {true, false}) {
+    for (const int64_t most : {-1, 0, 8}) {
+      Attention attention(kGpu, 16);
+      if (most >= 0) attention.in_documents(most);
+      attention.in_window(5, causal).run();
+      emu::Counters again = counted([&] { attention.run(); });
+      EXPECT_EQ(again.work["cuDNN attention"].calls, 1);
+      EXPECT_EQ(again.work["cuDNN attention backward"].calls, 1);
+      EXPECT_EQ(again.work.contains("slot_tables"), most > 0);
+      EXPECT_EQ(again.host_waits + again.covered_waits + again.allocations, 0);
+      EXPECT_LT(attention.error(), 0.01);
+    }
+  }
+  EXPECT_EQ(warnings, "");
+}
+
+TEST_F(Plans, TheCheckCatchesALostMaskAndHarmFromEmptySlots) {
+  const auto caught = [&](Attention& attention) {
+    warnings.clear();
+    EXPECT_LT(attention.run().error(), 0.01);
+    return warned_of("the output has a relative error") && warned_of("dq has a relative error");
+  };
+  emu::faults() = {.cudnn = emu::Fault::drops_window};
+  EXPECT_TRUE(caught(Attention(kGpu, 17).in_window(8))) << warnings;
+  emu::faults() = {.cudnn = emu::Fault::drops_documents};
+  EXPECT_TRUE(caught(Attention(kGpu, 17).in_documents(0))) << warnings;
+  // These documents fill their slots, so only the check's own leave one empty.
+  emu::faults() = {.cudnn_ragged = emu::Fault::trips_on_empty_slots};
+  EXPECT_TRUE(caught(Attention(kGpu, 18).in_documents(5))) << warnings;
+  EXPECT_TRUE(warned_of("masking whole rows") && !warned_of("plain attention")) << warnings;
+}
+
+TEST_F(Plans, WholeRowsAreMaskedWhenSlotsAreRefusedOrTakeTooMuchMemory) {
+  const size_t before = kernels::plan_fallbacks().size();
+  emu::faults().cudnn_ragged = emu::Fault::refuses;
+  EXPECT_LT(Attention(kGpu, 19).in_documents(6).run().error(), 0.01);
+  EXPECT_TRUE(warned_of("masking whole rows")) << warnings;
+
+  // The deterministic algorithm keeps the scores of a whole row for each slot.
+  emu::faults() = {};
+  set_deterministic(true);
+  EXPECT_LT(Attention(kGpu, 176).in_window(8).in_documents(352).run().error(), 0.01);
+  EXPECT_TRUE(warned_of("352 slots take too much memory")) << warnings;
+  EXPECT_FALSE(warned_of("plain attention")) << warnings;
+  EXPECT_EQ(kernels::plan_fallbacks().size(), before);
+}
+
+TEST_F(Plans, DocumentsPastTheirBoundGetNanAndTheOthersAreRight) {
+  Attention all(kGpu, 20), cut(kGpu, 20);
+  all.in_documents(5).run();
+  cut.in_documents(4).run();
+  const auto expect_cut = [](const Tensor& got, const Tensor& expected) {
+    const std::vector<float> a = got.to_vector(), b = expected.to_vector();
+    const auto last_document = a.begin() + std::ssize(a) / 40 * 25;
+    EXPECT_TRUE(std::equal(a.begin(), last_document, b.begin()));
+    EXPECT_TRUE(std::all_of(last_document, a.end(), [](float x) { return std::isnan(x); }));
+  };
+  // New memory is NaN here anyway, so the blocks that the next run gets are given numbers first.
+  for (int repeat = 0; repeat < 2; ++repeat) cut.in_documents(5).run();
+  cut.in_documents(4).run();
+  expect_cut(cut.result.out, all.result.out);
+  expect_cut(cut.dqkv, all.dqkv);
+  expect_cut(kernels::clone(cut.result.stats.t()), kernels::clone(all.result.stats.t()));
+}
+
 TEST_F(Plans, PlainAttentionIsTheSameInChunks) {
   // Each of the 4 matrices has 2 * 9 rows of 16 scores: one row at a time, 7 rows, and then 3 matrices.
   for (const int64_t max_scores : {1, 7 * 16, 3 * 18 * 16}) {
     Attention attention(kGpu, 9, DType::fp32);
+    attention.in_documents(0).in_window(4, max_scores == 1);
     attention.result = {Tensor::empty_like(attention.dout), Tensor::empty({2, 4, 9}, DType::fp32, kGpu)};
     kernels::cuda::plain_attention(attention.in, attention.result, max_scores);
     kernels::cuda::plain_attention_backward(attention.grad, attention.dout, attention.in, max_scores);
