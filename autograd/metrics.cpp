@@ -1,5 +1,7 @@
 #include <utility>
 
+#include <widegrad/autograd/deferred.h>
+#include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/metrics.h>
 #include <widegrad/kernels/copy.h>
 
@@ -16,12 +18,11 @@ void log_metric(std::string name, const Variable& value) {
   WG_REQUIRE(value.numel() == 1, "log_metric: '{}' has shape {}; log its sum()", name, value.shape());
   WG_REQUIRE(value.device() == metric_collector->device_, "log_metric: '{}' is on {}, but the model is on {}",
              name, value.device(), metric_collector->device_);
-  // The backward pass may be what fills the value in.
-  if (value.requires_grad()) {
-    metric_collector->deferred_.emplace_back(std::move(name), value);
-  } else {
-    metric_collector->add(name, value);
-  }
+  const detail::VariableState& state = detail::VariableAccess::state(value);
+  if (!state.deferred) return metric_collector->add(name, value);
+  // Reading it now would repeat the work of the backward pass. What is kept has none of the value's graph.
+  metric_collector->deferred_.emplace_back(std::move(name),
+                                           detail::with_deferred(state.value, state.deferred));
 }
 
 Variable detail::MetricSums::collect(const std::function<Variable()>& forward) {

@@ -126,14 +126,18 @@ TEST_P(Extras, LoggingAFusedLossCostsNoProductAndNoWait) {
     const auto loss = [&](const data::Batch& batch) {
       if ((++calls == 6 || calls == 9) && take_counters != nullptr) counters = take_counters();
       Variable entropy = linear_cross_entropy(batch.inputs, model.weight, batch.targets, Reduction::sum);
-      if (log) log_metric("entropy", entropy);
+      if (log) {
+        log_metric("entropy", entropy);
+        log_metric("twice", entropy * 2.0F);
+      }
       return entropy;
     };
     const StepMetrics last =
         Trainer(model, loss, data, nullptr, plain_sgd(9, 4), dist::Communicator::alone(device()))
             .run()
             .value_or(StepMetrics{});
-    EXPECT_EQ(last.named, (log ? NamedValues{{"entropy", last.loss}} : NamedValues{}));
+    EXPECT_EQ(last.named,
+              (log ? NamedValues{{"entropy", last.loss}, {"twice", 2 * last.loss}} : NamedValues{}));
     EXPECT_EQ(counters.allocations, 0);
     EXPECT_EQ(counters.host_waits, 0);
     products.push_back(0);
@@ -142,6 +146,40 @@ TEST_P(Extras, LoggingAFusedLossCostsNoProductAndNoWait) {
   }
   EXPECT_EQ(products[1], products[0]);
   EXPECT_EQ(products[0] > 0, take_counters != nullptr && device().is_cuda());
+}
+
+TEST_P(Extras, AFusedLossThatNoBackwardPassFillsInIsLoggedToo) {
+  const data::TensorDataset data(testing::random_tensor({4, 8}, DType::fp32, {}, 1),
+                                 Tensor::zeros({4}, DType::int32));
+  Head model;
+  const auto loss = [&](const data::Batch& batch) {
+    const auto entropy = [&] {
+      return linear_cross_entropy(batch.inputs, model.weight, batch.targets, Reduction::sum);
+    };
+    log_metric("aside", entropy());
+    Variable used = entropy();
+    log_metric("used", used);
+    return used;
+  };
+  Options options = plain_sgd(4, 4, 3);
+  options.cuda_graph = device().is_cuda();
+  options.on_step = [](const StepMetrics& step) {
+    EXPECT_FLOAT_EQ(step.named.at("aside"), step.loss);
+    EXPECT_FLOAT_EQ(step.named.at("used"), step.loss);
+  };
+  Trainer(model, loss, data, &data, options, dist::Communicator::alone(device())).run();
+}
+
+TEST(NamedMetrics, KeepNoGraphAlive) {
+  const data::TensorDataset data = losses_of({{1}});
+  Scaler model;
+  const auto loss = [&](const data::Batch& batch) {
+    const int64_t before = memory_stats({}).live_bytes;
+    log_metric("aside", sum(exp(model.w * Variable(Tensor::zeros({100'000})))));
+    EXPECT_LT(memory_stats({}).live_bytes - before, 100'000);
+    return model.loss(batch);
+  };
+  Trainer(model, loss, data, nullptr, plain_sgd(1, 1)).run();
 }
 
 TEST(NamedMetrics, ReachTheLogAndTensorBoard) {
