@@ -11,8 +11,8 @@ using kernels::kIgnoreTarget;
 // These two keep x's dtype. An element of -infinity has probability 0. As in PyTorch, a row of nothing else
 // has a logsumexp of -infinity, and NaN for its log_softmax and its gradients.
 
-Variable log_softmax(const Variable& x, int dim = -1);
-Variable logsumexp(const Variable& x, int dim, bool keep_dim = false);
+Variable log_softmax(const detail::Input& x, int dim = -1);
+Variable logsumexp(const detail::Input& x, int dim, bool keep_dim = false);
 
 enum class Reduction {
   mean,  ///< Over the targets that are not ignored; 0 if all are.
@@ -30,8 +30,7 @@ Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction 
 /// A mean or a sum is deferred: the backward pass has to form the logits anyway, and it fills in the loss as
 /// it goes. Adding or subtracting scalars, and multiplying or dividing by constants, gives a result that is
 /// deferred too, as in `loss + 0.01F * aux`. Reading one of them before the backward pass, or using it in any
-/// other op, is correct but costs one more product with `weight`, and so does Reduction::none. One that has
-/// had no backward pass has to be read before the weight changes.
+/// other op, is correct but costs one more product with `weight`, and so does Reduction::none.
 Variable linear_cross_entropy(const Variable& x, const Variable& weight, const Tensor& targets,
                               Reduction reduction = Reduction::mean, const LogitOptions& options = {});
 

@@ -36,13 +36,7 @@ struct Assignee {
   Variable& a;
 };
 
-/// A Variable or a Tensor. It too takes a conversion, so a program's own `clamp` or `cumsum` wins over ours.
-struct Input : Variable {
-  Input(const Variable& variable) : Variable(variable) {}
-  Input(const Tensor& tensor) : Variable(tensor) {}
-};
-
-/// The same, or a number.
+/// An Input, or a number.
 struct InputOrNumber : Input {
   using Input::Input;
   InputOrNumber(double value) : Input(Variable()), number(value) {}

@@ -289,7 +289,7 @@ TEST(LogitLosses, RefuseBadArguments) {
   EXPECT_TRUE(refuses([&] { log_softmax(x, 2); }, {"log_softmax", "[1, 2]", "dimension 2"}));
   EXPECT_TRUE(refuses([&] { logsumexp(x, -3); }, {"logsumexp", "[1, 2]", "dimension -3"}));
   EXPECT_TRUE(refuses([&] { log_softmax(targets); }, {"log_softmax", "int32"}));
-  EXPECT_TRUE(refuses([&] { logsumexp({}, 0); }, {"logsumexp", "undefined"}));
+  EXPECT_TRUE(refuses([&] { logsumexp(Variable(), 0); }, {"logsumexp", "undefined"}));
   const Tensor logits = x.value(), two = Tensor::zeros({2});
   EXPECT_TRUE(refuses(
       [&] {
