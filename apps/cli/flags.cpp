@@ -97,13 +97,17 @@ CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CL
 }
 
 void Flags::parse(const std::vector<std::string_view>& examples) {
-  command_.footer(fmt::format("Examples:\n  {}", fmt::join(examples, "\n  ")));
   CLI::App& program = command_.get_parent() != nullptr ? *command_.get_parent() : command_;
+  // Another program may have these commands, so its name goes in place of each example's first word.
+  std::string footer = "Examples:";
+  for (const std::string_view example : examples)
+    footer += fmt::format("\n  {}{}", program.get_name(), example.substr(example.find(' ')));
+  command_.footer(footer);
   // A required flag may yet come from the config file.
   const std::vector<CLI::Option*> required = command_.get_options(std::mem_fn(&CLI::Option::get_required));
   for (CLI::Option* option : required)
     option->description(option->get_description() + " (required)")->required(option->get_positional());
-  const std::string usage = &program == &command_ ? "widegrad" : "widegrad " + command_.get_name();
+  const std::string usage = program.get_name() + (&program == &command_ ? "" : " " + command_.get_name());
   require_values(command_, words_);
   try {
     program.parse(std::vector(words_.rbegin(), words_.rend()));

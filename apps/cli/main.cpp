@@ -1,4 +1,5 @@
 // Finds and runs a subcommand, prints its results, and turns failures into exit statuses.
+#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -36,7 +37,9 @@ constexpr Command kCommands[] = {
     {"doctor", run_doctor, "Check this machine's driver, libraries, kernels and collectives"}};
 
 int run_program(std::vector<std::string> words) {
-  CLI::App app("Widegrad trains GPT-style models, with bf16 parameters and true fp32 gradients.", "widegrad");
+  const std::string name = printable(program_invocation_short_name);
+  CLI::App app("Widegrad trains GPT-style models, with bf16 parameters and true fp32 gradients.",
+               name.empty() || name.starts_with("widegrad") ? "widegrad" : name);
   app.get_formatter()->column_width(28);
   app.set_version_flag(
       "--version", fmt::format("widegrad {} ({})", WG_VERSION, WG_WITH_CUDA ? "CPU and CUDA" : "CPU only"));
@@ -57,7 +60,7 @@ int run_program(std::vector<std::string> words) {
     Flags(app, words)
         .parse({"widegrad train --data book.txt --out runs/book",
                 R"(widegrad sample --model runs/book --prompt "Once")", "widegrad train --help"});
-    refuse("the command comes first. See widegrad --help");
+    refuse("the command comes first. See {} --help", app.get_name());
   } catch (const CLI::Success& request) {
     print(request.get_name() == "CallForVersion" ? app.version() + "\n" : app.help());
     return 0;

@@ -45,6 +45,7 @@ TEST(OwnArchitecture, HasEveryCommand) {
   EXPECT_TRUE(exited(report, 0));
   EXPECT_EQ(report.err.find("no sample"), std::string::npos) << report.err;
 
+  EXPECT_TRUE(exited(own({"plan", "--bogus"}), 2, {"See custom_model plan --help"}));
   EXPECT_TRUE(exited(own({"export", "run", "--out", "exported"}), 2, {"'modern'", "no mapping"}));
   EXPECT_TRUE(exited(own(shop.training("dropped") + preset + Words{"--dropout", "0.1"}), 2,
                      {"'modern' has no dropout"}));

@@ -59,12 +59,26 @@ TEST(PytorchTable, Ops) {
   expect_about(rms_norm(row, ones), {0.462910, 0.925820, 1.388730});
   expect_about(gelu(row), {0.841192, 1.954598, 2.996363});
   expect_about(cross_entropy(log(x), Tensor::from_vector<int32_t>({2, 1})), {std::log(6.0) / 2});
+  expect_about(exp(log_softmax(log(row))), {1 / 6., 2 / 6., 3 / 6.});
+  expect_about(logsumexp(log(x), 1), {std::log(6.0), std::log(15.0)});
+  const Tensor targets = Tensor::from_vector<int32_t>({2, 1}),
+               identity = Tensor::from_vector<float>({1, 0, 0, 0, 1, 0, 0, 0, 1}, {3, 3});
+  expect_about(cross_entropy(log(x), targets, Reduction::none), {std::log(2.0), std::log(3.0)});
+  expect_about(linear_log_probs(log(x), identity, targets), {-std::log(2.0), -std::log(3.0)});
+  expect_about(cross_entropy(x, targets, Reduction::mean, {.soft_cap = 30}),
+               {cross_entropy(30 * tanh(x / 30), targets).item()});
 
   // With q = k = 0, each position takes the mean of the values so far.
   const Tensor qkv = Tensor::from_vector<float>({0, 0, 0, 0, 2, 4, 0, 0, 0, 0, 6, 8}, {1, 2, 6});
   const int heads = 2, kv_heads = 2;
   expect_about(causal_attention(qkv, {heads, kv_heads}), {2, 4, 4, 6});
   expect_about(causal_attention(qkv, {heads}), {2, 4, 4, 6});
+  expect_about(attention(qkv, HeadLayout{heads, kv_heads}), {2, 4, 4, 6});
+  const Tensor q = Tensor::zeros({1, 3, 1, 1}), v = row.view(q.shape()),
+               ids = Tensor::from_vector<int32_t>({0, 0, 1}, {1, 3});
+  expect_about(attention(q, q, v), {1, 1.5, 2});
+  expect_about(attention(q, q, v, {.causal = false, .window = 256, .documents = Documents(ids)}, 1),
+               {1.5, 1.5, 3});
 }
 
 TEST(PytorchTable, MasksAndIndices) {

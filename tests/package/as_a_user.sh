@@ -60,6 +60,12 @@ installed() {
     if [[ $example == */custom_op/ ]] || nvidia-smi > /dev/null 2>&1; then nvcc=(); fi
     build_and_run "$(basename "$example")" -DCMAKE_PREFIX_PATH="$work/prefix" --no-warn-unused-cli "${nvcc[@]}"
   done
+
+  local modern=(custom_model/build/custom_model train --model modern-tiny --data text.txt --out modern --seq-len 16
+    --steps 6 --device cpu)
+  "${modern[@]}" --ranks 2 --stop-after 3
+  "${modern[@]}"
+  [ "$(wc -l < modern/metrics.jsonl)" = 6 ] || fail "custom_model did not resume"
 }
 
 fetched() {
