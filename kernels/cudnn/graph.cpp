@@ -75,7 +75,7 @@ Operand mask_scores(fe::graph::Graph& graph, Operand scores, const Band& band, c
     return x;
   };
   const auto constant = [&](auto value) {
-    const auto x = std::make_shared<fe::graph::Tensor_attributes>(value);
+    auto x = std::make_shared<fe::graph::Tensor_attributes>(value);
     x->set_name(name());
     return x;
   };
