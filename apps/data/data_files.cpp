@@ -128,8 +128,13 @@ std::vector<DataFile> folder_files(const fs::path& folder, const std::set<fs::pa
 
 }  // namespace
 
-std::vector<DataFile> find_data_files(const std::vector<fs::path>& paths,
-                                      const std::vector<DataFile>& taken) {
+std::string format_name(const DataFile& file) {
+  constexpr const char* kNames[] = {"text", "JSON Lines", "llm.c shard", "bare uint16 ids", "Megatron"};
+  return kNames[static_cast<int>(file.format)];
+}
+
+std::vector<DataFile> find_data_files(const std::vector<fs::path>& paths, const std::vector<DataFile>& taken,
+                                      const ReadOptions& /*options*/, Split /*split*/) {
   WG_REQUIRE(!paths.empty(), "no data files were given");
   std::set<fs::path> taken_paths;
   for (const DataFile& file : taken) taken_paths.insert(resolved(file.path));

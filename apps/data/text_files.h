@@ -27,8 +27,9 @@ struct TextChunk {
 class TextEncoder {
  public:
   /// `separator` goes between each two documents, across all the files that this encoder is given.
-  TextEncoder(Tokenizer tokenizer, std::optional<int32_t> separator)
-      : tokenizer_(std::move(tokenizer)), separator_(separator) {}
+  TextEncoder(Tokenizer tokenizer, std::optional<int32_t> separator,
+              ReadOptions options = {.rules = Rules::first})
+      : tokenizer_(std::move(tokenizer)), separator_(separator), options_(std::move(options)) {}
 
   /// Passes on the chunks in order, and holds only a few at a time. Files of tokens are refused.
   void encode(std::span<const DataFile> files, const std::function<void(const DataFile&, TextChunk&)>& emit);
@@ -43,6 +44,7 @@ class TextEncoder {
 
   Tokenizer tokenizer_;
   std::optional<int32_t> separator_;
+  ReadOptions options_;
   bool started_ = false;
   const DataFile* warned_ = nullptr;  // of invalid UTF-8
 };

@@ -1,0 +1,21 @@
+#include <widegrad/apps/cli/data_flags.h>
+
+namespace wg::cli {
+
+void DataFlags::declare(Flags& flags) {
+  flags.add("--format NAME", options_.format, "The data's format, where a file's name does not say",
+            one_of({"text", "jsonl", "json", "csv", "parquet"}));
+  flags.add("--text-field NAME", options_.text_field, "The key or column that holds a record's text");
+  flags.add("--prompt-field NAME", options_.prompt_field, "The one that holds its prompt");
+  flags.add("--completion-field NAME", options_.completion_field, "The one that holds its completion");
+  flags.add("--skip-bad-records", options_.skip_bad_records,
+            "Go on past records that cannot be used, and say how many and where");
+}
+
+data::ReadOptions DataFlags::options() const {
+  WG_REQUIRE(options_.text_field.empty() || (options_.prompt_field + options_.completion_field).empty(),
+             "give either --text-field, or --prompt-field and --completion-field");
+  return options_;
+}
+
+}  // namespace wg::cli
