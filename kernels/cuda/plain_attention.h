@@ -20,13 +20,4 @@ inline DType gradient_dtype(const AttentionSinks& grad, const AttentionInputs& i
                  promote(grad.dk.tensor.dtype(), grad.dv.tensor.dtype()));
 }
 
-/// Row r belongs to query (first_row + r) % queries, and the last query sees all the keys.
-struct CausalMask {
-  int64_t queries = 1, keys = 1, first_row = 0;
-};
-
-/// The softmax of the visible part of each row of contiguous x [rows, n >= keys], and 0 in the rest.
-/// `log_sums`, optional fp32 [rows], gets the log of each row's sum of exponentials.
-void causal_softmax(const Tensor& y, const Tensor& log_sums, const Tensor& x, const CausalMask& mask);
-
 }  // namespace wg::kernels::cuda

@@ -3,7 +3,6 @@
 #include <widegrad/kernels/cuda/access.cuh>
 #include <widegrad/kernels/cuda/block.cuh>
 #include <widegrad/kernels/cuda/math.cuh>
-#include <widegrad/kernels/cuda/plain_attention.h>
 #include <widegrad/kernels/softmax.h>
 
 namespace wg::kernels::cuda {
@@ -75,18 +74,14 @@ __device__ __forceinline__ Normalizer row_normalizer(const Reader& x, int64_t fi
   return {row_max, block_sum(sum * fast_exp(max - row_max))};
 }
 
-__global__ void __launch_bounds__(kRowThreads)
-    softmax_kernel(Writer y, float* log_sums, Reader x, int64_t n, CausalMask mask) {
+__global__ void __launch_bounds__(kRowThreads) softmax_kernel(Writer y, Reader x, int64_t n) {
   const int64_t first = blockIdx.x * n;
-  const int64_t visible = mask.keys - mask.queries + 1 + (mask.first_row + blockIdx.x) % mask.queries;
-  const Normalizer row = row_normalizer<2>(x, first, visible);
-  if (log_sums != nullptr && threadIdx.x == 0) log_sums[blockIdx.x] = row.max + logf(row.sum);
+  const Normalizer row = row_normalizer<2>(x, first, n);
   const float factor = 1 / row.sum;
   for (int64_t column = threadIdx.x * kPack; column < n; column += blockDim.x * kPack) {
-    const Pack v = x.load(first + column, visible - column);
-    y.overwrite(first + column, n - column, make_pack([&](int i) {
-                  return column + i < visible ? fast_exp(v[i] - row.max) * factor : 0;
-                }));
+    const Pack v = x.load(first + column, n - column);
+    y.overwrite(first + column, n - column,
+                make_pack([&](int i) { return fast_exp(v[i] - row.max) * factor; }));
   }
 }
 
@@ -220,14 +215,8 @@ __global__ void __launch_bounds__(kRowThreads, 2) cross_entropy_kernel(CrossEntr
 
 }  // namespace
 
-void causal_softmax(const Tensor& y, const Tensor& log_sums, const Tensor& x, const CausalMask& mask) {
-  launch("softmax", softmax_kernel, row_grid(x), Writer(y), output<float>(log_sums), Reader(x), x.size(1),
-         mask);
-}
-
-// A lone query sees every key.
 void softmax(const Tensor& y, const Tensor& x) {
-  causal_softmax(y, {}, x, {.queries = 1, .keys = x.size(1)});
+  launch("softmax", softmax_kernel, row_grid(x), Writer(y), Reader(x), x.size(1));
 }
 
 void softmax_backward(const Sink& dx, const Tensor& dy, const Tensor& y) {
