@@ -64,7 +64,7 @@ Variable record_rotary(kernels::Rotary args, const Variable& x, const Variable& 
 
 }  // namespace
 
-Variable attention(const Variable& q, const Variable& k, const Variable& v, const AttentionMask& mask,
+Variable attention(const detail::Input& q, const Variable& k, const Variable& v, const AttentionMask& mask,
                    std::optional<float> scale) {
   detail::require_defined("attention", {{"q", q}, {"k", k}, {"v", v}});
   const kernels::AttentionInputs in = {q.value(), k.value(), v.value(), scale_or_default(scale, q.value()),
@@ -78,7 +78,7 @@ Variable attention(const Variable& q, const Variable& k, const Variable& v, cons
   });
 }
 
-Variable attention(const Variable& qkv, HeadLayout layout, const AttentionMask& mask,
+Variable attention(const detail::Input& qkv, HeadLayout layout, const AttentionMask& mask,
                    std::optional<float> scale) {
   return packed_attention("attention", qkv, layout, mask, scale);
 }
@@ -94,7 +94,7 @@ Variable rotary(const Variable& qkv, HeadLayout layout, const Tensor& table, con
                        q_gain, k_gain);
 }
 
-Variable rotary(const Variable& x, const Tensor& table) {
+Variable rotary(const detail::Input& x, const Tensor& table) {
   detail::require_defined("rotary", {{"x", x}});
   WG_REQUIRE(x.rank() == 4 && x.size(2) > 0 && x.size(3) % 2 == 0,
              "rotary: needs x [batch, T, heads, an even head_dim], got {}", x.shape());

@@ -35,7 +35,8 @@ Variable flattened(const char* op, const Variable& x) {
 
 }  // namespace
 
-Tensor arange(int64_t count, DType dtype, Device device) {
+Tensor arange(detail::Count length, DType dtype, Device device) {
+  const int64_t count = length.value;
   WG_REQUIRE(count >= 0, "arange: the count must not be negative, got {}", count);
   if (count > 0) kernels::number_as("arange", dtype, static_cast<double>(count - 1));
   Tensor y = Tensor::empty({count}, dtype, device);

@@ -25,6 +25,10 @@ void log_metric(std::string name, const Variable& value) {
                                            detail::with_deferred(state.value, state.deferred));
 }
 
+detail::ScopeExit detail::pause_metrics() {
+  return ScopeExit([outer = std::exchange(metric_collector, nullptr)] { metric_collector = outer; });
+}
+
 Variable detail::MetricSums::collect(const std::function<Variable()>& forward) {
   const ScopeExit restore([outer = std::exchange(metric_collector, this)] { metric_collector = outer; });
   return forward();

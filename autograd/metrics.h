@@ -17,6 +17,9 @@ void log_metric(std::string name, const Variable& value);
 
 namespace detail {
 
+/// log_metric() does nothing on this thread while the result lives.
+ScopeExit pause_metrics();
+
 /// What log_metric() was given, as an fp32 scalar on the device for each name.
 class MetricSums {
  public:

@@ -36,6 +36,12 @@ struct Assignee {
   Variable& a;
 };
 
+/// A number of elements, which likewise takes a conversion.
+struct Count {
+  Count(int64_t count) : value(count) {}
+  int64_t value;
+};
+
 /// An Input, or a number.
 struct InputOrNumber : Input {
   using Input::Input;
@@ -120,8 +126,8 @@ Variable clamp(const detail::Input& x, std::optional<double> min, std::optional<
 // Indices are int32. One that is out of range is refused on the CPU. On a GPU, where the host cannot see it
 // without waiting, it selects NaN (in an integer, every bit set), and makes all of index_add's result NaN.
 
-/// 0 to count - 1.
-Tensor arange(int64_t count, DType dtype = DType::int32, Device device = {});
+/// 0 to length - 1.
+Tensor arange(detail::Count length, DType dtype = DType::int32, Device device = {});
 /// y[i][j][k] = x[i][index[i][j][k]][k] for `dim` 1, and so on. In other dimensions `index` may be shorter.
 Variable gather(const detail::Input& x, int dim, const Variable& index);
 /// y[i][j][k] = x[i][index[j]][k]

@@ -8,6 +8,7 @@
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/architecture.h>
+#include <widegrad/nn/gpt.h>
 
 namespace wg::nn {
 namespace {
@@ -163,8 +164,14 @@ void ModelSpec::require_weights_fit() const {
 }
 
 std::vector<std::string> ModelSpec::custom_layers(const Module& model) const {
+  const std::unique_ptr<LanguageModel> made = outline();
+  const Module& standard = *made;
+  // A subclass may compute anything, except that of a Gpt, whose trunk is final.
+  const bool both_gpt =
+      dynamic_cast<const Gpt*>(&model) != nullptr && dynamic_cast<const Gpt*>(&standard) != nullptr;
+  if (typeid(model) != typeid(standard) && !both_gpt) return {"all"};
   std::vector<std::string> names;
-  list_custom_layers(model, *outline(), "", names);
+  list_custom_layers(model, standard, "", names);
   return names;
 }
 

@@ -39,10 +39,15 @@ Cost measure_cost(const ModelSpec& spec, const Workload& workload) {
   const Tensor tokens = Tensor::empty({batch, workload.seq_len}, DType::int32);
   const Variable loss = model->loss(tokens, Tensor::empty_like(tokens), Reduction::sum);
   if (loss.requires_grad()) loss.backward();
+  Cost cost{.flops_per_token = counts.flops / double(tokens.numel()),
+            .draws_random_numbers = wg::detail::modes().random.draws > 0};
+  // A model may take more in validation, as one does that drops tokens only in training.
+  const NoGrad no_grad;
+  model->eval();
+  model->loss(tokens, tokens, Reduction::sum);
   const double bytes = double(counts.peak_bytes - state) * (double(workload.micro_batch) / double(batch));
-  return {.activation_bytes = static_cast<int64_t>(std::min(bytes, 0x1p62)),
-          .flops_per_token = counts.flops / double(tokens.numel()),
-          .draws_random_numbers = wg::detail::modes().random.draws > 0};
+  cost.activation_bytes = static_cast<int64_t>(std::min(bytes, 0x1p62));
+  return cost;
 }
 
 }  // namespace wg::nn

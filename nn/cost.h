@@ -19,8 +19,9 @@ struct Workload {
 };
 
 struct Cost {
-  /// The most memory held at once, beyond parameters and their gradients. Of what kernels take for themselves
-  /// it has only an estimate for attention on a GPU, without what set_deterministic() adds.
+  /// The most memory held at once, by that or by a pass in evaluation mode, beyond parameters and their
+  /// gradients. Of what kernels take for themselves it has only an estimate for attention on a GPU, without
+  /// what set_deterministic() adds.
   int64_t activation_bytes = 0;
   /// Of matrix products and attention, without what a mask hides.
   double flops_per_token = 0;

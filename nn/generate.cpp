@@ -2,8 +2,10 @@
 #include <cmath>
 #include <numeric>
 
+#include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/kernels/tuning.h>
+#include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/generate.h>
 
 namespace wg::nn {
@@ -74,6 +76,9 @@ std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> pro
 
   const NoGrad no_grad;
   const EvalScope eval(model);
+  // A loss function may generate, and what the layers report meanwhile is no part of its step.
+  const auto unlogged = wg::detail::pause_metrics();
+  const AuxiliaryLoss unused;
   const kernels::detail::FleetingShapes every_pass_has_a_new_length;
   std::vector<int32_t> seen(prompt.end() - std::min(std::ssize(prompt), window), prompt.end()), made;
   // A cache that stays empty makes every pass take the whole window.

@@ -78,9 +78,9 @@ Gpt::Gpt(const GptConfig& config, const GptOptions& options)
     blocks_.push_back(&add_module<Block>(fmt::format("blocks.{}", i), config_, options, i));
   }
   final_norm_ = &add_module<Norm>("final_norm", config_.norm, config_.width, config_.norm_epsilon);
-  head_ = config_.tie_embeddings
-              ? &add_module<Linear>("head", token_embedding_->weight())
-              : &add_module<Linear>("head", config_.width, config_.vocab_size, Linear::Options{false, init});
+  set_head(config_.tie_embeddings
+               ? add_module<Linear>("head", token_embedding_->weight())
+               : add_module<Linear>("head", config_.width, config_.vocab_size, Linear::Options{false, init}));
 }
 
 Variable Gpt::trunk(Pass& pass) {

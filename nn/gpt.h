@@ -64,7 +64,6 @@ class Gpt : public LanguageModel {
   /// Resolved.
   const GptConfig& config() const { return config_; }
   Block& block(int64_t index) const;
-  Linear& head() const final { return *head_; }
   /// None. It is final because a run's facts and an export describe a Gpt by its config alone.
   LogitOptions logit_options() const final { return {}; }
   /// Whether every block's attention does.
@@ -82,7 +81,6 @@ class Gpt : public LanguageModel {
   Dropout* dropout_ = nullptr;
   std::vector<Block*> blocks_;
   Norm* final_norm_ = nullptr;
-  Linear* head_ = nullptr;
 };
 
 }  // namespace wg::nn

@@ -83,15 +83,16 @@ void write_hf_weights(const std::vector<HfTensor>& tensors, const fs::path& path
                       const NamedFiles& files, const std::string& origin) {
   NamedFiles sums;
   for (const auto& [name, bytes] : files) sums[name] = checksum(as_bytes(bytes));
+  const auto stored_dtype = [&](const Tensor& view) { return is_float(view.dtype()) ? dtype : view.dtype(); };
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
-  for (const auto& [name, view] : tensors) specs.push_back({name, dtype, view.shape()});
+  for (const auto& [name, view] : tensors) specs.push_back({name, stored_dtype(view), view.shape()});
 
   SafetensorsWriter writer(path, specs,
                            {{"format", "pt"}, {kOriginKey, origin}, {kExportedFilesKey, Json(sums).line()}});
   for (const auto& [name, view] : tensors) {
-    const Tensor piece = kernels::contiguous(kernels::cast(view, dtype));
-    WG_REQUIRE(kernels::count_non_finite(piece) == 0,
+    const Tensor piece = kernels::contiguous(kernels::cast(view, stored_dtype(view)));
+    WG_REQUIRE(!is_float(view.dtype()) || kernels::count_non_finite(piece) == 0,
                "cannot export '{}': in {} it holds a NaN or an infinity", name, dtype);
     writer.write(piece);
   }

@@ -51,11 +51,22 @@ AttentionContext Pass::next_context() {
   return context;
 }
 
-Variable Pass::recomputed(std::function<Variable()> block) const {
-  return recompute([block = std::move(block), model = model_] {
+Variable Pass::recomputed(const Module& block, std::function<Variable()> forward) const {
+  const std::vector<NamedBuffer> buffers = block.buffers();
+  std::vector<WriteWatch> watches;
+  watches.reserve(buffers.size());
+  for (const NamedBuffer& buffer : buffers) watches.emplace_back(buffer.value);
+  Variable y = recompute([forward = std::move(forward), model = model_] {
     WG_REQUIRE(!model.expired(), "with recompute, the model has to outlive the backward pass");
-    return block();
+    return forward();
   });
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    WG_REQUIRE(!watches[i].written(),
+               "block {} writes its buffer '{}', and recompute would do so twice; turn that off, or write "
+               "the buffer outside the block",
+               blocks_ - 1, buffers[i].name);
+  }
+  return y;
 }
 
 void Pass::finish() const {
@@ -72,6 +83,11 @@ void Pass::finish() const {
 
 LanguageModel::LanguageModel(int64_t context_length) : context_length_(context_length) {
   WG_REQUIRE(context_length > 0, "the model's context length has to be positive, got {}", context_length);
+}
+
+Linear& LanguageModel::head() const {
+  WG_REQUIRE(head_ != nullptr, "the model has no head; call set_head() in its constructor");
+  return *head_;
 }
 
 void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,

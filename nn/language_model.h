@@ -41,13 +41,13 @@ class Pass : wg::detail::Scoped {
   /// Gives the blocks from now on the rows of `table` for these tokens, as their context's `rotary`.
   void use(RotaryTable& table);
 
-  /// block.forward(x, context, extra...), where x is a Variable or a Residual. A block may call attend()
-  /// once.
+  /// block.forward(x, context, extra...), where x is a Variable or a Residual. The block is a Module. It may
+  /// call attend() once.
   template <class Block, class Stream, class... Extra>
   Stream through(Block& block, Stream x, const Extra&... extra) {
     const AttentionContext context = next_context();
     if (!recompute_) return block.forward(std::move(x), context, extra...);
-    return Stream(recomputed([&block, context, input = value_of(x), extra...] {
+    return Stream(recomputed(block, [&block, context, input = value_of(x), extra...] {
       Stream y = block.forward(Stream(input), context, extra...);
       return value_of(y);
     }));
@@ -59,7 +59,7 @@ class Pass : wg::detail::Scoped {
   static Variable value_of(const Variable& x) { return x; }
   static Variable value_of(Residual& x) { return x.value(); }
   AttentionContext next_context();
-  Variable recomputed(std::function<Variable()> block) const;
+  Variable recomputed(const Module& block, std::function<Variable()> forward) const;
   /// Counts the tokens into the cache.
   void finish() const;
 
@@ -83,13 +83,13 @@ class LanguageModel : public Module {
   Variable operator()(const Tensor& tokens, KvCache* cache = nullptr) { return forward(tokens, cache); }
   /// The logits after each sequence's last token: fp32 [batch, vocab_size], with no gradient.
   Tensor next_logits(const Tensor& tokens, KvCache* cache = nullptr);
-  /// The head's cross-entropy, for which the whole logits never exist. targets[b][t] is the token that
-  /// follows tokens[b][t], or kIgnoreTarget. In training mode it includes the z-loss and, unless it is per
-  /// token, what the layers gave to add_auxiliary_loss().
+  /// The head's cross-entropy, for which a plain Linear never forms the whole logits. targets[b][t] is the
+  /// token that follows tokens[b][t], or kIgnoreTarget. In training mode it includes the z-loss and, unless
+  /// it is per token, what the layers gave to add_auxiliary_loss().
   Variable loss(const Tensor& tokens, const Tensor& targets, Reduction reduction = Reduction::mean,
                 const Documents& documents = {});
 
-  virtual Linear& head() const = 0;
+  Linear& head() const;
   /// The head's soft cap and z-loss.
   virtual LogitOptions logit_options() const { return {}; }
   /// Say so if positions come from the Pass, and attend() is all that mixes them. Otherwise generation runs
@@ -107,6 +107,8 @@ class LanguageModel : public Module {
 
  protected:
   explicit LanguageModel(int64_t context_length);
+  /// The constructor names one of the model's layers as its head.
+  void set_head(Linear& head) { head_ = &head; }
   /// From pass.tokens() to what the head reads.
   virtual Variable trunk(Pass& pass) = 0;
 
@@ -114,6 +116,7 @@ class LanguageModel : public Module {
   void check_input(const Tensor& tokens, const KvCache* cache, const Documents& documents) const;
 
   int64_t context_length_;
+  Linear* head_ = nullptr;
   bool recompute_ = false;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // a graph may outlive the blocks it recomputes
 };

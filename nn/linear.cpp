@@ -2,6 +2,7 @@
 #include <utility>
 
 #include <widegrad/autograd/modes.h>
+#include <widegrad/autograd/ops.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/matmul.h>
 #include <widegrad/nn/linear.h>
@@ -39,8 +40,16 @@ Variable Linear::forward_activate(Activation kind, const Variable& x) {
 Variable Linear::forward_cross_entropy(const Variable& x, const Tensor& targets, Reduction reduction,
                                        const LogitOptions& options) {
   if (successor_) return successor_->forward_cross_entropy(x, targets, reduction, options);
-  if (is_plain() && !bias_.defined()) return linear_cross_entropy(x, weight_, targets, reduction, options);
-  return cross_entropy(forward(x), targets, reduction, options);
+  if (!is_plain()) return cross_entropy(forward(x), targets, reduction, options);
+  if (!bias_.defined()) return linear_cross_entropy(x, weight_, targets, reduction, options);
+  // The bias becomes a column of the weight, which meets ones in x. Seven more of zeros keep the rows
+  // aligned.
+  const int64_t classes = weight_.size(0);
+  const Variable ones = Variable(Tensor::zeros(x.shape().with(-1, 8), x.dtype(), x.device())) + 1;
+  const Tensor padding = Tensor::zeros({classes, 7}, weight_.dtype(), weight_.device());
+  return linear_cross_entropy(concat({x, ones}, -1),
+                              concat({weight_, reshape(bias_, {classes, 1}), padding}, 1), targets, reduction,
+                              options);
 }
 
 Tensor Linear::forward_fp32(const Tensor& x) {

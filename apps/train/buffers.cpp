@@ -23,8 +23,13 @@ void SavedBuffers::require_like(const nn::Module& model) const {
       saved[name] = fmt::format("{}{}", stored.dtype ? fmt::to_string(*stored.dtype) : stored.stored_dtype,
                                 stored.shape);
   }
-  for (const auto& [name, value] : model.buffers())
-    own[name] = fmt::format("{}{}", value.dtype(), value.shape());
+  for (const auto& [name, value] : model.buffers()) {
+    // Any float dtype stands for another, since a buffer may follow the dtype that the model is built in.
+    const std::optional<DType> stored =
+        saved.contains(name) && reader_ ? reader_->at(name).dtype : std::nullopt;
+    const bool converts = stored && is_float(*stored) && is_float(value.dtype());
+    own[name] = fmt::format("{}{}", converts ? *stored : value.dtype(), value.shape());
+  }
   const std::string change = data::difference(saved, own);
   WG_REQUIRE(change.empty(), "{}: was saved by a model with other buffers: {}", shown_path(folder_),
              printable(change));

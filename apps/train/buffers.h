@@ -21,7 +21,7 @@ class SavedBuffers {
   const std::optional<SafetensorsReader>& reader() const { return reader_; }
   /// All of them, in their own dtypes on the CPU.
   std::map<std::string, Tensor> read() const;
-  /// Refuses a model whose buffers have other names, shapes or dtypes.
+  /// Refuses a model whose buffers have other names, shapes or dtypes, floats of any width aside.
   void require_like(const nn::Module& model) const;
   /// Writes them into the model's, in place. Refuses as above, before anything changes.
   void load_into(nn::Module& model) const;

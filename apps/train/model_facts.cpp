@@ -67,8 +67,7 @@ void detail::note_custom_layers(Options& options, const nn::Module& model) {
   options.default_facts.emplace(kArchitectureFact, kUnnamedArchitecture);
   const std::optional<nn::ModelSpec> spec = known_spec_in(options.model_facts, "Trainer: model_facts");
   if (!spec || options.model_facts.contains(kCustomLayersFact)) return;
-  std::vector<std::string> names = {"all"};
-  if (dynamic_cast<const nn::LanguageModel*>(&model) != nullptr) names = spec->custom_layers(model);
+  const std::vector<std::string> names = spec->custom_layers(model);
   const std::string layers = names.empty() ? kNoCustomLayers : fmt::to_string(fmt::join(names, " "));
   options.model_facts[kCustomLayersFact] = options.default_facts[kCustomLayersFact] = layers;
 }

@@ -1,6 +1,7 @@
 #include <thread>
 
 #include <widegrad/autograd/layer_ops.h>
+#include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
@@ -395,6 +396,18 @@ TEST(Backward, AProgramsOwnCompoundAssignmentIsStillChosen) {
   p -= Tensor::from_vector({1});
   EXPECT_EQ(p.value().bytes(), memory);
   EXPECT_EQ(p.item(), 2);
+}
+
+Variable attention(const Variable& q, const Variable& /*k*/, const Variable& /*v*/) { return q; }
+Variable rotary(const Variable& x, const Tensor& /*table*/) { return x; }
+Variable log_softmax(const Variable& x) { return x; }
+Tensor arange(int64_t /*count*/) { return {}; }
+
+TEST(Ops, AProgramsOwnOfTheSameNameAreStillChosen) {
+  const Variable x = leaf_of({3});
+  EXPECT_TRUE(attention(x, x, x).is_same(x) && rotary(x, x.value()).is_same(x) && log_softmax(x).is_same(x));
+  using own::arange, wg::arange;
+  EXPECT_FALSE(arange(3).defined());
 }
 }  // namespace own
 

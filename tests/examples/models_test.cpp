@@ -4,6 +4,7 @@
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/core/profile.h>
+#include <widegrad/nn/cost.h>
 
 #include "tests/emu/control.h"
 #include "tests/examples/architectures.h"
@@ -65,6 +66,10 @@ TEST_P(Examples, RecomputingChangesNoGradient) {
 
 TEST_P(Examples, PackedDocumentsStayApart) {
   expect_documents_stay_apart(*random_model("modern-tiny", {.device = device()}));
+  const auto experts = random_model("experts-tiny", {.device = device()});
+  EXPECT_TRUE(refuses([&] { expect_documents_stay_apart(*experts); }, {"does not support packed"}));
+  experts->eval();
+  expect_documents_stay_apart(*experts);
 }
 
 TEST_P(Examples, ASteadyStepNeverWaitsForTheHostAndCanBeAGraph) {
@@ -114,6 +119,19 @@ TEST(ExamplePlans, AreWithinATenthOfTheMeasuredPeak) {
       RecordProperty(fmt::format("{}-{}", preset, recompute), fmt::to_string(ratio));
     }
   }
+}
+
+TEST(ExamplePlans, CoverAValidationThatTakesMoreThanTraining) {
+  const nn::ModelSpec spec = shrunk("experts-tiny").with("experts", 64).with("layers", 1);
+  const auto model = spec.build();
+  const Tensor tokens = random_tokens({2, 64}, {}, 1);
+  const NoGrad no_grad;
+  model->eval();
+  const int64_t before = memory_stats({}).live_bytes;
+  reset_peak_memory({});
+  model->loss(tokens, tokens);
+  const double planned = nn::measure_cost(spec, {.micro_batch = 2, .seq_len = 64}).activation_bytes;
+  EXPECT_NEAR(planned / double(memory_stats({}).peak_bytes - before), 1, 0.1);
 }
 
 TEST(ExampleLosses, TheBalancingLossCostsNoProductAtTheHead) {

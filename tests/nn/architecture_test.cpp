@@ -1,8 +1,11 @@
 // Models of one's own: the interface, the registry, shapes-only builds and Hugging Face mappings.
+#include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/record.h>
 #include <widegrad/core/allocator.h>
+#include <widegrad/core/safetensors.h>
 #include <widegrad/core/shapes_only.h>
+#include <widegrad/kernels/copy.h>
 #include <widegrad/nn/architecture.h>
 #include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/cost.h>
@@ -17,17 +20,16 @@ namespace {
 /// An embedding and a head, with a trunk that each test may choose.
 struct Bigram : nn::LanguageModel {
   explicit Bigram(int64_t ids = 65, int64_t context = 16)
-      : LanguageModel(context),
-        table(add_module<nn::Embedding>("table", ids, 8, nn::Init::normal(1))),
-        out(add_module<nn::Linear>("out", 8, ids, {.bias = false, .init = nn::Init::normal(1)})) {}
+      : LanguageModel(context), table(add_module<nn::Embedding>("table", ids, 8, nn::Init::normal(1))) {
+    set_head(add_module<nn::Linear>("out", 8, ids, {.bias = false, .init = nn::Init::normal(1)}));
+  }
 
-  nn::Linear& head() const override { return out; }
   LogitOptions logit_options() const override { return logits; }
   bool supports_cache() const override { return cache; }
   Variable trunk(nn::Pass& pass) override { return rest(table(pass.tokens()), pass); }
 
   nn::Embedding& table;
-  nn::Linear& out;
+  const Tensor& seen = add_buffer("seen", Tensor::full({}, (1 << 24) + 1, DType::int32));
   std::function<Variable(const Variable&, nn::Pass&)> rest = [](const Variable& x, nn::Pass&) { return x; };
   LogitOptions logits;
   bool cache = false;
@@ -58,7 +60,8 @@ nn::Architecture mapped_bigram(const std::string& name, bool whole) {
           },
       .tensors =
           [whole](const nn::LanguageModel& model, const Json& /*config*/) {
-            std::vector<nn::HfTensor> tensors = {{"model.wte", model.parameter("table.weight").value()}};
+            std::vector<nn::HfTensor> tensors = {{"model.wte", model.parameter("table.weight").value()},
+                                                 {"seen", model.buffers()[0].value}};
             if (whole) tensors.push_back({"output", model.head().weight().value().t()});
             return tensors;
           }};
@@ -125,6 +128,21 @@ TEST_F(Architectures, ExportNeedsAMappingOfEveryWeight) {
   const auto copy = spec.build({.initialize = false});
   nn::load_hf_weights(*copy, spec, dir / "out");
   expect_same_weights(*copy, *model);
+  EXPECT_EQ(SafetensorsReader(dir / "out/model.safetensors").read("seen").item<int32_t>(), (1 << 24) + 1);
+}
+
+TEST_F(Architectures, ASubclassIsNotTheModelThatItDerivesFrom) {
+  struct Capped : Bigram {
+    LogitOptions logit_options() const override { return {.soft_cap = 1}; }
+  };
+  struct Classifier : nn::Gpt {
+    using Gpt::Gpt;
+    int64_t head() const { return config().heads; }  // a name that programs are free to hide
+  };
+  EXPECT_TRUE(nn::ModelSpec("bigram", {}).custom_layers(Bigram()).empty());
+  EXPECT_EQ(nn::ModelSpec("bigram", {}).custom_layers(Capped()), std::vector<std::string>{"all"});
+  EXPECT_TRUE(nn::ModelSpec(tiny_gpt2()).custom_layers(Classifier(tiny_gpt2())).empty());
+  EXPECT_EQ(Classifier(tiny_gpt2()).head(), 2);
 }
 
 TEST(CustomLayers, AreThoseThatTheArchitectureDoesNotBuild) {
@@ -209,7 +227,7 @@ TEST_P(LanguageModelOnDevice, TheLossHasItsExtraTermsOnlyInTraining) {
 }
 
 TEST(LanguageModel, ACacheOrDocumentsThatWouldGoWrongAreRefused) {
-  struct Twice {
+  struct Twice : nn::Module {
     static Variable forward(const Variable& x, const nn::AttentionContext& context) {
       const Variable heads = reshape(x, {1, -1, 1, 8});
       return reshape(nn::attend(nn::attend(heads, heads, heads, context), heads, heads, context), x.shape());
@@ -231,6 +249,40 @@ TEST(LanguageModel, ACacheOrDocumentsThatWouldGoWrongAreRefused) {
   EXPECT_EQ(cache.length(), 0);
   model.rest = [](const Variable& x, nn::Pass& /*pass*/) { return sum(x, 1); };
   EXPECT_TRUE(refuses([&] { model(tokens); }, {"trunk()", "[1, 8]"}));
+}
+
+TEST(LanguageModel, ABlockThatWritesABufferIsNotRecomputed) {
+  struct Counting : nn::Module {
+    const Tensor& calls = add_buffer("calls", Tensor::zeros({}));
+    Variable forward(const Variable& x, const nn::AttentionContext& /*context*/) const {
+      kernels::copy_into({calls, true}, Tensor::full({}, 1));
+      return x * 2;
+    }
+  } block;
+  Bigram model;
+  model.rest = [&](const Variable& x, nn::Pass& pass) { return pass.through(block, x); };
+  const Tensor tokens = random_tokens({1, 4}, {}, 1);
+  model.loss(tokens, tokens).backward();
+  EXPECT_EQ(block.calls.item(), 1);
+  model.set_recompute(true);
+  EXPECT_TRUE(refuses([&] { model.loss(tokens, tokens); }, {"block 0", "'calls'", "twice"}));
+}
+
+TEST(LanguageModel, GeneratingAddsToNoLossAndNoMetric) {
+  Bigram model;
+  model.rest = [](const Variable& x, nn::Pass& /*pass*/) {
+    nn::add_auxiliary_loss(sum(x));
+    log_metric("total", sum(x));
+    return x;
+  };
+  const nn::AuxiliaryLoss auxiliary;
+  detail::MetricSums metrics({});
+  metrics.collect([&] {
+    nn::generate(model, std::vector{1}, {.max_tokens = 2});
+    EXPECT_TRUE(metrics.sums().empty() && !auxiliary.sum().defined());
+    return model(random_tokens({1, 2}, {}, 1));
+  });
+  EXPECT_EQ(metrics.sums().at("total").item(), auxiliary.sum().item());
 }
 
 }  // namespace

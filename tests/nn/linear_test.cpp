@@ -1,6 +1,7 @@
 // Projections go through their modules, and another Linear can take one's place.
 #include <widegrad/autograd/ops.h>
 #include <widegrad/core/profile.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/nn/generate.h>
 #include <widegrad/nn/hugging_face.h>
 
@@ -52,6 +53,29 @@ TEST_P(LinearOnDevice, AReplacementIsHonouredByEveryFusion) {
       EXPECT_NE(model.parameter(name + ".gain").grad().item(), 0) << name;
     }
   }
+}
+
+TEST_P(LinearOnDevice, AHeadWithABiasIsChunkedToo) {
+  nn::Linear head(5, 11);
+  head.to(device());
+  randomize(head);
+  const Tensor x = random_tensor({2, 3, 5}, DType::fp32, device(), 1),
+               targets = random_tokens({2, 3}, device(), 2, 11);
+  const Variable whole = cross_entropy(head(x), targets, Reduction::sum);
+  whole.backward();
+  const Gradients expected = take_gradients(head);
+  const Variable chunked = head.forward_cross_entropy(x, targets, Reduction::sum, {});
+  chunked.backward();
+  EXPECT_NEAR(chunked.item(), whole.item(), 1e-5);
+  expect_gradients(head, expected, 1e-5);
+
+  const ShapesOnly shapes;
+  const int64_t rows = 16384, classes = 50257;
+  nn::Linear(64, classes)
+      .forward_cross_entropy(Tensor::empty({rows, 64}), Tensor::empty({rows}, DType::int32), Reduction::sum,
+                             {})
+      .backward();
+  EXPECT_LT(shapes.counts().peak_bytes, rows * classes * 4 / 10);
 }
 
 TEST(Linear, APlainOneKeepsItsFusionsAlsoAsAReplacement) {

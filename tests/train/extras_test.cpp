@@ -338,14 +338,17 @@ TEST(SavedBuffers, OthersAreRefusedAndDamageIsNoticed) {
   options.save_every = 1;
   options.keep = 0;
   const auto start = [&](Scaler& model) { return Trainer(model, model.loss, data, nullptr, options); };
-  Counting model, renamed("other"), wider("seen", {3}), narrower("seen", {2}, DType::bf16);
+  Counting model, renamed("other"), wider("seen", {3}), whole("seen", {2}, DType::int32),
+      narrower("seen", {2}, DType::bf16);
   Scaler bare;
   Trainer(model, model.counted(1), data, nullptr, options).run();
-  for (Scaler* other : std::vector<Scaler*>{&renamed, &wider, &narrower, &bare}) {
+  for (Scaler* other : std::vector<Scaler*>{&renamed, &wider, &whole, &bare}) {
     EXPECT_TRUE(refuses([&] { start(*other); }, {"other buffers", "seen was fp32[2]"}));
     EXPECT_TRUE(refuses([&] { load_buffers(*other, read_run(options.folder)); }, {"other buffers"}));
     EXPECT_EQ(other->w.item(), 1);
   }
+  load_buffers(narrower, read_run(options.folder));
+  EXPECT_EQ(narrower.seen.to_vector(), model.seen.to_vector());
 
   std::filesystem::remove(checkpoint_folder(options.folder, 3) / kBuffersFile);
   std::fstream(checkpoint_folder(options.folder, 2) / kBuffersFile).seekp(-1, std::ios::end).put('x');

@@ -71,15 +71,14 @@ class Modern : public nn::LanguageModel {
         rotary_(c.width / c.heads, /*theta=*/10000),
         embedding_(add_module<nn::Embedding>("embedding", c.vocab_size, c.width)),
         values_(add_module<nn::Embedding>("values", c.vocab_size, c.width)),
-        head_(add_module<nn::Linear>("head", c.width, c.vocab_size, kZeros)),
         skip_gates_(add_parameter("skip_gates", {(c.layers + 1) / 2}, nn::Init::constant(1))) {
     for (int64_t i = 0; i < c.layers; ++i) {
       const int64_t window = i % 2 == 0 ? c.window : 0;
       blocks_.push_back(&add_module<ModernBlock>(fmt::format("blocks.{}", i), c, window));
     }
+    set_head(add_module<nn::Linear>("head", c.width, c.vocab_size, kZeros));
   }
 
-  nn::Linear& head() const override { return head_; }
   LogitOptions logit_options() const override { return {.soft_cap = soft_cap_}; }
   bool supports_cache() const override { return true; }
 
@@ -102,7 +101,6 @@ class Modern : public nn::LanguageModel {
   float soft_cap_;
   nn::RotaryTable rotary_;
   nn::Embedding &embedding_, &values_;
-  nn::Linear& head_;
   Variable skip_gates_;
   std::vector<ModernBlock*> blocks_;
 };

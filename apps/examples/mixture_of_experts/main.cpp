@@ -61,15 +61,21 @@ class Experts : public nn::Layer {
   Variable up_, down_;
 };
 
+struct ExpertsGpt : nn::Gpt {
+  using Gpt::Gpt;
+  /// In training, the documents of a row would compete for the experts.
+  bool supports_documents() const override { return !is_training(); }
+};
+
 nn::Architecture experts_architecture() {
   const auto build = [](const Json& config, const nn::ModelOptions& options) {
     const auto size = [&](const char* key) { return config.get<int64_t>(key); };
     const auto make_mlp = [&](const nn::GptConfig& gpt, int64_t /*block*/) {
       return std::make_unique<Experts>(gpt, config["experts"].as_integer(2, 1024));
     };
-    return std::make_unique<nn::Gpt>(nn::GptConfig{size("vocab_size"), size("context_length"), size("layers"),
-                                                   size("width"), size("heads")},
-                                     nn::GptOptions{.dropout = options.dropout, .make_mlp = make_mlp});
+    return std::make_unique<ExpertsGpt>(nn::GptConfig{size("vocab_size"), size("context_length"),
+                                                      size("layers"), size("width"), size("heads")},
+                                        nn::GptOptions{.dropout = options.dropout, .make_mlp = make_mlp});
   };
   return {.name = "experts",
           .defaults = {{"vocab_size", 256},
@@ -93,8 +99,10 @@ int main(int argc, char** argv) try {
   const auto loss = [&](const data::Batch& batch) {
     return model->loss(batch.inputs, batch.targets, Reduction::sum);
   };
-  const train::Options options{
-      .schedule = {.lr = 3e-3, .steps = 80, .warmup = 10}, .batch = 8, .log_every = 20};
+  const train::Options options{.schedule = {.lr = 1e-3, .steps = 200, .warmup = 10},
+                               .batch = 8,
+                               .optimizer = {.clip = 1},
+                               .log_every = 50};
   const train::StepMetrics last =
       *train::Trainer(*model, loss, dataset, /*validation=*/nullptr, options, dist::join()).run();
   return last.loss < 2 && last.named.at("balance") < 2 ? 0 : 1;
