@@ -2,10 +2,12 @@
 #include <cmath>
 
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/data/token_dataset.h>
+#include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/plan.h>
+#include <widegrad/apps/train/text_cache.h>
 #include <widegrad/core/format.h>
 
 namespace wg::cli {
@@ -16,10 +18,13 @@ int run_eval(Flags& flags) {
   std::optional<std::filesystem::path> tokenizer_path;
   std::optional<int64_t> asked_seq_len, micro_batch;
   std::optional<std::string> precision;
+  DataFlags reading;
   MachineFlags machine;
   bool as_json = false;
   flags.add("--model DIR|RUN", folder, "A Hugging Face folder or a run")->required();
-  flags.add("--data PATH...", paths, "Text, JSON Lines, token files, or folders of them")->required();
+  flags.add("--data PATH...", paths, "Text, records, token files, or folders of them")->required();
+  reading.declare(flags);
+  flags.add_config();
   flags.add("--seq-len T", asked_seq_len, "Tokens per window (default: the run's, or the context up to 1024)",
             between(1, nn::GptConfig::kMaxContextLength));
   flags.add("--tokenizer DIR", tokenizer_path, kTokenizerHelp);
@@ -43,7 +48,10 @@ int run_eval(Flags& flags) {
   source.agree_on_checkpoint(*communicator);
   if (communicator->rank() == 0) warn_of_wrong_tokenizer(source, tokenizer);
 
-  const data::TokenDataset data(paths, {seq_len, source.spec.vocab_size(), tokenizer.tokenizer});
+  train::TemporaryText store(*communicator);
+  const data::TokenDataset data =
+      data::Sources::for_evaluation(paths, {seq_len, source.spec.vocab_size(), tokenizer.tokenizer},
+                                    {.reading = reading.options(), .store = &store});
   const auto model = source.build({.dtype = recipe.param_dtype, .device = device});
   // Training with recomputation and no moments bounds what a forward pass takes.
   const int64_t fitting =

@@ -57,6 +57,11 @@ std::shared_ptr<dist::Communicator> MachineFlags::join() const {
   return communicator;
 }
 
+int MachineFlags::threads_for_one_rank() const {
+  if (threads || !dist::launched() || std::getenv("OMP_NUM_THREADS") != nullptr) return num_threads();
+  return std::min(device_info(Device::cpu()).processors, kMaxThreads);
+}
+
 Device MachineFlags::select() const {
   const Device selected = select_device(device);
   use_threads(threads);

@@ -29,6 +29,9 @@ struct MachineFlags {
   int supervise() const;
   /// Meets the other ranks, if any, and logs the device.
   std::shared_ptr<dist::Communicator> join() const;
+  /// The threads for work that one rank does while the others wait: every core, unless a number was asked
+  /// for.
+  int threads_for_one_rank() const;
   /// Selects and logs the device, for a command that always runs alone.
   Device select() const;
 };

@@ -2,7 +2,9 @@
 #include <algorithm>
 
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
+#include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/study/study.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/core/file.h>
@@ -17,10 +19,13 @@ int run_study(Flags& flags) {
   std::vector<std::string> recipes;
   int64_t seq_len = 64;
   study::Options options;
+  DataFlags reading;
   MachineFlags machine;
   bool json = false;
-  flags.add("--data PATH...", paths, "Text, read as bytes, or token files; the last tenth is held out")
+  flags
+      .add("--data PATH...", paths, "Text, read as bytes, or token files; the last tenth of each is held out")
       ->required();
+  reading.declare(flags);
   flags.add("--out DIR", out, "The folder for study.html and study.json")->required();
   flags.add_config();
   flags.add("--model PRESET", model, "The model to train", one_of(nn::GptConfig::preset_names()));
@@ -48,8 +53,11 @@ int run_study(Flags& flags) {
     for (const optim::NamedRecipe& preset : optim::recipe_presets()) options.recipes.push_back(preset.recipe);
   }
   options.model = nn::GptConfig::preset(model, seq_len);
-  const data::TokenSplit data =
-      data::TokenDataset::split(paths, {}, {.seq_len = seq_len, .vocab_size = options.model.vocab_size});
+  const data::Sources sources(paths, {}, {.seq_len = seq_len, .vocab_size = options.model.vocab_size},
+                              {.reading = reading.options()});
+  WG_REQUIRE(sources.validation() != nullptr, "--data: is too small to hold out a tenth; add data");
+  sources.log();
+  const data::TokenSplit data = {sources.joined(), *sources.validation()};
   options.device = machine.select();
 
   // Opened now, so that a folder that cannot be written is found before the work and not after it.

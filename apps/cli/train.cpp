@@ -6,7 +6,7 @@
 
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/data/token_dataset.h>
+#include <widegrad/apps/cli/train_data.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/run_folder.h>
@@ -41,15 +41,16 @@ class TrainCommand {
  private:
   void declare(Flags& flags);
   void resolve();
+  void set_length(int64_t steps);
   train::MemoryPlan fit_in_memory(const dist::Communicator& communicator);
   void train_model(const std::shared_ptr<dist::Communicator>& communicator);
   void print_result(const train::Trainer& trainer, const std::optional<train::StepMetrics>& last) const;
 
-  std::vector<std::filesystem::path> data_, validation_;
+  TrainDataFlags data_;
   std::string model_name_ = "tiny", schedule_ = "cosine";
   std::optional<std::filesystem::path> tokenizer_path_;
-  std::optional<int64_t> seq_len_flag_, vocab_size_, micro_batch_, warmup_, stop_after_, val_tokens_;
-  std::optional<double> lr_, peak_teraflops_;
+  std::optional<int64_t> steps_, seq_len_flag_, vocab_size_, micro_batch_, warmup_, stop_after_, val_tokens_;
+  std::optional<double> epochs_, lr_, peak_teraflops_;
   float dropout_ = 0;
   bool recompute_ = false, deterministic_ = false, autotune_ = false, anomalies_ = false, json_ = false;
   MachineFlags machine_;
@@ -65,8 +66,7 @@ class TrainCommand {
 
 void TrainCommand::declare(Flags& flags) {
   optim::Schedule& schedule = options_.schedule;
-  flags.add("--data PATH...", data_, "Text, JSON Lines, token files, or folders of them")->required();
-  flags.add("--val PATH...", validation_, "Validation data (default: the last tenth of --data)");
+  data_.declare(flags);
   flags.add("--out RUN", options_.folder, "The run's folder. If it holds a run, that run resumes")
       ->required();
   flags.add_config();
@@ -80,7 +80,9 @@ void TrainCommand::declare(Flags& flags) {
             between(1, nn::GptConfig::kMaxVocabSize));
   flags.add("--dropout X", dropout_, "On embeddings and residual branches", between(0, 1));
 
-  flags.add("--steps N", schedule.steps, "Optimizer steps", between(1, train::Options::kMaxSteps));
+  flags.add("--steps N", steps_, fmt::format("Optimizer steps (default: {})", schedule.steps),
+            between(1, train::Options::kMaxSteps));
+  flags.add("--epochs X", epochs_, "In place of --steps: this many times the number of training examples");
   flags.add("--seq-len T", seq_len_flag_, "Tokens per sequence (default: the model's context, up to 1024)",
             between(1, nn::GptConfig::kMaxContextLength));
   flags.add("--batch N", options_.batch, "Sequences per step, over all ranks",
@@ -134,6 +136,8 @@ void TrainCommand::resolve() {
   WG_REQUIRE(
       !options_.cuda_graph || !(options_.profile || anomalies_),
       "--cuda-graph cannot go with --profile or --detect-anomalies, which wait for each kernel; drop one");
+  WG_REQUIRE(!steps_ || !epochs_, "--epochs takes the place of --steps; give only one, here or in --config");
+  WG_REQUIRE(epochs_.value_or(1) > 0, "--epochs must be above 0, got {}", *epochs_);
   options_.optimizer.recipe = recipe_.recipe();
   options_.rule = rule_.rule();
   train::require_run_or_empty(options_.folder);
@@ -161,8 +165,7 @@ void TrainCommand::resolve() {
   const auto outline = spec.outline();
   const int64_t width = outline->head().weight().size(1);
   schedule.lr = lr_.value_or(model_.has_weights() ? 5e-5 : std::min(3e-3, 0.4 / double(width)));
-  schedule.warmup = warmup_.value_or(std::min<int64_t>(schedule.steps / 20, 1000));
-  schedule.validate();
+  set_length(steps_.value_or(schedule.steps));
   options_.stop_after = stop_after_.value_or(0);
   options_.val_examples =
       val_tokens_ ? *val_tokens_ / seq_len_ : std::max((1 << 20) / seq_len_, 20 * options_.batch);
@@ -180,6 +183,12 @@ void TrainCommand::resolve() {
   train::detail::note_custom_layers(options_, *outline);
   options_.settings = rule_.settings();
   options_.settings.insert({{"dropout", fmt::to_string(dropout_)}, {"seq-len", fmt::to_string(seq_len_)}});
+}
+
+void TrainCommand::set_length(int64_t steps) {
+  options_.schedule.steps = steps;
+  options_.schedule.warmup = warmup_.value_or(std::min<int64_t>(steps / 20, 1000));
+  options_.schedule.validate();
 }
 
 /// Settles the micro-batch, and refuses a run that cannot fit.
@@ -210,6 +219,7 @@ int TrainCommand::run(Flags& flags) {
       {"widegrad train --data book.txt --out runs/book",
        "widegrad train --data shards/ --model gpt2 --batch 512 --steps 19000 --ranks 8 --out runs/gpt2",
        "widegrad train --data chat.jsonl --model SmolLM2-135M/ --seq-len 512 --steps 200 --out runs/chat",
+       "widegrad train --data web/ code/ --mix 3 1 --epochs 2 --out runs/mixed",
        "widegrad train --config run.toml --precision bf16-stochastic"});
   resolve();
   if (machine_.starts_ranks()) {
@@ -232,8 +242,11 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
   set_deterministic(deterministic_);
   kernels::set_autotune(autotune_);
   if (first_rank) warn_of_wrong_tokenizer(model_, tokenizer_);
-  const data::TokenSplit data = data::TokenDataset::split(
-      data_, validation_, {seq_len_, model_.spec.vocab_size(), tokenizer_.tokenizer});
+  TrainData data(data_, options_.folder, {seq_len_, model_.spec.vocab_size(), tokenizer_.tokenizer},
+                 tokenizer_, *communicator, machine_.threads_for_one_rank());
+  const data::Dataset& examples = data.sources().train();
+  options_.settings.merge(data.settings());
+  if (epochs_) set_length(data.steps_for(*epochs_, options_.batch));
 
   manual_seed(options_.seed);
   const auto model =
@@ -242,20 +255,22 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
                                model_.has_weights() ? weights_fingerprint(*model) : train::kRandomWeights);
   model_.checkpoint.reset();  // its maps would keep the files on the disk
   if (first_rank) {
-    const double tokens = double(options_.schedule.steps) * double(options_.batch * seq_len_);
+    const int64_t taken = options_.schedule.steps * options_.batch;
     logging::info("model {}: {}; {} parameters in {}", model_name_, describe(model_.spec),
                   format_count(model->parameter_count()), options_.optimizer.recipe);
-    logging::info("data: {} tokens to train on, {} to validate on", format_count(data.train.tokens()),
-                  format_count(data.validation.tokens()));
+    data.sources().log(taken);
     logging::info("{} of {} x {} tokens ({:.3g} epochs), micro-batch {}, peak lr {:.3g}",
-                  format_count(options_.schedule.steps, "step"), options_.batch, seq_len_,
-                  tokens / double(data.train.size() * seq_len_), options_.micro_batch, options_.schedule.lr);
+                  format_count(options_.schedule.steps, "step"), options_.batch,
+                  examples.layout().input_shape[0], double(taken) / double(examples.size()),
+                  options_.micro_batch, options_.schedule.lr);
   }
 
   const auto loss = [&](const data::Batch& batch) {
     return model->loss(batch.inputs, batch.targets, Reduction::sum);
   };
-  train::Trainer trainer(*model, loss, data.train, &data.validation, options_, communicator);
+  train::Trainer trainer(*model, loss, examples, data.sources().validation(), options_, communicator,
+                         data.folder());
+  data.keep();
   // Never destroyed: a signal that arrives while the process exits must not turn a saved run into a failure.
   [[maybe_unused]] static const auto* const kSignals = new train::StopSignals;
   train::on_first_rank(*communicator, "saving the tokenizer", [&] {
@@ -275,7 +290,9 @@ void TrainCommand::print_result(const train::Trainer& trainer,
   const int64_t steps = options_.schedule.steps;
   if (!last) {
     logging::info("nothing to do: {} is at step {} already; raise {} to go on", run, trainer.step(),
-                  trainer.step() < steps ? "--stop-after" : "--steps");
+                  trainer.step() < steps ? "--stop-after"
+                  : epochs_              ? "--epochs"
+                                         : "--steps");
   } else if (last->step < steps) {
     logging::info("stopped at step {} of {}; run the command again{} to resume", last->step, steps,
                   last->step == stop_after_ ? " without --stop-after" : "");

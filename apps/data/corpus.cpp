@@ -9,44 +9,58 @@
 namespace wg::data {
 namespace {
 
-[[noreturn]] void refuse_token_id(const std::filesystem::path& path, int64_t number, std::string_view place,
-                                  int64_t id, int64_t vocab_size) {
-  refuse(
-      "{}: token {}{} has id {}, outside the vocabulary of {}; use the model and tokenizer that the data is "
-      "for",
-      path.string(), number, place, id, vocab_size);
-}
+constexpr int64_t kChecksummedWhole = int64_t{1} << 24;
 
-void require_text_fits(const std::vector<DataFile>& files) {
-  int64_t bytes = 0;
-  for (const DataFile& file : files) bytes += file.holds_tokens() ? 0 : file.bytes;
+void require_text_fits(const TextJob& job) {
+  const int64_t bytes = job.bytes();
   if (bytes < int64_t{256} << 20) return;
   WG_REQUIRE(
       bytes < device_info(Device::cpu()).memory_bytes,
       "{}: {} GB of text is too much to tokenize in memory; turn it into shards with `widegrad tokenize`",
-      files[0].path.string(), bytes / 1'000'000'000);
+      job.files[0].path.string(), bytes / 1'000'000'000);
   logging::info("tokenizing {} MB of text; shards from `widegrad tokenize` would open at once",
                 bytes / 1'000'000);
 }
 
 }  // namespace
 
-Corpus::Corpus(const std::vector<DataFile>& files, const Tokenizer& tokenizer, int64_t vocab_size)
+Corpus::Corpus(const std::vector<DataFile>& files, const Tokenizer& tokenizer, int64_t vocab_size,
+               const ReadOptions& reading, TextStore* store)
     : vocab_size_(std::min<int64_t>(vocab_size, INT32_MAX)) {
-  require_text_fits(files);
-  TextEncoder encoder(tokenizer, tokenizer.end_of_text());
-  for (auto file = files.begin(); file != files.end();) {
-    const auto tokens = std::find_if(file, files.end(), std::mem_fn(&DataFile::holds_tokens));
-    add_text({file, tokens}, encoder);
-    file = tokens;
-    if (file != files.end()) add_tokens(*file++);
+  TextJob job = {{}, tokenizer, vocab_size_, reading};
+  std::vector<size_t> places;  // of the job's files among all
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (files[i].holds_tokens()) continue;
+    job.files.push_back(files[i]);
+    places.push_back(i);
+    formats_.insert(format_name(files[i]));
   }
+  // The text is tokenized in one go, and the files of tokens are fitted in between its files.
+  const auto start_files_before = [&](size_t end) {
+    while (file_starts_.size() < end) {
+      const DataFile& file = files[file_starts_.size()];
+      file_starts_.push_back(size_);
+      if (file.holds_tokens()) add_tokens(file);
+    }
+  };
+  const auto start_text_file = [&](size_t number) { start_files_before(places[number] + 1); };
+  if (!job.files.empty()) {
+    start_text_file(0);
+    store != nullptr ? add_stored_text(job, *store, start_text_file) : add_text(job, start_text_file);
+  }
+  start_files_before(files.size());
+  file_starts_.push_back(size_);
   compute_checksum();
+  if (stored_ && size_ > kChecksummedWhole && reading.rules != Rules::first)
+    text_checksum_ = stored_->checksum();
 }
 
 Corpus::Corpus(std::string_view text, const Tokenizer& tokenizer, int64_t vocab_size)
     : vocab_size_(vocab_size) {
-  add_chunk({.ids = tokenizer.encode(text), .documents = 1}, "the text", 0);
+  const TextChunk chunk = {.ids = tokenizer.encode(text), .documents = 1};
+  const auto bad = std::ranges::find_if(chunk.ids, [&](int32_t id) { return id >= vocab_size_; });
+  if (bad != chunk.ids.end()) refuse_token_id("the text", bad - chunk.ids.begin(), "", *bad, vocab_size_);
+  add_chunk(chunk);
   compute_checksum();
 }
 
@@ -60,24 +74,36 @@ void Corpus::add_tokens(const DataFile& file) {
   tokens.file.release(tokens.file.bytes());
 }
 
-void Corpus::add_text(std::span<const DataFile> files, TextEncoder& encoder) {
-  for (const DataFile& file : files) formats_.insert(file.format == FileFormat::text ? "text" : "JSON Lines");
-  const DataFile* current = nullptr;
-  int64_t start_of_file = 0;
-  encoder.encode(files, [&](const DataFile& file, const TextChunk& chunk) {
-    if (std::exchange(current, &file) != &file) start_of_file = size_;
-    add_chunk(chunk, file.path, start_of_file);
+void Corpus::add_text(const TextJob& job, const std::function<void(size_t)>& start_file) {
+  require_text_fits(job);
+  job.run([&](size_t file, const TextChunk& chunk) {
+    start_file(file);
+    add_chunk(chunk);
   });
 }
 
-void Corpus::add_chunk(const TextChunk& chunk, const std::filesystem::path& path, int64_t start_of_file) {
-  if (chunk.ids.empty()) return;
-  const auto largest = std::ranges::max_element(chunk.ids);
-  if (*largest >= vocab_size_) {
-    const auto bad = std::ranges::find_if(chunk.ids, [&](int32_t id) { return id >= vocab_size_; });
-    refuse_token_id(path, size_ - start_of_file + (bad - chunk.ids.begin()), "", *bad, vocab_size_);
+void Corpus::add_stored_text(const TextJob& job, TextStore& store,
+                             const std::function<void(size_t)>& start_file) {
+  const TokenizedText& text = stored_.emplace(store.tokens_of(job));
+  int64_t first = 0;
+  for (size_t file = 0; file < job.files.size(); ++file) {
+    start_file(file);
+    if (parts_.empty() || !parts_.back().first_in_store) {
+      const auto ids = text.ids().bytes().subspan(first * size_of(text.type()));
+      parts_.push_back({size_, 0, text.type(), ids, text.ids(), {}, first});
+    }
+    const int64_t count = text.counts()[file];
+    parts_.back().count += count;
+    size_ += count;
+    first += count;
   }
-  const IdType type = *largest < 256 ? IdType(uint8_t{}) : *largest < 65536 ? IdType(uint16_t{}) : int32_t{};
+  documents_.reset();
+}
+
+void Corpus::add_chunk(const TextChunk& chunk) {
+  if (chunk.ids.empty()) return;
+  const int32_t largest = std::ranges::max(chunk.ids);
+  const IdType type = largest < 256 ? IdType(uint8_t{}) : largest < 65536 ? IdType(uint16_t{}) : int32_t{};
   parts_.push_back({size_, std::ssize(chunk.ids), type, {}, std::nullopt, pack_ids(chunk.ids, type)});
   for (const TokenRange& prompt : chunk.prompts)
     prompts_.push_back({size_ + prompt.begin, size_ + prompt.end});
@@ -87,7 +113,7 @@ void Corpus::add_chunk(const TextChunk& chunk, const std::filesystem::path& path
 
 // The sample is also a first check of the ids, before a run has made anything. Saved runs depend on the rule.
 void Corpus::compute_checksum() {
-  constexpr int64_t kWholeUpTo = int64_t{1} << 24, kSamples = 256, kSampleTokens = 4096;
+  constexpr int64_t kSamples = 256, kSampleTokens = 4096;
   Checksum sum;
   std::vector<int32_t> ids;
   const auto add = [&](int64_t first, int64_t count) {
@@ -95,14 +121,14 @@ void Corpus::compute_checksum() {
     read(first, ids);
     sum.add(std::as_bytes(std::span(ids)));
   };
-  if (size_ <= kWholeUpTo) {
+  if (size_ <= kChecksummedWhole) {
     constexpr int64_t kBlock = int64_t{1} << 18;
     for (int64_t first = 0; first < size_; first += kBlock) add(first, std::min(kBlock, size_ - first));
   } else {
     for (int64_t i = 0; i < kSamples; ++i) add(size_ / kSamples * i, kSampleTokens);
     add(size_ - kSampleTokens, kSampleTokens);
   }
-  sum.add(std::as_bytes(std::span(prompts_)));
+  visit_prompts({0, size_}, [&](TokenRange prompt) { sum.add(std::as_bytes(std::span(&prompt, 1))); });
   checksum_ = sum.hex();
 }
 
@@ -141,10 +167,26 @@ void Corpus::read_part(const Part& part, int64_t first, std::span<int32_t> out) 
   }
 }
 
-std::span<const TokenRange> Corpus::prompts_in(TokenRange range) const {
-  return {
-      std::ranges::partition_point(prompts_, [&](TokenRange prompt) { return prompt.end <= range.begin; }),
-      std::ranges::partition_point(prompts_, [&](TokenRange prompt) { return prompt.begin < range.end; })};
+void Corpus::visit_prompts(TokenRange range, const std::function<void(TokenRange)>& visit) const {
+  for (const TokenRange prompt : overlapping(prompts_, range)) visit(prompt);
+  if (!stored_) return;
+  auto part =
+      std::ranges::partition_point(parts_, [&](const Part& p) { return p.first + p.count <= range.begin; });
+  for (; part != parts_.end() && part->first < range.end; ++part) {
+    if (!part->first_in_store) continue;
+    const int64_t shift = part->first - *part->first_in_store;
+    const TokenRange own = {std::max(range.begin, part->first) - shift,
+                            std::min(range.end, part->first + part->count) - shift};
+    stored_->visit_prompts(own, [&](TokenRange prompt) {
+      visit({prompt.begin + shift, prompt.end + shift});
+    });
+  }
+}
+
+std::vector<TokenRange> Corpus::prompts_in(TokenRange range) const {
+  std::vector<TokenRange> prompts;
+  visit_prompts(range, [&](TokenRange prompt) { prompts.push_back(prompt); });
+  return prompts;
 }
 
 }  // namespace wg::data

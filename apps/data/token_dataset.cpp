@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <widegrad/apps/data/corpus.h>
+#include <widegrad/apps/data/source_files.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/kernels/softmax.h>
 
@@ -14,21 +15,32 @@ std::shared_ptr<const Corpus> open_corpus(const Source& source, const TokenOptio
   return std::make_shared<Corpus>(source, options.tokenizer, vocab_size);
 }
 
-std::string name_paths(const std::vector<std::filesystem::path>& paths) {
-  return paths[0].string() + (paths.size() > 1 ? fmt::format(" and {} more", paths.size() - 1) : "");
-}
-
 }  // namespace
 
 TokenDataset::TokenDataset(const std::vector<std::filesystem::path>& paths, const TokenOptions& options)
     : TokenDataset(open_corpus(find_data_files(paths), options), options.seq_len, name_paths(paths)) {}
 
-TokenDataset::TokenDataset(std::shared_ptr<const Corpus> corpus, int64_t seq_len, std::string_view name)
-    : corpus_(std::move(corpus)), seq_len_(seq_len), end_(corpus_->size()) {
-  WG_REQUIRE(end_ > 0, "{}: is empty: it has no tokens", name);
-  WG_REQUIRE(end_ > seq_len,
-             "{}: has {} tokens, too few for one window of {} + 1; add data or lower --seq-len", name, end_,
-             seq_len);
+TokenDataset::TokenDataset(const std::shared_ptr<const Corpus>& corpus, int64_t seq_len,
+                           std::string_view name)
+    : TokenDataset(corpus, {{0, corpus->size()}}, seq_len, false) {
+  WG_REQUIRE(tokens() > 0, "{}: is empty: it has no tokens", name);
+  WG_REQUIRE(tokens() > seq_len,
+             "{}: has {} tokens, too few for one window of {} + 1; add data or lower --seq-len", name,
+             tokens(), seq_len);
+}
+
+TokenDataset::TokenDataset(std::shared_ptr<const Corpus> corpus, const std::vector<Stretch>& stretches,
+                           int64_t seq_len, bool pads)
+    : corpus_(std::move(corpus)), seq_len_(seq_len), pads_(pads) {
+  for (const Stretch stretch : stretches) {
+    if (stretch.count == 0) continue;
+    if (stretches_.empty() || stretches_.back().first + stretches_.back().count != stretch.first) {
+      stretches_.push_back({stretch.first, 0});
+      starts_.push_back(tokens());
+    }
+    stretches_.back().count += stretch.count;
+    starts_.back() += stretch.count;
+  }
 }
 
 TokenDataset TokenDataset::from_text(std::string_view text, const TokenOptions& options) {
@@ -51,9 +63,20 @@ TokenSplit TokenDataset::split(const std::vector<std::filesystem::path>& train,
              "add data, "
              "lower --seq-len or give --val",
              name_paths(train), all.tokens(), options.seq_len);
-  TokenSplit parts = {all, all};
-  parts.train.end_ = parts.validation.begin_ = all.tokens() - tenth;
-  return parts;
+  const int64_t rest = all.tokens() - tenth;
+  return {{all.corpus_, {{0, rest}}, options.seq_len, false},
+          {all.corpus_, {{rest, tenth}}, options.seq_len, false}};
+}
+
+void TokenDataset::visit_stretches(int64_t first, int64_t count,
+                                   const std::function<void(Stretch, int64_t)>& visit) const {
+  size_t number = std::ranges::upper_bound(starts_, first) - starts_.begin() - 1;
+  for (int64_t done = 0; done < count && number < stretches_.size(); ++number) {
+    const int64_t skipped = first + done - starts_[number];
+    const int64_t taken = std::min(count - done, stretches_[number].count - skipped);
+    visit({stretches_[number].first + skipped, taken}, done);
+    done += taken;
+  }
 }
 
 ExampleLayout TokenDataset::layout() const { return {{seq_len_}, DType::int32, {seq_len_}, DType::int32}; }
@@ -64,30 +87,43 @@ void TokenDataset::read(int64_t index, const Tensor& input, const Tensor& target
     WG_REQUIRE(row.device().is_cpu() && row.is_contiguous() && row.numel() == seq_len_,
                "TokenDataset: needs contiguous int32[{}] on the CPU, got {}", seq_len_, describe(row));
   }
-  const int64_t first = begin_ + index * seq_len_;
-  std::vector<int32_t> window(seq_len_ + 1);
-  corpus_->read(first, window);
+  // Padding is id 0, and is no target.
+  std::vector<int32_t> window(seq_len_ + 1), targets(seq_len_ + 1, kernels::kIgnoreTarget);
+  visit_stretches(index * seq_len_, seq_len_ + 1, [&](Stretch stretch, int64_t offset) {
+    const auto [first, count] = stretch;
+    corpus_->read(first, std::span(window).subspan(offset, count));
+    const auto own = targets.begin() + offset;
+    std::copy_n(window.begin() + offset, count, own);
+    for (const TokenRange& prompt : corpus_->prompts_in({first, first + count})) {
+      std::fill(own + std::max<int64_t>(prompt.begin - first, 0), own + std::min(prompt.end - first, count),
+                kernels::kIgnoreTarget);
+    }
+  });
   std::copy_n(window.begin(), seq_len_, input.mutable_data<int32_t>());
-  for (const TokenRange& prompt : corpus_->prompts_in({first, first + seq_len_ + 1})) {
-    std::fill(window.begin() + std::max<int64_t>(prompt.begin - first, 0),
-              window.begin() + std::min(prompt.end - first, seq_len_ + 1), kernels::kIgnoreTarget);
-  }
-  std::copy_n(window.begin() + 1, seq_len_, target.mutable_data<int32_t>());
+  std::copy_n(targets.begin() + 1, seq_len_, target.mutable_data<int32_t>());
 }
 
 int64_t TokenDataset::target_count(int64_t index) const {
-  const int64_t first = begin_ + index * seq_len_ + 1, last = first + seq_len_;
-  int64_t count = seq_len_;
-  for (const TokenRange& prompt : corpus_->prompts_in({first, last})) {
-    count -= std::min(prompt.end, last) - std::max(prompt.begin, first);
-  }
+  int64_t count = 0;
+  visit_stretches(index * seq_len_ + 1, seq_len_, [&](Stretch stretch, int64_t /*offset*/) {
+    const int64_t first = stretch.first, last = first + stretch.count;
+    count += stretch.count;
+    for (const TokenRange& prompt : corpus_->prompts_in({first, last})) {
+      count -= std::min(prompt.end, last) - std::max(prompt.begin, first);
+    }
+  });
   return count;
 }
 
 Fingerprint TokenDataset::fingerprint() const {
-  return {{"tokens", std::to_string(tokens())},
-          {"seq_len", std::to_string(seq_len_)},
-          {"checksum", corpus_->checksum()}};
+  Fingerprint facts = {{"tokens", std::to_string(tokens())},
+                       {"seq_len", std::to_string(seq_len_)},
+                       {"checksum", corpus_->checksum()}};
+  if (!corpus_->text_checksum().empty()) facts["text_checksum"] = corpus_->text_checksum();
+  if (size() * seq_len_ >= tokens()) facts["last_window"] = "padded";
+  // The same tokens, divided among the sources in another way, give other tenths.
+  if (stretches_.size() > 1) facts["split"] = checksum(std::as_bytes(std::span(stretches_)));
+  return facts;
 }
 
 }  // namespace wg::data

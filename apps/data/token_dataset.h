@@ -29,23 +29,39 @@ class TokenDataset : public Dataset {
   TokenDataset(const std::vector<std::filesystem::path>& paths, const TokenOptions& options);
   /// One document of text that is in memory.
   static TokenDataset from_text(std::string_view text, const TokenOptions& options);
-  /// Data for a run. With no `validation` paths, the last tenth of the tokens is held out.
+  /// Data for a run. With no `validation` paths, the last tenth of all the tokens is held out. Sources
+  /// does what `widegrad train` does.
   static TokenSplit split(const std::vector<std::filesystem::path>& train,
                           const std::vector<std::filesystem::path>& validation, const TokenOptions& options);
 
-  int64_t tokens() const { return end_ - begin_; }
+  int64_t tokens() const { return starts_.back(); }
 
-  int64_t size() const override { return (tokens() - 1) / seq_len_; }
+  int64_t size() const override { return (tokens() - 1 + (pads_ ? seq_len_ - 1 : 0)) / seq_len_; }
   ExampleLayout layout() const override;
   void read(int64_t index, const Tensor& input, const Tensor& target) const override;
   int64_t target_count(int64_t index) const override;
   Fingerprint fingerprint() const override;
 
  private:
-  TokenDataset(std::shared_ptr<const Corpus> corpus, int64_t seq_len, std::string_view name);
+  friend class Sources;
+  /// Tokens of the corpus.
+  struct Stretch {
+    int64_t first, count;
+  };
+
+  TokenDataset(const std::shared_ptr<const Corpus>& corpus, int64_t seq_len, std::string_view name);
+  /// Joins the stretches. If it `pads`, the tokens after the last whole window get a window too.
+  TokenDataset(std::shared_ptr<const Corpus> corpus, const std::vector<Stretch>& stretches, int64_t seq_len,
+               bool pads);
+  /// Visits the stretches that make up `count` tokens from number `first` on, each with its offset in those.
+  void visit_stretches(int64_t first, int64_t count,
+                       const std::function<void(Stretch, int64_t offset)>& visit) const;
 
   std::shared_ptr<const Corpus> corpus_;
-  int64_t seq_len_, begin_ = 0, end_ = 0;
+  int64_t seq_len_;
+  bool pads_;
+  std::vector<Stretch> stretches_;
+  std::vector<int64_t> starts_ = {0};  // the running sum of their counts
 };
 
 struct TokenSplit {

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <widegrad/apps/data/dataset.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/run_folder.h>
@@ -83,12 +85,18 @@ void require_run_or_empty(const fs::path& folder) {
 RunFolder::RunFolder(const fs::path& folder, dist::Communicator& communicator) : communicator_(communicator) {
   on_first_rank(communicator_, "opening the run folder", [&] {
     require_run_or_empty(folder);
+    for (fs::path made = folder; !made.empty() && !path_exists(made); made = made.parent_path())
+      made_folders_.push_back(made);
     make_folder(folder);
     path_ = (folder_ = open_folder(folder)).path();
     lock_.emplace(path_);
-    if (fs::exists(path_ / kRunMarker)) return;
-    write_file(path_ / kRunMarker,
-               Json::object({{"format", "widegrad-run"}, {"version", kCheckpointVersion}}).line() + "\n");
+    is_new_ = !is_run_folder(path_) && !path_exists(path_ / kRunMarker);
+    if (!fs::exists(path_ / kRunMarker)) {
+      write_file(path_ / kRunMarker,
+                 Json::object({{"format", "widegrad-run"}, {"version", kCheckpointVersion}}).line() + "\n");
+    }
+    // These two files tell a run from the data around it, which may be listed before the first step.
+    if (!path_exists(path_ / "metrics.jsonl")) write_file(path_ / "metrics.jsonl", "");
   });
   together(communicator_, "finding the run folder", [&] {
     WG_REQUIRE(fs::exists(folder / kRunMarker),
@@ -102,6 +110,14 @@ RunFolder::RunFolder(const fs::path& folder, dist::Communicator& communicator) :
     WG_ENSURE(fs::equivalent(folder, path_, ignored),
               "{} was moved while the run was starting; start it again", folder.string());
   });
+}
+
+RunFolder::~RunFolder() {
+  if (!is_new_ || metrics_) return;
+  std::error_code ignored;
+  for (const char* own : {"metrics.jsonl", kRunMarker, ".lock"}) fs::remove(path_ / own, ignored);
+  lock_.reset();
+  for (const fs::path& made : made_folders_) rmdir(made.c_str());
 }
 
 void RunFolder::require_locked() const {

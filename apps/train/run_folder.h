@@ -24,10 +24,12 @@ void require_run_or_empty(const std::filesystem::path& folder);
 
 /// The writer's view. Every rank makes the same calls; rank 0 holds the lock and writes the metrics. It
 /// stays with the folder that it locked, wherever that is moved.
-class RunFolder {
+class RunFolder : wg::detail::Scoped {
  public:
   /// Creates the folder if need be, and locks it.
   RunFolder(const std::filesystem::path& folder, dist::Communicator& communicator);
+  /// Takes away a run that it began, unless that got as far as continue_after().
+  ~RunFolder();
 
   /// For writing: see Descriptor::path().
   const std::filesystem::path& path() const { return path_; }
@@ -55,6 +57,8 @@ class RunFolder {
   std::filesystem::path path_;
   dist::Communicator& communicator_;
   std::optional<FolderLock> lock_;
+  bool is_new_ = false;
+  std::vector<std::filesystem::path> made_folders_;  // the innermost first
   std::optional<AppendFile> metrics_;
   std::optional<EventFile> events_;
 };

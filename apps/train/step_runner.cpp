@@ -3,6 +3,7 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/apps/data/mixed_dataset.h>
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/apps/train/together.h>
 #include <widegrad/autograd/modes.h>
@@ -51,8 +52,16 @@ StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, co
       tally_(communicator) {
   if (share_.size() == 0) return;
   input_.emplace(data, device_, share_.size(), steps, [this](int64_t number) {
-    return order_.indices(first_position_ + number * options_.batch + share_.begin, share_.size());
+    return examples(first_position_ + number * options_.batch + share_.begin, share_.size());
   });
+}
+
+std::vector<int64_t> StepRunner::examples(int64_t first, int64_t count) const {
+  const auto* mixed = dynamic_cast<const data::MixedDataset*>(&data_);
+  if (mixed == nullptr) return order_.indices(first, count);
+  std::vector<int64_t> indices(count);
+  for (int64_t& index : indices) index = mixed->example_at(first++, options_.seed);
+  return indices;
 }
 
 bool StepRunner::can_read(int64_t ahead) {
@@ -61,8 +70,8 @@ bool StepRunner::can_read(int64_t ahead) {
     for (int64_t number = launched_ + std::ssize(targets_);
          !data_failure_ && number <= launched_ + ahead && number < steps_; ++number) {
       if (input_) input_->wait_for(number);
-      targets_.push_back(data::count_targets(
-          data_, order_.indices(first_position_ + number * options_.batch, options_.batch)));
+      targets_.push_back(
+          data::count_targets(data_, examples(first_position_ + number * options_.batch, options_.batch)));
     }
   } catch (const std::exception&) {
     data_failure_ = std::current_exception();

@@ -63,6 +63,8 @@ class StepRunner {
   Outcome collect(const Queued& queued);
 
  private:
+  /// The examples at `count` positions of the run's order, from `first` on.
+  std::vector<int64_t> examples(int64_t first, int64_t count) const;
   void run_micro_batches(const data::Batch& batch, int64_t step);
   optim::PendingStep run_step(const data::Batch& batch, int64_t step, double lr);
   optim::PendingStep replay_graph(const data::Batch& batch, int64_t step, double lr);

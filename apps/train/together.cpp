@@ -1,3 +1,7 @@
+#include <atomic>
+#include <future>
+
+#include <widegrad/apps/train/signals.h>
 #include <widegrad/apps/train/together.h>
 
 namespace wg::train {
@@ -33,6 +37,28 @@ void on_first_rank(dist::Communicator& communicator, std::string_view label,
     if (communicator.rank() == 0) action();
     return std::string();
   });
+}
+
+std::vector<std::string> together_without_timeout(
+    dist::Communicator& communicator, std::string_view label,
+    const std::function<std::string(const std::function<bool()>&)>& action) {
+  if (communicator.size() == 1) return {action(StopSignals::received)};
+  std::atomic<bool> stop = false;
+  std::future<std::string> result =
+      std::async(std::launch::async, [&] { return action([&] { return stop.load(); }); });
+  // If a collective throws, the future's destructor waits for the action.
+  const wg::detail::ScopeExit abandon([&] { stop = true; });
+  for (bool busy = true; busy;) {
+    const bool done = result.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
+    const std::string own = {done ? '-' : 'b', StopSignals::received() ? 's' : '-'};
+    busy = false;
+    for (const std::string& state : communicator.all_gather_text(own, label)) {
+      busy = busy || state[0] == 'b';
+      if (state[1] == 's') stop = true;
+    }
+  }
+  WG_ENSURE(!stop, "interrupted");
+  return together(communicator, label, [&] { return result.get(); });
 }
 
 }  // namespace wg::train

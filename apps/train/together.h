@@ -18,4 +18,12 @@ std::vector<std::string> together(dist::Communicator& communicator, std::string_
 void on_first_rank(dist::Communicator& communicator, std::string_view label,
                    const std::function<void()>& action);
 
+/// As together(), for an action that may outlast the communicator's timeout. Among several ranks it runs on a
+/// thread of its own, while they keep answering each other; so it must not use the communicator or the
+/// device. It should throw once `stop` is true: after a signal that StopSignals caught on any rank, or a lost
+/// rank.
+std::vector<std::string> together_without_timeout(
+    dist::Communicator& communicator, std::string_view label,
+    const std::function<std::string(const std::function<bool()>& stop)>& action);
+
 }  // namespace wg::train

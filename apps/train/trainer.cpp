@@ -39,7 +39,7 @@ void log_step(const StepMetrics& metrics) {
 class Trainer::Loop {
  public:
   Loop(nn::Module& model, LossFunction loss, const data::Dataset& data, const data::Dataset* validation,
-       Options options, std::shared_ptr<dist::Communicator> communicator);
+       Options options, std::shared_ptr<dist::Communicator> communicator, std::shared_ptr<RunFolder> folder);
 
   std::optional<StepMetrics> run();
   /// Advice for a run that has diverged.
@@ -66,7 +66,7 @@ class Trainer::Loop {
   const data::Dataset* validation_;
   Options options_;
   std::shared_ptr<dist::Communicator> communicator_;
-  std::optional<RunFolder> folder_;
+  std::shared_ptr<RunFolder> folder_;
   Manifest manifest_;
   int64_t position_ = 0;   // in the seeded order
   int64_t last_step_ = 0;  // of this call to run()
@@ -76,13 +76,14 @@ class Trainer::Loop {
 
 Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& data,
                     const data::Dataset* validation, Options options,
-                    std::shared_ptr<dist::Communicator> communicator)
+                    std::shared_ptr<dist::Communicator> communicator, std::shared_ptr<RunFolder> folder)
     : model_(model),
       loss_(std::move(loss)),
       data_(data),
       validation_(validation),
       options_(std::move(options)),
-      communicator_(std::move(communicator)) {
+      communicator_(std::move(communicator)),
+      folder_(std::move(folder)) {
   WG_REQUIRE(loss_, "Trainer: the loss function is empty");
   loss_ = checked_loss(std::move(loss_));
   WG_REQUIRE(data_.size() > 0, "Trainer: the data set has no examples");
@@ -101,8 +102,8 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
   require_same_on_all_ranks(manifest_, options_, *communicator_);
   std::optional<Checkpoint> checkpoint;
   if (!options_.folder.empty()) {
-    checkpoint =
-        folder_.emplace(options_.folder, *communicator_).find_checkpoint(manifest_, options_.default_facts);
+    if (!folder_) folder_ = std::make_shared<RunFolder>(options_.folder, *communicator_);
+    checkpoint = folder_->find_checkpoint(manifest_, options_.default_facts);
   }
   SavedBuffers buffers;
   if (checkpoint) {
@@ -272,8 +273,14 @@ void Trainer::Loop::save() {
 Trainer::Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data,
                  const data::Dataset* validation, Options options,
                  std::shared_ptr<dist::Communicator> communicator)
+    : Trainer(model, std::move(loss), data, validation, std::move(options), std::move(communicator),
+              nullptr) {}
+
+Trainer::Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data,
+                 const data::Dataset* validation, Options options,
+                 std::shared_ptr<dist::Communicator> communicator, std::shared_ptr<RunFolder> folder)
     : loop_(std::make_unique<Loop>(model, std::move(loss), data, validation, std::move(options),
-                                   std::move(communicator))) {}
+                                   std::move(communicator), std::move(folder))) {}
 
 Trainer::~Trainer() = default;
 Trainer::Trainer(Trainer&&) noexcept = default;

@@ -14,6 +14,8 @@
 
 namespace wg::train {
 
+class RunFolder;
+
 /// Every rank makes the same calls with the same options.
 class Trainer {
  public:
@@ -22,6 +24,10 @@ class Trainer {
   /// the model is. The model and the data outlive the trainer; `validation` may be null.
   Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data, const data::Dataset* validation,
           Options options = {}, std::shared_ptr<dist::Communicator> communicator = {});
+  /// Internal: for a caller that has opened options.folder already, to put the data's tokens there.
+  Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data, const data::Dataset* validation,
+          Options options, std::shared_ptr<dist::Communicator> communicator,
+          std::shared_ptr<RunFolder> folder);
   ~Trainer();
   Trainer(Trainer&&) noexcept;
   Trainer& operator=(Trainer&&) noexcept;

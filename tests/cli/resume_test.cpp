@@ -132,12 +132,13 @@ TEST(Resume, AnotherModelOrOtherDataIsRefusedByName) {
   const Workshop shop;
   ASSERT_TRUE(exited(shop.train("run", {"--stop-after", "2"}), 0));
   ASSERT_TRUE(exited(shop.run({"export", "run", "--out", "trained"}), 0));
+  shop.write("more.txt", "Some more text.");
   const auto files = shop.files("run");
   const std::vector<std::pair<Words, Words>> cases = {
       {{"--model", "tiny", "--seq-len", "8"}, {"another model", "layers was 1 and is now 2"}},
       {{"--model", "trained", "--tokenizer", "bytes"}, {"another model", "initial_weights was random"}},
       {{"--seq-len", "4"}, {"other data", "was 8 and is now 4"}},
-      {{"--data", "text.txt"}, {"other data", "tokens was"}},
+      {{"--data", "more.txt"}, {"other data", "tokens was"}},
       {{"--seed", "1"}, {"seed was 0 and is now 1"}},
       {{"--precision", "fp32", "--ranks", "2"}, {"precision was bf16-master and is now fp32"}},
       {{"--optimizer", "sgd"}, {"optimizer was adamw and is now sgd"}},

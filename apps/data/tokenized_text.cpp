@@ -1,0 +1,147 @@
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include <widegrad/apps/data/tokenized_text.h>
+#include <widegrad/config.h>
+#include <widegrad/core/json.h>
+
+namespace wg::data {
+namespace {
+
+/// Raise it when the layout changes, or when the same files and options give other tokens.
+constexpr int kTokenizedTextVersion = 1;
+constexpr int64_t kChecksumDigits = 16;
+constexpr size_t kPromptsPerBlock = 4096;
+
+IdType narrowest_id_type(const Tokenizer& tokenizer) {
+  const int64_t ids = tokenizer.vocab_size();
+  return ids <= 256 ? IdType(uint8_t{}) : ids <= 65536 ? IdType(uint16_t{}) : int32_t{};
+}
+
+std::span<const TokenRange> block_of_prompts(std::span<const TokenRange> prompts, size_t block) {
+  const auto rest = prompts.subspan(block * kPromptsPerBlock);
+  return rest.first(std::min(rest.size(), kPromptsPerBlock));
+}
+
+}  // namespace
+
+void refuse_token_id(const std::filesystem::path& path, int64_t number, std::string_view place, int64_t id,
+                     int64_t vocab_size) {
+  refuse(
+      "{}: token {}{} has id {}, outside the vocabulary of {}; use the model and tokenizer that the data is "
+      "for",
+      path.string(), number, place, id, vocab_size);
+}
+
+int64_t TextJob::bytes() const {
+  int64_t sum = 0;
+  for (const DataFile& file : files) sum += file.bytes;
+  return sum;
+}
+
+void TextJob::run(const std::function<void(size_t, const TextChunk&)>& emit) const {
+  std::vector<int64_t> counts(files.size());
+  TextEncoder encoder(tokenizer, tokenizer.end_of_text(), reading);
+  encoder.encode(files, [&](const DataFile& file, const TextChunk& chunk) {
+    const auto number = static_cast<size_t>(&file - files.data());
+    const auto bad = std::ranges::find_if(chunk.ids, [&](int32_t id) { return id >= vocab_size; });
+    if (bad != chunk.ids.end())
+      refuse_token_id(file.path, counts.at(number) + (bad - chunk.ids.begin()), "", *bad, vocab_size);
+    counts.at(number) += std::ssize(chunk.ids);
+    emit(number, chunk);
+  });
+}
+
+std::string text_key(const TextJob& job, std::string_view tokenizer, const OnBytes& on_bytes) {
+  const auto& [format, text_field, prompt_field, completion_field, skip_bad_records, rules] = job.reading;
+  Checksum key;
+  const auto add = [&](const std::vector<Json>& facts) { key.add(as_bytes(Json::array(facts).dump())); };
+  add({kTokenizedTextVersion, WG_VERSION, tokenizer, job.tokenizer.end_of_text(),
+       job.tokenizer.begin_of_text(), job.vocab_size, format, text_field, prompt_field, completion_field,
+       skip_bad_records, static_cast<int>(rules)});
+  for (const DataFile& file : job.files) {
+    InputFile input(file.path);
+    add({format_name(file), file.path.extension().string(), input.size()});
+    for (std::string part; !(part = input.read(1 << 20)).empty();) {
+      key.add(as_bytes(part));
+      on_bytes(std::ssize(part));
+    }
+  }
+  return key.hex();
+}
+
+void write_tokenized_text(const TextJob& job, const AppendBytes& ids, const AppendBytes& index,
+                          const OnBytes& on_bytes) {
+  Checksum ids_sum, index_sum;
+  const auto add_to_index = [&](std::span<const std::byte> bytes) {
+    index_sum.add(bytes);
+    index(bytes);
+  };
+  std::vector<int64_t> counts(job.files.size());
+  int64_t total = 0;
+  job.run([&](size_t file, const TextChunk& chunk) {
+    const std::vector<std::byte> packed = pack_ids(chunk.ids, narrowest_id_type(job.tokenizer));
+    ids_sum.add(packed);
+    ids(packed);
+    std::vector<TokenRange> prompts = chunk.prompts;
+    for (TokenRange& prompt : prompts) prompt = {total + prompt.begin, total + prompt.end};
+    add_to_index(std::as_bytes(std::span(prompts)));
+    counts[file] += std::ssize(chunk.ids);
+    total += std::ssize(chunk.ids);
+    on_bytes(chunk.bytes);
+  });
+  add_to_index(std::as_bytes(std::span(counts)));
+  add_to_index(as_bytes(ids_sum.hex()));
+  index(as_bytes(index_sum.hex()));
+}
+
+TokenizedText::TokenizedText(const TextJob& job, const std::filesystem::path& ids,
+                             const std::filesystem::path& index)
+    : ids_(ids), index_(index), type_(narrowest_id_type(job.tokenizer)), counts_(job.files.size()) {
+  const auto counts = std::as_writable_bytes(std::span(counts_));
+  const int64_t prompt_bytes = index_.size() - std::ssize(counts) - 2 * kChecksumDigits;
+  WG_REQUIRE(prompt_bytes >= 0 && prompt_bytes % sizeof(TokenRange) == 0, "{} is truncated",
+             shown_path(index));
+  prompts_ = {reinterpret_cast<const TokenRange*>(index_.bytes().data()), prompt_bytes / sizeof(TokenRange)};
+  Checksum sum;
+  for (size_t number = 0; number * kPromptsPerBlock < prompts_.size(); ++number) {
+    const auto block = block_of_prompts(prompts_, number);
+    sum.add(std::as_bytes(block));
+    block_ends_.push_back(block.back().end);
+    index_.release(std::as_bytes(block));
+  }
+  const auto rest = index_.bytes().subspan(prompt_bytes);
+  sum.add(rest.first(rest.size() - kChecksumDigits));
+  WG_REQUIRE(sum.hex() == as_text(rest.last(kChecksumDigits)), "{} does not match its checksum",
+             shown_path(index));
+  std::memcpy(counts.data(), rest.data(), counts.size());
+  checksum_ = as_text(rest.subspan(counts.size(), kChecksumDigits));
+  const int64_t needed = std::accumulate(counts_.begin(), counts_.end(), int64_t{0}) * size_of(type_);
+  WG_REQUIRE(ids_.size() == needed, "{} has {} bytes instead of {}", shown_path(ids), ids_.size(), needed);
+}
+
+void TokenizedText::verify() const {
+  WG_REQUIRE(file_checksum(ids_) == checksum_, "{} does not match its checksum", shown_path(ids_.path()));
+}
+
+void TokenizedText::visit_prompts(TokenRange range, const std::function<void(TokenRange)>& visit) const {
+  size_t number = std::ranges::upper_bound(block_ends_, range.begin) - block_ends_.begin();
+  for (; number < block_ends_.size(); ++number) {
+    const auto block = block_of_prompts(prompts_, number);
+    const auto found = overlapping(block, range);
+    const std::vector<TokenRange> copy(found.begin(), found.end());
+    index_.require_unchanged();
+    index_.release(std::as_bytes(block));
+    for (const TokenRange prompt : copy) visit(prompt);
+    if (block_ends_[number] >= range.end) return;
+  }
+}
+
+std::span<const TokenRange> overlapping(std::span<const TokenRange> sorted, TokenRange range) {
+  const auto first = std::ranges::partition_point(sorted, [&](TokenRange r) { return r.end <= range.begin; });
+  return {first,
+          std::partition_point(first, sorted.end(), [&](TokenRange r) { return r.begin < range.end; })};
+}
+
+}  // namespace wg::data

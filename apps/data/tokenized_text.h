@@ -1,0 +1,74 @@
+// The tokens of files of text, written to two files and mapped from there. Internal.
+//
+// One file has the ids. The other, the index, has each prompt's range, each text file's number of tokens, the
+// ids' checksum, and a checksum of all that.
+#pragma once
+
+#include <widegrad/apps/data/text_files.h>
+#include <widegrad/apps/data/token_files.h>
+
+namespace wg::data {
+
+/// Files of text, and how to turn them into tokens.
+struct TextJob {
+  std::vector<DataFile> files;
+  Tokenizer tokenizer;
+  int64_t vocab_size;  ///< An id from here on is refused.
+  ReadOptions reading;
+
+  int64_t bytes() const;
+  /// Passes on the chunks in order, each with the number of its file.
+  void run(const std::function<void(size_t file, const TextChunk&)>& emit) const;
+};
+
+/// Told of each further stretch of bytes that has been read. It may throw, to end the work.
+using OnBytes = std::function<void(int64_t)>;
+using AppendBytes = std::function<void(std::span<const std::byte>)>;
+
+/// A checksum of all that decides the tokens, with every byte of the files and none of their paths or times.
+/// `tokenizer` identifies the tokenizer's own files.
+std::string text_key(const TextJob& job, std::string_view tokenizer, const OnBytes& on_bytes);
+
+void write_tokenized_text(const TextJob& job, const AppendBytes& ids, const AppendBytes& index,
+                          const OnBytes& on_bytes);
+
+class TokenizedText {
+ public:
+  /// Maps what write_tokenized_text() made of `job`. Refuses a damaged index, but reads no ids.
+  TokenizedText(const TextJob& job, const std::filesystem::path& ids, const std::filesystem::path& index);
+  /// Refuses damaged ids.
+  void verify() const;
+
+  const MappedFile& ids() const { return ids_; }
+  IdType type() const { return type_; }
+  /// The number of tokens of each of the job's files.
+  const std::vector<int64_t>& counts() const { return counts_; }
+  /// Of every id.
+  const std::string& checksum() const { return checksum_; }
+  /// Visits the prompts that overlap `range`, in order.
+  void visit_prompts(TokenRange range, const std::function<void(TokenRange)>& visit) const;
+
+ private:
+  MappedFile ids_, index_;
+  IdType type_;
+  std::vector<int64_t> counts_;
+  std::string checksum_;
+  std::span<const TokenRange> prompts_;
+  /// Where each block of prompts ends, so that a search touches few pages of the map.
+  std::vector<int64_t> block_ends_;
+};
+
+/// Keeps tokenized text out of memory.
+class TextStore {
+ public:
+  virtual ~TextStore() = default;
+  virtual TokenizedText tokens_of(const TextJob& job) = 0;
+};
+
+/// Those of the `sorted` ranges, which do not overlap each other, that overlap `range`.
+std::span<const TokenRange> overlapping(std::span<const TokenRange> sorted, TokenRange range);
+
+[[noreturn]] void refuse_token_id(const std::filesystem::path& path, int64_t number, std::string_view place,
+                                  int64_t id, int64_t vocab_size);
+
+}  // namespace wg::data
