@@ -5,6 +5,7 @@ project(widegrad VERSION 0.1.0 LANGUAGES CXX
 set(WIDEGRAD_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
 option(WIDEGRAD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(WIDEGRAD_PROGRAM "Build the widegrad command, and install it with the library" ${PROJECT_IS_TOP_LEVEL})
+option(WIDEGRAD_TABLES "Read CSV and Parquet, with Apache Arrow from pip" ${PROJECT_IS_TOP_LEVEL})
 option(WIDEGRAD_WERROR "Treat warnings as errors" OFF)
 option(WIDEGRAD_DEMO "Optimise fully only the kernels and the optimizer, to build sooner" OFF)
 

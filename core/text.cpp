@@ -91,7 +91,7 @@ const char* byte_order_mark(std::string_view bytes, int* length) {
 }
 
 bool TextReader::append_to(std::string& text) {
-  const std::string block = file_.read(1 << 17);
+  const std::string block = file_ ? file_->read(1 << 17) : next_();
   UErrorCode status = U_ZERO_ERROR;
   int mark = 0;
   if (line_ == 0) {

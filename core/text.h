@@ -1,6 +1,7 @@
 // Turning bytes into text, and making text safe to show. ICU and libmagic do the work.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include <widegrad/core/file.h>
@@ -35,15 +36,20 @@ const char* byte_order_mark(std::string_view bytes, int* length = nullptr);
 class TextReader {
  public:
   explicit TextReader(const std::filesystem::path& path, int64_t limit = INT64_MAX)
-      : source_(path), file_(path, limit) {}
+      : source_(path), file_(std::in_place, path, limit) {}
+  /// Reads the blocks that `next` gives, up to an empty one. The first holds any byte-order mark whole.
+  TextReader(std::string source, std::function<std::string()> next)
+      : source_(std::move(source)), next_(std::move(next)) {}
 
   /// Appends the next block's text. False at the end.
   bool append_to(std::string& text);
-  const InputFile& file() const { return file_; }
+  /// Only for a reader of a path.
+  const InputFile& file() const { return file_.value(); }
 
  private:
   std::string source_;
-  InputFile file_;
+  std::optional<InputFile> file_;
+  std::function<std::string()> next_;
   int64_t line_ = 0;  // 0 before the first block
   std::shared_ptr<UConverter> from_, to_;
 };

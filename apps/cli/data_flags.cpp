@@ -15,6 +15,9 @@ void DataFlags::declare(Flags& flags) {
 data::ReadOptions DataFlags::options() const {
   WG_REQUIRE(options_.text_field.empty() || (options_.prompt_field + options_.completion_field).empty(),
              "give either --text-field, or --prompt-field and --completion-field");
+  const auto key = [](const std::string& given, const char* usual) { return given.empty() ? usual : given; };
+  WG_REQUIRE(key(options_.prompt_field, "prompt") != key(options_.completion_field, "completion"),
+             "--prompt-field and --completion-field name the same key; for a single key, give --text-field");
   return options_;
 }
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/data/describe.h>
 #include <widegrad/apps/train/model_source.h>
 #include <widegrad/apps/train/run_folder.h>
@@ -108,8 +109,10 @@ int run_inspect(Flags& flags) {
   std::filesystem::path path;
   std::optional<std::filesystem::path> tokenizer;
   bool json = false;
+  DataFlags data_flags;
   flags.add("PATH", path, "A run, a checkpoint, a Hugging Face folder, or a data file or folder")->required();
   flags.add("--tokenizer DIR", tokenizer, "For data: counts text's tokens, and decodes ids");
+  data_flags.declare(flags);
   flags.add("--json", json, "Print the description as JSON");
   flags.parse({"widegrad inspect runs/book", "widegrad inspect train_000001.bin --tokenizer gpt2/"});
 
@@ -120,7 +123,7 @@ int run_inspect(Flags& flags) {
     print_model(path, json);
   } else {
     const data::DataDescription description =
-        data::describe_data(path, train::load_tokenizer(tokenizer.value_or("bytes")));
+        data::describe_data(path, train::load_tokenizer(tokenizer.value_or("bytes")), data_flags.options());
     print(json ? to_json(description) + "\n" : to_string(description));
   }
   return 0;

@@ -1,9 +1,11 @@
 // widegrad tokenize: text to token ids, as llm.c shards or as JSON.
+#include <algorithm>
 #include <utility>
 
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_files.h>
@@ -18,30 +20,53 @@ namespace {
 
 using Paths = std::vector<std::filesystem::path>;
 
-void encode(const Paths& inputs, data::TextEncoder encoder,
+/// What to read, and how.
+struct Inputs {
+  Paths paths;
+  data::ReadOptions options;
+
+  std::vector<data::DataFile> files() const {
+    const auto is_piped = [](const std::filesystem::path& path) {
+      std::error_code ignored;
+      return path == "-" || is_other(status(path, ignored));
+    };
+    std::vector<data::DataFile> found;
+    for (auto path = paths.begin(); path != paths.end();) {
+      const auto pipe = std::find_if(path, paths.end(), is_piped);
+      if (pipe != path)
+        std::ranges::move(data::find_data_files({path, pipe}, {}, options), back_inserter(found));
+      path = pipe;
+      if (path != paths.end()) found.push_back({.path = *path++, .piped = true});
+    }
+    return found;
+  }
+};
+
+void encode(const Inputs& inputs, const data::Tokenizer& tokenizer, std::optional<int32_t> separator,
             const std::function<void(const data::DataFile&, const data::TextChunk&)>& emit) {
-  const std::vector<data::DataFile> files = data::find_data_files(inputs);
+  const std::vector<data::DataFile> files = inputs.files();
+  data::TextEncoder encoder(tokenizer, separator, inputs.options);
   int64_t total = 0, done = 0;
   for (const data::DataFile& file : files) total += file.bytes;
   train::Progress progress("tokenize", total, 0, train::Progress::Unit::bytes);
   encoder.encode(files, [&](const data::DataFile& file, const data::TextChunk& chunk) {
     emit(file, chunk);
-    progress.update(done += chunk.bytes);
+    if (!file.piped) progress.update(done += chunk.bytes);  // a pipe has no known size
   });
 }
 
-void print_ids(const Paths& inputs, const data::Tokenizer& tokenizer) {
+void print_ids(const Inputs& inputs, const data::Tokenizer& tokenizer) {
   // The opening waits for the first ids, so that an input that is refused at once prints nothing.
   bool opened = false;
   const auto emit = [&](const data::DataFile& /*file*/, const data::TextChunk& chunk) {
     if (chunk.ids.empty()) return;
     print(fmt::format("{}{}", std::exchange(opened, true) ? "," : R"({"ids":[)", fmt::join(chunk.ids, ",")));
   };
-  encode(inputs, {tokenizer, std::nullopt}, emit);
+  encode(inputs, tokenizer, std::nullopt, emit);
   print(opened ? "]}\n" : "{\"ids\":[]}\n");
 }
 
-void write_shards(const Paths& inputs, const data::Tokenizer& tokenizer, const std::filesystem::path& out,
+void write_shards(const Inputs& inputs, const data::Tokenizer& tokenizer, const std::filesystem::path& out,
                   int64_t shard_tokens) {
   if (out.has_parent_path()) make_folder(out.parent_path());
   const train::StopSignals signals("\n");  // so that unfinished shards are removed
@@ -57,8 +82,8 @@ void write_shards(const Paths& inputs, const data::Tokenizer& tokenizer, const s
     tokens += std::ssize(chunk.ids);
     documents += chunk.documents;
   };
-  encode(inputs, {tokenizer, tokenizer.end_of_text()}, emit);
-  WG_REQUIRE(tokens > 0, "{}: is empty: it has no tokens", inputs[0].string());
+  encode(inputs, tokenizer, tokenizer.end_of_text(), emit);
+  WG_REQUIRE(tokens > 0, "{}: is empty: it has no tokens", inputs.paths[0].string());
   const Paths shards = writer.finish();
   print(fmt::format("{} of {} in {}{}\n", format_count(tokens, "token"), format_count(documents, "document"),
                     printable(out.string()),
@@ -68,12 +93,14 @@ void write_shards(const Paths& inputs, const data::Tokenizer& tokenizer, const s
 }  // namespace
 
 int run_tokenize(Flags& flags) {
-  Paths inputs;
+  Inputs inputs;
+  DataFlags data_flags;
   std::optional<std::filesystem::path> tokenizer_path, out;
   bool json = false;
   int64_t shard_tokens = data::kMaxShardTokens;
   std::optional<int> threads;
-  flags.add("INPUT...", inputs, "Files or folders of text and JSON Lines")->required();
+  flags.add("INPUT...", inputs.paths, "Files or folders of text or records; - is standard input")->required();
+  data_flags.declare(flags);
   flags.add("--tokenizer DIR", tokenizer_path, "A folder with a tokenizer.json (default: bytes)");
   flags.add("--out FILE", out, "Write an llm.c shard, with the end-of-text id between documents");
   flags.add("--json", json, "Print the inputs' own ids, with nothing between documents");
@@ -81,9 +108,11 @@ int run_tokenize(Flags& flags) {
             between(1, data::kMaxShardTokens));
   flags.add("--threads N", threads, "Threads to use (default: every core)", between(1, kMaxThreads));
   flags.parse({"widegrad tokenize --tokenizer gpt2 corpus/ --out tokens/train.bin",
-               "widegrad tokenize --tokenizer gpt2 note.txt --json"});
+               "widegrad tokenize --tokenizer gpt2 note.txt --json",
+               "cat part-*.jsonl.zst | widegrad tokenize --tokenizer gpt2 - --out tokens/train.bin"});
 
   WG_REQUIRE(out.has_value() != json, "tokenize: give either --out FILE or --json");
+  inputs.options = data_flags.options();
   use_threads(threads);
   const data::Tokenizer tokenizer = train::load_tokenizer(tokenizer_path.value_or("bytes"));
   out ? write_shards(inputs, tokenizer, *out, shard_tokens) : print_ids(inputs, tokenizer);

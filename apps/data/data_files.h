@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,18 +11,30 @@
 
 namespace wg::data {
 
-enum class FileFormat { text, json_lines, llmc, raw_uint16, megatron };
+enum class FileFormat { text, json_lines, llmc, raw_uint16, megatron, json, csv, tsv, parquet };
 
 struct DataFile {
   std::filesystem::path path;  ///< For Megatron, the .bin.
   FileFormat format;
-  int64_t bytes;
+  int64_t bytes;            ///< As it is stored.
+  std::string compression;  ///< Such as "gzip", or empty.
+  bool piped = false;       ///< It can be read only once, so its format is found then.
 
-  bool holds_tokens() const { return format != FileFormat::text && format != FileFormat::json_lines; }
+  bool holds_tokens() const {
+    return format == FileFormat::llmc || format == FileFormat::raw_uint16 || format == FileFormat::megatron;
+  }
 };
 
 /// For the log, such as "JSON Lines, gzip".
 std::string format_name(const DataFile& file);
+
+/// None for a binary file of no known format.
+std::optional<DataFile> classify_file(const std::filesystem::path& path, const ReadOptions& options);
+
+/// In lower case.
+std::string lower_extension(const std::filesystem::path& path);
+/// The same for every name of a file, but for hard links.
+std::filesystem::path resolved(const std::filesystem::path& path);
 
 /// Which files to take from a folder that holds several splits of one data set. Validation is also for eval.
 enum class Split { train, validation };

@@ -9,10 +9,11 @@
 
 namespace wg::data {
 
-DataDescription describe_data(const std::filesystem::path& path, const Tokenizer& tokenizer) {
-  const std::vector<DataFile> files = find_data_files({path});
+DataDescription describe_data(const std::filesystem::path& path, const Tokenizer& tokenizer,
+                              const ReadOptions& options) {
+  const std::vector<DataFile> files = find_data_files({path}, {}, options);
   // Without a tokenizer of their own, files of tokens can hold any ids.
-  const Corpus corpus(files, tokenizer, tokenizer.is_bytes() ? INT32_MAX : tokenizer.vocab_size());
+  const Corpus corpus(files, tokenizer, tokenizer.is_bytes() ? INT32_MAX : tokenizer.vocab_size(), options);
   DataDescription description = {.format = fmt::to_string(fmt::join(corpus.formats(), "; ")),
                                  .files = std::ssize(files),
                                  .tokens = corpus.size(),

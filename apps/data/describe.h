@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <widegrad/apps/data/read_options.h>
 #include <widegrad/apps/data/tokenizer.h>
 
 namespace wg::data {
@@ -19,7 +20,8 @@ struct DataDescription {
   std::optional<std::string> sample;  ///< Those ids decoded; none where they are not the tokenizer's.
 };
 
-DataDescription describe_data(const std::filesystem::path& path, const Tokenizer& tokenizer = {});
+DataDescription describe_data(const std::filesystem::path& path, const Tokenizer& tokenizer = {},
+                              const ReadOptions& options = {.rules = Rules::first});
 
 /// Lines for a terminal.
 std::string to_string(const DataDescription& description);

@@ -1,4 +1,4 @@
-// Streams files of text and JSON Lines through a tokenizer, on every core. Internal.
+// Streams files of text and of records through a tokenizer, on every core. Internal.
 #pragma once
 
 #include <functional>
@@ -23,7 +23,7 @@ struct TextChunk {
   int64_t bytes = 0;                ///< About how much of the file this was.
 };
 
-/// A text file is one document, and so is each record of JSON Lines. Empty documents are skipped.
+/// A text file is one document, and so is each record. Empty documents are skipped.
 class TextEncoder {
  public:
   /// `separator` goes between each two documents, across all the files that this encoder is given.
@@ -36,7 +36,9 @@ class TextEncoder {
 
  private:
   struct Piece;
-  size_t read_piece(TextReader& reader, bool records, std::string& text, const std::string& name) const;
+  size_t read_piece(TextReader& reader, std::string& text, const std::string& name) const;
+  /// Calls `add` with each piece of the file and its size.
+  void read_pieces(const DataFile& file, const std::function<void(Piece&&, size_t)>& add) const;
   void encode_text(Piece& piece) const;
   void encode_records(Piece& piece) const;
   void start_document(TextChunk& chunk) const;

@@ -22,6 +22,13 @@ set_target_properties(widegrad widegrad_cli widegrad_program PROPERTIES INSTALL_
 
 install(TARGETS widegrad_program)
 install(TARGETS widegrad widegrad_cli EXPORT widegrad-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(TARGET widegrad_tables)
+  # Arrow goes along, since the cache folder that it lies in is one user's and may be emptied.
+  set_target_properties(widegrad_tables PROPERTIES INSTALL_RPATH $ORIGIN)
+  install(TARGETS widegrad_tables DESTINATION ${CMAKE_INSTALL_LIBDIR}/widegrad)
+  install(FILES ${WG_ARROW_LIBRARIES} DESTINATION ${CMAKE_INSTALL_LIBDIR}/widegrad)
+  install(FILES ${WG_ARROW_LICENSES} DESTINATION ${CMAKE_INSTALL_DOCDIR}/arrow)
+endif()
 install(EXPORT widegrad-targets NAMESPACE widegrad:: DESTINATION ${package_dir})
 foreach(folder core kernels autograd nn dist optim apps/data apps/train)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${folder}/ DESTINATION ${header_dir}/${folder}

@@ -10,7 +10,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 seconds=${1:-20}
 targets=("${@:2}")
-[ ${#targets[@]} -gt 0 ] || targets=(safetensors manifest state shard index text tokenizer config weight_map)
+[ ${#targets[@]} -gt 0 ] || targets=(safetensors manifest state shard index text records tokenizer config weight_map)
 
 mkdir -p "$root/build/fuzz/include/widegrad"
 cd "$root/build/fuzz"
@@ -18,17 +18,22 @@ ln -sfn "$root" source
 for layer in core kernels autograd nn dist optim apps; do ln -sfn "../../source/$layer" "include/widegrad/$layer"; done
 printf '#define WG_VERSION "fuzz"\n#define WG_WITH_CUDA 0\n' > include/widegrad/config.h.new
 cmp -s include/widegrad/config.h{.new,} || mv include/widegrad/config.h{.new,}
+# The readers of tables use the release build's Arrow, which is not instrumented.
+ln -sfn ../lib/widegrad widegrad
 
 # Only the parsers and what they call are built. The linker drops the functions that would need the rest.
 make --silent --jobs="$(nproc)" --file=- <<'MAKEFILE'
-sources := $(wildcard source/core/*.cpp source/apps/data/*.cpp) source/tests/fuzz/targets.cpp \
+sources := $(wildcard source/core/*.cpp source/apps/data/*.cpp source/apps/data/readers/*.cpp) \
+           source/tests/fuzz/targets.cpp \
            $(addprefix source/,apps/train/manifest.cpp optim/saved_state.cpp optim/recipe.cpp dist/buckets.cpp \
              nn/gpt_config.cpp nn/hf_config.cpp nn/hf_import.cpp)
 objects := $(sources:source/%.cpp=objects/%.o)
 flags := -O1 -gline-tables-only -fopenmp -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all
 fuzz: $(objects)
 	clang++ $(flags) -fuse-ld=lld -Wl,--gc-sections $^ -lspdlog -lfmt -lxxhash -lpcre2-8 -lutf8proc \
-	  -licuuc -lmagic -o $@
+	  -licuuc -lmagic -larchive -lz -o $@
+# RapidJSON 1.1.0 adds to a null pointer to see that its stack is empty.
+objects/apps/data/readers/json_records.o: flags += -fno-sanitize=pointer-overflow
 objects/%.o: source/%.cpp
 	mkdir -p $(@D)
 	clang++ -std=c++20 $(flags) -ffunction-sections -fdata-sections -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL \

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/train/manifest.h>
 #include <widegrad/core/json.h>
@@ -148,6 +149,30 @@ void fuzz_text(std::string_view input) {
   read_windows(as_file("text.jsonl", input));
 }
 
+Seeds records_seeds() {
+  Seeds seeds = text_seeds();
+  seeds.emplace_back(R"([{"text":"a\ud83d\ude00","x":[NaN,1e999,"\ud83d"]},
+ {"prompt":"b","completion":"c"}])");
+  if (path_exists("widegrad/libwidegrad_tables.so")) {
+    seeds.emplace_back("Title;\r\nid;Text\r\n1;\"a\n\"\"b\"\"\"\r\n;\r\n2;c");
+    seeds.emplace_back("prompt\tcompletion\n\"a\" b\tc\n");
+    seeds.push_back(read_file("source/tests/data/records.parquet"));
+  }
+  return seeds;
+}
+
+/// The file has no extension, so its content picks the reader.
+void fuzz_records(std::string_view input) {
+  const data::ReadOptions options = {.skip_bad_records = true};
+  const std::vector<data::DataFile> files = data::find_data_files({as_file("part", input)}, {}, options);
+  data::TextEncoder({}, {}, options)
+      .encode(files, [](const data::DataFile& file, const data::TextChunk& chunk) {
+        WG_ENSURE(file.format == data::FileFormat::text ||
+                      !find_invalid_utf8(std::string(chunk.ids.begin(), chunk.ids.end())),
+                  "a record's text is not UTF-8");
+      });
+}
+
 Seeds tokenizer_seeds() {
   const auto small = [](const std::string& splitter) {
     return R"({"normalizer":{"type":"Sequence","normalizers":[{"type":"NFC"}]},"pre_tokenizer":)" + splitter +
@@ -227,6 +252,7 @@ constexpr Target kTargets[] = {{"safetensors", safetensors_seeds, fuzz_safetenso
                                {"shard", shard_seeds, fuzz_shard},
                                {"index", index_seeds, fuzz_index},
                                {"text", text_seeds, fuzz_text},
+                               {"records", records_seeds, fuzz_records},
                                {"tokenizer", tokenizer_seeds, fuzz_tokenizer},
                                {"config", config_seeds, fuzz_config},
                                {"weight_map", weight_map_seeds, fuzz_weight_map}};

@@ -42,6 +42,13 @@ installed() {
   fi
   [ "$(wc -l < run/metrics.jsonl)" = 5 ] || fail "the installed command did not train"
 
+  if ldd prefix/lib*/libwidegrad.so | grep arrow; then fail "libwidegrad.so needs Arrow"; fi
+  if [ -e "$build/lib/widegrad/libwidegrad_tables.so" ]; then
+    ldd prefix/lib*/widegrad/libwidegrad_tables.so | grep 'prefix/.*libparquet' || fail "Arrow was not installed"
+    [ "$(printf 'id,text\n1,a\n' | gzip | prefix/bin/widegrad tokenize - --json)" = '{"ids":[97]}' ] ||
+      fail "the installed command did not read a table from a pipe"
+  fi
+
   if nm -DC prefix/lib*/libwidegrad.so | grep -E 'wg::(cli|check|report|study)::'; then
     fail "libwidegrad.so holds parts of the command"
   fi

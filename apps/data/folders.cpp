@@ -1,0 +1,237 @@
+#include <algorithm>
+#include <map>
+
+#include <fmt/ranges.h>
+
+#include <widegrad/apps/data/folders.h>
+#include <widegrad/apps/data/readers/formats.h>
+#include <widegrad/core/log.h>
+
+namespace wg::data {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Every file below `folder` that is not hidden, sorted. Links to folders go to `skipped`: they could loop.
+std::vector<fs::path> list_folder(const fs::path& folder, std::vector<fs::path>& skipped) {
+  std::vector<fs::path> paths;
+  try {
+    for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
+      // A run inside the folder of its own data is not more data.
+      const bool is_run = entry->is_directory() && fs::exists(entry->path() / "run.json") &&
+                          fs::exists(entry->path() / "metrics.jsonl");
+      if (is_run || entry->path().filename().string().starts_with('.')) {
+        entry.disable_recursion_pending();
+      } else if (entry->is_other() || (entry->is_directory() && entry->is_symlink())) {
+        skipped.push_back(entry->path());
+      } else if (!entry->is_directory()) {
+        paths.push_back(entry->path());
+      }
+    }
+  } catch (const fs::filesystem_error& error) {
+    refuse("{}: cannot be listed: {}", folder.string(), error.code().message());
+  }
+  std::ranges::sort(paths);
+  return paths;
+}
+
+/// A folder of tokens often holds their source too, and a folder of text holds .json files that describe it.
+/// So a folder gives only its best kind of file: tokens, or else text and JSON Lines, or else .json.
+std::vector<DataFile> best_kind(std::vector<fs::path> paths, const std::set<fs::path>& taken,
+                                const ReadOptions& options, std::vector<fs::path>& skipped) {
+  std::erase_if(paths, [](fs::path path) {
+    return path.extension() == ".idx" && path_exists(path.replace_extension(".bin"));
+  });
+  const auto is_json = [](const fs::path& path) {
+    return lower_extension(path).find("json") != std::string::npos;
+  };
+  const auto is_notice = [](const fs::path& path) {
+    return path.stem() == "README" || path.stem() == "LICENSE";
+  };
+  // Beside nothing but JSON, as in a downloaded data set, these two only describe it.
+  const bool described =
+      std::ranges::any_of(paths, is_json) &&
+      std::ranges::all_of(paths, [&](const fs::path& path) { return is_json(path) || is_notice(path); });
+  const auto preference = [&](const fs::path& path) {
+    if (described && is_notice(path)) return -1;
+    const std::string extension = lower_extension(path);
+    return extension == ".bin" || extension == ".idx" ? 2 : extension == ".json" ? 0 : 1;
+  };
+  int best = 0;
+  for (const fs::path& path : paths) best = std::max(best, preference(path));
+
+  std::vector<DataFile> files;
+  for (const fs::path& path : paths) {
+    if (!taken.empty() && taken.contains(resolved(path))) continue;
+    WG_REQUIRE(path.extension() != ".idx", "{}: has no .bin beside it", path.string());
+    const std::optional<DataFile> file =
+        preference(path) == best ? classify_file(path, options) : std::nullopt;
+    if (!file) {
+      skipped.push_back(path);
+    } else if (file->bytes > 0 || file->holds_tokens()) {
+      files.push_back(*file);
+    }
+  }
+  return files;
+}
+
+bool is_among(const std::string& word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+bool is_token_file(const fs::path& path) { return is_among(lower_extension(path), {".bin", ".idx"}); }
+
+bool is_about_the_data(const fs::path& path) {
+  const fs::path name = plain_name(path);
+  return is_among(name.extension(), {"", ".md", ".txt", ".rst", ".cff", ".bib"}) &&
+         is_among(name.stem(), {"readme", "license", "licence", "copying", "notice", "citation", "changelog",
+                                "requirements", "md5sums", "sha256sums", "checksums"});
+}
+
+bool is_script(const fs::path& path) {
+  return is_among(plain_name(path).extension(),
+                  {".py", ".ipynb", ".sh", ".bat", ".r", ".js", ".pl", ".yaml", ".yml", ".toml", ".cfg",
+                   ".ini", ".lock", ".md5", ".sha256"});
+}
+
+/// A .json file such as dataset_info.json: one object, which is not a record.
+bool is_description(const DataFile& file, const ReadOptions& options) {
+  if (plain_name(file.path).extension() != ".json") return false;
+  ByteStream stream(file.path);
+  const size_t first = stream.start().find_first_of("[{");
+  if (first != std::string::npos && stream.start()[first] == '[') return false;
+  const std::unique_ptr<RecordReader> records = read_json(stream, options);
+  const std::optional<Record> record = records->next();
+  return record && !names_a_document(record->fields, options) && !records->next();
+}
+
+/// Sorts a folder's files by what they are for, and gives those that are data.
+std::vector<DataFile> data_among(const fs::path& folder, const std::vector<fs::path>& paths,
+                                 const ReadOptions& options, std::vector<fs::path>& skipped) {
+  std::vector<DataFile> records, prose, scripts, descriptions;
+  std::optional<fs::path> binary;
+  const bool all_text = options.format == "text";
+  for (const fs::path& path : paths) {
+    if (is_about_the_data(path) && !all_text) {
+      skipped.push_back(path);
+      continue;
+    }
+    const bool script = is_script(path) && !all_text;
+    const std::optional<DataFile> file =
+        classify_file(path, script ? ReadOptions{.format = "text"} : options);
+    if (!file) {
+      skipped.push_back(binary.emplace(path));
+    } else if (file->bytes > 0) {
+      const bool plain = file->format == FileFormat::text || file->holds_tokens();
+      (script                           ? scripts
+       : plain                          ? prose
+       : is_description(*file, options) ? descriptions
+                                        : records)
+          .push_back(*file);
+    }
+  }
+  const auto shown = [&](const std::vector<DataFile>& files) {
+    return files[0].path.lexically_relative(folder).string();
+  };
+  WG_REQUIRE(records.empty() || prose.empty(),
+             "{}: holds both records, such as {}, and plain text, such as {}; name the files that are data",
+             folder.string(), shown(records), shown(prose));
+  std::vector<DataFile> files = std::move(records.empty() ? prose : records);
+  // A few scripts make or load the data. Many may be the data.
+  WG_REQUIRE(
+      files.empty() || scripts.size() <= std::max<size_t>(files.size(), 5),
+      "{}: holds {} scripts, such as {}, beside {}; name the files that are data, or give --format text "
+      "to take every file as text",
+      folder.string(), scripts.size(), shown(scripts), shown(files));
+  WG_REQUIRE(
+      !files.empty() || !binary,
+      "{}: has no data that can be read; {} is binary, and in no known format, so save it as Parquet or "
+      "JSON Lines if it is the data",
+      folder.string(), binary->lexically_relative(folder).string());
+  // Objects that are alone in the folder are records after all, and reading them says what they lack.
+  if (files.empty()) files.swap(descriptions.size() > scripts.size() ? descriptions : scripts);
+  for (const std::vector<DataFile>* unused : {&scripts, &descriptions}) {
+    for (const DataFile& file : *unused) skipped.push_back(file.path);
+  }
+  return files;
+}
+
+/// "train", "validation", "test" or nothing, by the last word of the path that names a split.
+std::string_view split_of(const fs::path& relative) {
+  std::string_view split;
+  std::string word;
+  for (const uint8_t c : relative.string() + "/") {
+    if (std::isalpha(c)) {
+      word += static_cast<char>(std::tolower(c));
+      continue;
+    }
+    if (is_among(word, {"train", "training"})) split = "train";
+    if (is_among(word, {"validation", "valid", "val", "dev", "eval"})) split = "validation";
+    if (word == "test") split = "test";
+    word.clear();
+  }
+  return split;
+}
+
+/// Where the files are a training split and others, keeps those that are asked for.
+void keep_split(const fs::path& folder, std::vector<DataFile>& files, Split wanted) {
+  const auto split = [&](const DataFile& file) { return split_of(file.path.lexically_relative(folder)); };
+  std::set<std::string_view> splits;
+  for (const DataFile& file : files) splits.insert(split(file));
+  // Among other texts, these words are only words.
+  const bool unnamed = splits.erase("") > 0;
+  if (!splits.contains("train") || splits.size() < 2 || (unnamed && files[0].format == FileFormat::text))
+    return;
+  const std::string_view kept = wanted == Split::train          ? "train"
+                                : splits.contains("validation") ? "validation"
+                                                                : "test";
+  const auto is_other = [&](const DataFile& file) {
+    return (split(file).empty() ? "train" : split(file)) != kept;
+  };
+  logging::warning("{}: holds the splits {}; using {}, and leaving out the rest, such as {}", folder.string(),
+                   fmt::join(splits, ", "), kept,
+                   std::ranges::find_if(files, is_other)->path.lexically_relative(folder).string());
+  std::erase_if(files, is_other);
+}
+
+void warn_of_copies(const std::vector<DataFile>& files) {
+  std::map<fs::path, const DataFile*> seen;
+  for (const DataFile& file : files) {
+    const DataFile& first =
+        *seen.emplace(file.path.parent_path() / plain_name(file.path).stem(), &file).first->second;
+    if (format_name(first) == format_name(file)) continue;
+    return logging::warning("{} and {}: both are used; name one if they hold the same data",
+                            first.path.string(), file.path.filename().string());
+  }
+}
+
+}  // namespace
+
+std::vector<DataFile> folder_files(const fs::path& folder, const std::set<fs::path>& taken,
+                                   const ReadOptions& options, Split split) {
+  std::vector<fs::path> skipped;
+  const std::vector<fs::path> paths = list_folder(folder, skipped);
+  std::vector<DataFile> files;
+  if (options.rules == Rules::first ||
+      (options.format.empty() && std::ranges::any_of(paths, is_token_file))) {
+    files = best_kind(paths, taken, options, skipped);
+  } else {
+    files = data_among(folder, paths, options, skipped);
+    keep_split(folder, files, split);
+    std::erase_if(
+        files, [&](const DataFile& file) { return !taken.empty() && taken.contains(resolved(file.path)); });
+    warn_of_copies(files);
+  }
+  WG_REQUIRE(!files.empty(), "{}: has no text, records or token files{}", folder.string(),
+             taken.empty() ? "" : ", apart from any validation data");
+  std::vector<std::string> names;
+  for (const fs::path& path : std::span(skipped).first(std::min<size_t>(skipped.size(), 5)))
+    names.push_back(path.lexically_relative(folder));
+  if (!skipped.empty()) {
+    logging::warning("{}: using {} file(s) and skipping {} of other kinds, such as {}", folder.string(),
+                     files.size(), skipped.size(), fmt::join(names, ", "));
+  }
+  return files;
+}
+
+}  // namespace wg::data

@@ -1,0 +1,125 @@
+// libwidegrad_tables.so: rows of CSV and columns of Parquet, through Apache Arrow.
+#include <stdexcept>
+
+#include <arrow/csv/parser.h>
+#include <arrow/memory_pool.h>
+#include <parquet/column_reader.h>
+#include <parquet/file_reader.h>
+
+#include <widegrad/apps/data/readers/tables.h>
+
+namespace wg::data {
+namespace {
+
+constexpr int64_t kMaxArrowBytes = int64_t{1} << 30;
+constexpr int kMaxCsvColumns = 100'000;
+
+/// Arrow's default allocator reserves more addresses than a job's limit on memory may allow.
+arrow::CappedMemoryPool capped_pool() { return {arrow::system_memory_pool(), kMaxArrowBytes}; }
+
+// A parser for each row takes rows of any width, such as a title, and says where each ends.
+size_t parse_csv_row(std::string_view text, char delimiter, bool quoting, std::vector<CsvCell>& cells) {
+  arrow::csv::ParseOptions options;
+  options.delimiter = delimiter;
+  options.quoting = quoting;
+  options.newlines_in_values = true;
+  options.ignore_empty_lines = false;
+  arrow::CappedMemoryPool pool = capped_pool();
+  arrow::csv::BlockParser parser(&pool, options, /*num_cols=*/-1, /*first_row=*/-1, /*max_num_rows=*/1);
+  uint32_t size = 0;
+  const arrow::Status status = parser.Parse(text, &size);
+  cells.clear();
+  if (status.IsInvalid()) return 0;  // it has no whole row to count the columns in
+  PARQUET_THROW_NOT_OK(status);
+  if (parser.num_cols() > kMaxCsvColumns)
+    throw std::length_error("it has more than " + std::to_string(kMaxCsvColumns) + " cells, the limit");
+  PARQUET_THROW_NOT_OK(
+      parser.VisitLastRow([&](const uint8_t* bytes, uint32_t length, bool quoted, bool /*missing*/) {
+        cells.push_back({{reinterpret_cast<const char*>(bytes), length}, quoted});
+        return arrow::Status::OK();
+      }));
+  return size;
+}
+
+/// Holds one page of each column that is read, however large a row group is.
+class ArrowParquet : public ParquetTable {
+ public:
+  explicit ArrowParquet(const std::string& path) {
+    parquet::ReaderProperties properties(&pool_);
+    properties.enable_buffered_stream();
+    properties.set_page_checksum_verification(true);
+    file_ = parquet::ParquetFileReader::OpenFile(path, /*memory_map=*/false, properties);
+    metadata_ = file_->metadata();
+    cursors_.resize(metadata_->schema()->group_node()->field_count());
+    int64_t counted = 0;
+    for (int group = 0; group < metadata_->num_row_groups(); ++group) {
+      const int64_t count = metadata_->RowGroup(group)->num_rows();
+      if (count < 0 || count > rows() - counted) throw std::runtime_error("it has more rows than it says");
+      counted += count;
+    }
+    if (counted != rows()) throw std::runtime_error("it has fewer rows than it says");
+  }
+
+  std::vector<ParquetColumn> columns() const override {
+    std::vector<ParquetColumn> found;
+    for (size_t i = 0; i < cursors_.size(); ++i) {
+      const parquet::schema::Node& node = top_node(static_cast<int>(i));
+      const parquet::LogicalType& type = *node.logical_type();
+      const auto is_bytes = [&] {
+        return static_cast<const parquet::schema::PrimitiveNode&>(node).physical_type() ==
+               parquet::Type::BYTE_ARRAY;
+      };
+      found.push_back({node.name(), type.is_list() || node.is_repeated() ? "a list"
+                                    : node.is_group()                    ? "an object"
+                                    : type.is_null()                     ? "null"
+                                    : is_bytes() && !type.is_decimal()   ? ""
+                                                                         : "a number or another type"});
+    }
+    return found;
+  }
+
+  int64_t rows() const override { return metadata_->num_rows(); }
+
+  std::optional<std::string_view> next(int column) override {
+    Cursor& cursor = cursors_[column];
+    while (cursor.left == 0) {
+      const auto group = file_->RowGroup(cursor.group++);
+      cursor.left = group->metadata()->num_rows();
+      if (cursor.left > 0) cursor.reader = group->Column(metadata_->schema()->ColumnIndex(top_node(column)));
+    }
+    --cursor.left;
+    int16_t defined = 0;
+    int64_t values = 0;
+    parquet::ByteArray value;
+    auto& reader = static_cast<parquet::ByteArrayReader&>(*cursor.reader);
+    if (reader.ReadBatch(1, &defined, nullptr, &value, &values) != 1)
+      throw std::runtime_error("a column has fewer values than the table has rows");
+    if (values == 0) return std::nullopt;
+    return std::string_view(reinterpret_cast<const char*>(value.ptr), value.len);
+  }
+
+ private:
+  struct Cursor {
+    int group = 0;     // the next one
+    int64_t left = 0;  // rows in this one
+    std::shared_ptr<parquet::ColumnReader> reader;
+  };
+
+  const parquet::schema::Node& top_node(int column) const {
+    return *metadata_->schema()->group_node()->field(column);
+  }
+
+  arrow::CappedMemoryPool pool_ = capped_pool();
+  std::unique_ptr<parquet::ParquetFileReader> file_;
+  std::shared_ptr<parquet::FileMetaData> metadata_;
+  std::vector<Cursor> cursors_;
+};
+
+std::unique_ptr<ParquetTable> open_parquet(const std::string& path) {
+  return std::make_unique<ArrowParquet>(path);
+}
+
+}  // namespace
+}  // namespace wg::data
+
+extern "C" const wg::data::Tables widegrad_tables = {wg::data::parse_csv_row, wg::data::open_parquet};

@@ -1,0 +1,50 @@
+// The bytes of a file or a pipe, unpacked if they are compressed. Internal.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include <widegrad/core/text.h>
+
+namespace wg::data {
+
+class ByteStream : wg::detail::Scoped {
+ public:
+  /// Only with `piped` may `path` be a pipe, or "-" for standard input. Without `unpack`, bytes stay as they
+  /// are.
+  explicit ByteStream(const std::filesystem::path& path, bool piped = false, bool unpack = true);
+
+  /// What messages call it.
+  const std::string& name() const { return name_; }
+  /// Such as "gzip", or empty.
+  const std::string& compression() const { return compression_; }
+  /// The first block, until read() takes it.
+  std::string_view start() const { return start_; }
+  /// The next block, which is empty at the end. Refuses compressed data that is damaged or cut short.
+  std::string read();
+  /// The rest as text. It reads from this stream.
+  TextReader text() {
+    return {name_, [this] { return read(); }};
+  }
+  /// How many of the bytes as they are stored have been read.
+  int64_t position() const { return position_; }
+
+ private:
+  /// Writes up to that many bytes, and says how many. Zero is the end.
+  using Source = std::function<size_t(char*, size_t)>;
+
+  void read_stored();
+  Source through_zlib();
+  Source through_libarchive();
+  [[noreturn]] void refuse_damaged(std::string_view cause) const;
+
+  std::string name_, compression_, start_;
+  std::optional<InputFile> file_;
+  Descriptor pipe_;
+  std::string stored_;  // the last block of the file itself
+  int64_t position_ = 0;
+  Source unpack_;
+  std::exception_ptr failure_;  // on its way past libarchive's C code
+};
+
+}  // namespace wg::data

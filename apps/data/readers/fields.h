@@ -1,0 +1,49 @@
+// Which fields of a record make its document, and what becomes of a record that has none. Internal.
+#pragma once
+
+#include <set>
+
+#include <widegrad/apps/data/readers/records.h>
+
+namespace wg::data {
+
+/// A record with no prompt is all text.
+struct Document {
+  std::string prompt, text;
+};
+
+bool has_field_flags(const ReadOptions& options);
+/// Whether a reader has to fill in this key's text. Keys match in any case, and with spaces around them.
+bool is_wanted(std::string_view key, const ReadOptions& options);
+/// Whether these keys are enough for a document, whatever their values.
+bool names_a_document(const std::vector<Field>& fields, const ReadOptions& options);
+/// For fields that are not: "needs ..., but has ...", and the flags that would use them.
+std::string explain_missing(const std::vector<Field>& fields, const ReadOptions& options);
+
+/// The documents of one file. Empty ones are passed over.
+class DocumentReader {
+ public:
+  /// `advice` ends each refusal.
+  DocumentReader(std::unique_ptr<RecordReader> records, std::string name, const ReadOptions& options,
+                 std::string advice)
+      : records_(std::move(records)), name_(std::move(name)), advice_(std::move(advice)), options_(options) {}
+
+  /// None at the end, where it warns of what was left out.
+  std::optional<Document> next();
+  int64_t position() const { return records_->position(); }
+
+ private:
+  void note_unused(const Record& record, const Document& document);
+  void note_bad(const Record& record);
+  void finish() const;
+
+  std::unique_ptr<RecordReader> records_;
+  std::string name_, advice_;
+  const ReadOptions& options_;
+  int64_t count_ = 0, bad_ = 0;
+  std::vector<int64_t> bad_places_;  // the first few
+  std::string first_fault_;
+  std::set<std::string> unused_;  // keys that were warned of
+};
+
+}  // namespace wg::data

@@ -1,0 +1,230 @@
+// Records in JSON. RapidJSON parses each: unlike the parser of core/json.h, it takes Python's NaN, and leaves
+// the text of keys that are not used unchecked.
+#include <algorithm>
+
+#include <rapidjson/error/en.h>
+#include <rapidjson/reader.h>
+
+#include <widegrad/apps/data/readers/fields.h>
+#include <widegrad/core/json.h>
+
+namespace wg::data {
+namespace {
+
+constexpr int kMaxRecordDepth = 1'000'000;
+
+/// Takes the outermost object's members from the parser's events.
+struct MemberCollector : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, MemberCollector> {
+  const ReadOptions& options;
+  Record& record;
+  int depth = 0;
+  bool kept = false, wanted = false;  // of the last key
+
+  bool value(Field::Kind kind, std::string_view what, std::string_view text = {}) {
+    if (depth == 0)
+      record.fault = fmt::format("is {}, where a record is an object such as {}", what, kExample);
+    if (depth == 1 && kept) {
+      record.fields.back().kind = kind;
+      record.fields.back().value = kind != Field::Kind::text ? what : wanted ? text : "";
+    }
+    return true;
+  }
+  bool Null() { return value(Field::Kind::null, "null"); }
+  bool Bool(bool truth) { return value(Field::Kind::other, truth ? "true" : "false"); }
+  bool RawNumber(const char* /*text*/, unsigned /*size*/, bool /*copy*/) {
+    return value(Field::Kind::other, "a number or NaN");
+  }
+  bool String(const char* text, unsigned size, bool /*copy*/) {
+    return value(Field::Kind::text, "a string", {text, size});
+  }
+  bool Key(const char* text, unsigned size, bool /*copy*/) {
+    if (depth != 1) return true;
+    wanted = is_wanted({text, size}, options);
+    // Other keys are only for messages.
+    kept = record.fields.size() < (wanted ? 1000 : 100);
+    if (kept) record.fields.push_back({{text, size}, Field::Kind::null});
+    return true;
+  }
+  bool StartObject() { return (depth == 0 || value(Field::Kind::other, "an object")) && deeper(); }
+  bool StartArray() { return value(Field::Kind::other, "a list") && deeper(); }
+  bool EndObject(unsigned /*members*/) { return --depth >= 0; }
+  bool EndArray(unsigned /*elements*/) { return --depth >= 0; }
+  bool deeper() { return ++depth <= kMaxRecordDepth; }
+
+  static constexpr const char* kExample = R"({"text": "..."})";
+};
+
+/// Overwrites each escape of half a surrogate pair with bytes that are not UTF-8. The parser lets those
+/// through, so they matter only in text that is used. `text` starts at an escape.
+void blot_half_pairs(std::span<char> text) {
+  const std::string_view view(text.data(), text.size());
+  const auto is_half = [&](size_t at, std::string_view second_digits) {
+    return at + 6 <= view.size() && (view.substr(at, 3) == "\\ud" || view.substr(at, 3) == "\\uD") &&
+           second_digits.find(view[at + 3]) != view.npos;
+  };
+  // The other half of a pair near the end may be yet to come.
+  for (size_t at = 0; at == 0 || (at != view.npos && at + 12 <= view.size()); at = view.find('\\', at + 2)) {
+    if (at > 0 && is_half(at, "89abAB") && is_half(at + 6, "cdefCDEF")) {
+      at += 6;
+    } else if (is_half(at, "89abcdefABCDEF")) {
+      std::fill_n(&text[at], 4, '\xFF');
+    }
+  }
+}
+
+class JsonRecords : public RecordReader {
+ public:
+  JsonRecords(ByteStream& stream, const ReadOptions& options) : text_(stream), options_(options) {}
+
+  std::optional<Record> next() override {
+    if (options_.rules == Rules::first) return next_under_first_rules();
+    if (!find_record()) return std::nullopt;
+    Record record = {text_.line()};
+    const auto [size, error] = parse(record);
+    if (error.empty()) {
+      text_.skip(size);
+      return record;
+    }
+    const std::string_view before = text_.rest().substr(0, size);
+    const int64_t line = record.place + std::ranges::count(before, '\n');
+    const std::string fault =
+        fmt::format("is not valid JSON at column {}: {}", size - (before.rfind('\n') + 1) + 1, error);
+    WG_REQUIRE(!in_array_, "{}: line {}: {}; nothing after it in the array can be read", name(), line, fault);
+    record.fault =
+        line == record.place ? fault : fmt::format("starts a record whose line {} {}", line, fault);
+    skip_broken_record();
+    return record;
+  }
+  int64_t position() const override { return text_.stream().position(); }
+
+ private:
+  const std::string& name() const { return text_.stream().name(); }
+
+  /// The next character that is not white space, or EOF. Files that were joined leave marks between records.
+  int peek() {
+    while (true) {
+      text_.skip(text_.rest().find_first_not_of(" \t\r\n"));
+      if (text_.rest().size() < 3 && text_.grow()) continue;
+      if (!text_.rest().starts_with("\uFEFF")) break;
+      text_.skip(3);
+    }
+    return text_.rest().empty() ? EOF : static_cast<unsigned char>(text_.rest()[0]);
+  }
+
+  /// Steps over the brackets and commas around records. False at the end.
+  bool find_record() {
+    for (bool separated = false;; text_.skip(1)) {
+      const int next = peek();
+      if (!in_array_ && next == '[' && !seen_lines_) {
+        in_array_ = separated = true;
+      } else if (in_array_ && next == ']') {
+        in_array_ = false;
+      } else if (next == ',' && !separated) {
+        separated = true;
+      } else {
+        WG_REQUIRE(!in_array_ || next != EOF, "{}: is cut short: it ends at line {}, inside its JSON array",
+                   name(), text_.line());
+        WG_REQUIRE(!in_array_ || separated, "{}: line {}: is not valid JSON: a comma or ] is missing", name(),
+                   text_.line());
+        seen_lines_ |= !in_array_;
+        return next != EOF;
+      }
+    }
+  }
+
+  /// The record's size, or the offset of an error with its cause.
+  std::pair<size_t, std::string> parse(Record& record) {
+    using namespace rapidjson;
+    constexpr unsigned kFlags =
+        kParseIterativeFlag | kParseStopWhenDoneFlag | kParseNanAndInfFlag | kParseNumbersAsStringsFlag;
+    for (int huge_numbers = 0;;) {
+      record = {record.place};
+      MemberCollector collector{{}, options_, record};
+      StringStream input(text_.data());
+      const ParseResult result = parser_.Parse<kFlags>(input, collector);
+      text_.require_fits(input.Tell());
+      // What looks wrong near the end of the text in hand may only be unfinished.
+      if (input.Tell() + 16 > text_.rest().size() && text_.grow()) continue;
+      if (!result.IsError()) return {input.Tell(), ""};
+      const std::span<char> bad(text_.data() + result.Offset(), text_.rest().size() - result.Offset());
+      if (result.Code() == kParseErrorStringUnicodeSurrogateInvalid && bad.size() >= 6 && bad[0] == '\\') {
+        blot_half_pairs(bad);
+      } else if (result.Code() == kParseErrorNumberTooBig && ++huge_numbers <= 100) {
+        // No number's value is used.
+        std::fill_n(bad.data(), strspn(bad.data(), "+-.0123456789eE"), ' ');
+        bad[0] = '0';
+      } else if (collector.depth > kMaxRecordDepth) {
+        return {result.Offset(), fmt::format("it nests deeper than {} levels, the limit", kMaxRecordDepth)};
+      } else {
+        return {result.Offset(), cause(result.Code(), bad.data()[0], bad.empty())};
+      }
+    }
+  }
+
+  static std::string cause(rapidjson::ParseErrorCode code, char found, bool at_end) {
+    if (at_end) return "the file ends inside the record";
+    if (found == '\n' || found == '\r') return "the line ends inside a string";
+    if (code == rapidjson::kParseErrorStringEscapeInvalid && found != '\\')
+      return "a string has a tab or another control character that is not escaped";
+    const std::string_view words = rapidjson::GetParseError_En(code);
+    return static_cast<char>(std::tolower(words[0])) + std::string(words.substr(1, words.size() - 2));
+  }
+
+  /// The objects inside a record of several lines are indented, and are not records.
+  void skip_broken_record() {
+    const size_t size = text_.end_of_line();
+    const std::string_view line = text_.rest().substr(0, size);
+    const bool several_lines = line.find_first_not_of("{ \t\r\n") == line.npos;
+    do {
+      text_.skip(text_.end_of_line());
+    } while (several_lines && text_.end_of_line() > 0 && text_.rest()[0] != '{');
+  }
+
+  /// One strictly valid object to a line, of which only three keys count.
+  std::optional<Record> next_under_first_rules() {
+    if (peek() == EOF) return std::nullopt;
+    const size_t size = text_.end_of_line();
+    std::string_view line = text_.rest().substr(0, size);
+    line = line.substr(0, line.find_last_not_of("\r\n") + 1);
+    Record record = {text_.line()};
+    const std::string source = fmt::format("{}: line {}", name(), record.place);
+    require_utf8(line, name(), record.place);
+    WG_REQUIRE(!line.starts_with('['), "{}: is a JSON array, not JSON Lines; convert it with `jq -c '.[]'`",
+               source);
+    WG_REQUIRE(line != "{", "{}: starts an object of several lines; put each on one line with `jq -c .`",
+               source);
+    const Json object = Json::parse(line, source);
+    const auto keep = [&](const char* key) {
+      record.fields.push_back({key, Field::Kind::text, object.get<std::string>(key)});
+    };
+    if (object.has("prompt") && object.has("completion")) {
+      if (object.has("text"))
+        object.reject(R"(has "text" as well as "prompt" and "completion"; keep one form)");
+      keep("prompt");
+      keep("completion");
+    } else if (object.has("text")) {
+      keep("text");
+    } else {
+      std::string keys;
+      for (const auto& [key, value] : object.members())
+        keys += fmt::format("{}\"{}\"{}", keys.empty() ? "" : ", ", key, value.is_null() ? " (null)" : "");
+      object.reject(fmt::format(R"(needs "text", or "prompt" and "completion", but has {})",
+                                keys.empty() ? "no keys" : excerpt(keys, 200)));
+    }
+    text_.skip(size);
+    return record;
+  }
+
+  RecordText text_;
+  const ReadOptions& options_;
+  rapidjson::Reader parser_;
+  bool in_array_ = false, seen_lines_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<RecordReader> read_json(ByteStream& stream, const ReadOptions& options) {
+  return std::make_unique<JsonRecords>(stream, options);
+}
+
+}  // namespace wg::data

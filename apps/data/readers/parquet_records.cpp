@@ -1,0 +1,95 @@
+// Records in Parquet. Only the columns that are wanted are read.
+#include <widegrad/apps/data/readers/fields.h>
+#include <widegrad/apps/data/readers/tables.h>
+#include <widegrad/core/format.h>
+
+namespace wg::data {
+namespace {
+
+class ParquetRecords : public RecordReader {
+ public:
+  ParquetRecords(ByteStream& stream, const ReadOptions& options, std::filesystem::path path)
+      : name_(stream.name()) {
+    const Tables& tables = load_tables(name_);
+    if (path.empty() || !stream.compression().empty()) path = copy_to_file(stream);
+    bytes_ = copy_.is_open() ? stream.position() : InputFile(path).size();
+    guarded([&] {
+      table_ = tables.open_parquet(path);
+      for (const auto& [name, other] : table_->columns()) {
+        using Kind = Field::Kind;
+        if (other.empty() && is_wanted(name, options)) wanted_.push_back(static_cast<int>(fields_.size()));
+        fields_.push_back({name,
+                           other.empty()     ? Kind::text
+                           : other == "null" ? Kind::null
+                                             : Kind::other,
+                           other});
+      }
+    });
+  }
+
+  std::optional<Record> next() override {
+    if (row_ == table_->rows()) return std::nullopt;
+    Record record = {++row_, fields_};
+    size_t size = 0;
+    for (const int column : wanted_) {
+      std::optional<std::string_view> value;
+      guarded([&] { value = table_->next(column); });
+      size += value.value_or("").size();
+      WG_REQUIRE(size <= kMaxRecordBytes, "{}: row {} has more than {} bytes of text, the limit; split it",
+                 name_, row_, format_count(kMaxRecordBytes));
+      record.fields[column].kind = value ? Field::Kind::text : Field::Kind::null;
+      record.fields[column].value = value.value_or("null");
+    }
+    return record;
+  }
+  int64_t position() const override {
+    return row_ == table_->rows() ? bytes_ : static_cast<int64_t>(1.0 * bytes_ * row_ / table_->rows());
+  }
+  std::string_view unit() const override { return "row"; }
+
+ private:
+  /// Parquet is read from its end, which a stream cannot do. The copy has no name, so none is left behind.
+  std::filesystem::path copy_to_file(ByteStream& stream) {
+    const std::filesystem::path folder = std::filesystem::temp_directory_path();
+    std::string name = folder / "widegrad-XXXXXX";
+    copy_ = Descriptor(mkstemp(name.data()));
+    if (!copy_.is_open()) throw_write_error(folder, errno);
+    std::filesystem::remove(name);
+    int64_t size = 0;
+    for (std::string block; !(block = stream.read()).empty(); size += std::ssize(block)) {
+      if (const int error = write_all_at(copy_.descriptor(), size, as_bytes(block)))
+        throw_write_error(folder, error);
+    }
+    return copy_.path();
+  }
+
+  template <class F>
+  void guarded(const F& call) const {
+    try {
+      call();
+    } catch (const std::exception& error) {
+      const std::string_view cause = error.what();
+      refuse("{}: {}cannot be read as Parquet ({}); {}", name_, row_ > 0 ? fmt::format("row {} ", row_) : "",
+             excerpt(cause, 200),
+             cause.find("Out of memory") != cause.npos
+                 ? "its pages are past the limit of 1 GiB, so write it with smaller ones"
+                 : "it is most likely damaged or cut short, so copy or download it again");
+    }
+  }
+
+  std::string name_;
+  Descriptor copy_;
+  std::unique_ptr<ParquetTable> table_;
+  std::vector<Field> fields_;  // as they are in every row, but for the wanted ones
+  std::vector<int> wanted_;
+  int64_t bytes_ = 0, row_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<RecordReader> read_parquet(ByteStream& stream, const ReadOptions& options,
+                                           const std::filesystem::path& path) {
+  return std::make_unique<ParquetRecords>(stream, options, path);
+}
+
+}  // namespace wg::data
