@@ -67,9 +67,9 @@ def route(x, router, up, down):
     """One sequence, a token at a time. Returns its outputs, its balancing loss and the choices dropped."""
     probabilities = (x @ router.T).softmax(-1)
     capacity, taken, outputs = 3 * LENGTH // EXPERTS, torch.zeros(EXPERTS), []
-    for token, odds in zip(x, probabilities):
+    for token, odds in zip(x, probabilities, strict=True):
         top, output = odds.topk(2), torch.zeros(WIDTH)
-        for gate, expert in zip(top.values / top.values.sum(), top.indices):
+        for gate, expert in zip(top.values / top.values.sum(), top.indices, strict=True):
             taken[expert] += 1
             if taken[expert] <= capacity:
                 output = output + gate * functional.gelu(token @ up[expert], approximate="tanh") @ down[expert]
@@ -90,7 +90,7 @@ def experts_loss(w, tokens, targets):
         qkv = linear(norm(x, block + "attention_norm"), block + "attention.qkv")
         x = x + linear(attend(*qkv.unflatten(-1, (3, HEADS, -1)).unbind(2)), block + "attention.out")
         weights = [w[block + name] for name in ("mlp.router.weight", "mlp.up", "mlp.down")]
-        outputs, terms, drops = zip(*(route(row, *weights) for row in norm(x, block + "mlp_norm")))
+        outputs, terms, drops = zip(*(route(row, *weights) for row in norm(x, block + "mlp_norm")), strict=True)
         x, balance, dropped = x + torch.stack(outputs), balance + sum(terms) / 2, dropped + sum(drops)
     assert 0 < dropped < tokens.numel() * 2, "the batch has to overflow some experts, and not all"
     logits = norm(x, "final_norm") @ w["token_embedding.weight"].T
