@@ -74,7 +74,8 @@ std::vector<HfTensor> hf_tensors(const LanguageModel& model, const GptConfig& co
     const bool transposed = family == HfFamily::gpt2 && in_block && shape.rank() == 2;
     const std::string kind = name.substr(end);
     const auto add = [&](const std::string& layer, const Tensor& rows) {
-      tensors.push_back({prefix + layer_names.at(layer) + kind, transposed ? rows.t() : rows});
+      tensors.push_back(
+          {fmt::format("{}{}{}", prefix, layer_names.at(layer), kind), transposed ? rows.t() : rows});
     };
     const std::string layer = name.substr(begin, end - begin);
     if (layer_names.contains(layer)) {
@@ -83,7 +84,7 @@ std::vector<HfTensor> hf_tensors(const LanguageModel& model, const GptConfig& co
     }
     int64_t row = 0;
     for (const RowPart& part : standard.row_parts()) {
-      add(layer + "." + part.name, value.slice(0, row, row + part.rows));
+      add(fmt::format("{}.{}", layer, part.name), value.slice(0, row, row + part.rows));
       row += part.rows;
     }
   }

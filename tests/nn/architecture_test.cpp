@@ -209,8 +209,8 @@ TEST_P(LanguageModelOnDevice, TheLossHasItsExtraTermsOnlyInTraining) {
     return x;
   };
 
-  std::vector<double> capped;
-  for (const double logit : raw) capped.push_back(2 * std::tanh(logit / 2));
+  std::vector<double> capped = raw;
+  for (double& logit : capped) logit = 2 * std::tanh(logit / 2);
   double entropy = 0, z_loss = 0;
   for (const int row : {0, 2, 3}) {
     double total = 0;
