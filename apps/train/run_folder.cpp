@@ -139,6 +139,10 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current,
         if ((now.*section).contains(fact.first)) (before.*section).insert(fact);
       }
     }
+    // Before any refusal, because a changed reading flag may be why the data differs.
+    const std::string settings = data::difference(before.settings, now.settings);
+    if (!settings.empty() && communicator_.rank() == 0)
+      logging::warning("settings have changed since the checkpoint: {}", settings);
     const auto require_same = [&](const char* what, Manifest::Facts Manifest::*section) {
       const std::string change = data::difference(before.*section, now.*section);
       WG_REQUIRE(change.empty(),
@@ -152,12 +156,9 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current,
     require_same("other settings", &Manifest::fixed);
     return std::string();
   });
-  if (communicator_.rank() == 0) {
-    const std::string settings = data::difference(before.settings, now.settings);
-    const std::string layout = data::difference(before.layout, now.layout);
-    if (!settings.empty()) logging::warning("settings have changed since the checkpoint: {}", settings);
-    if (!layout.empty()) logging::info("the layout has changed since the checkpoint: {}", layout);
-  }
+  const std::string layout = data::difference(before.layout, now.layout);
+  if (!layout.empty() && communicator_.rank() == 0)
+    logging::info("the layout has changed since the checkpoint: {}", layout);
   return checkpoint;
 }
 

@@ -150,6 +150,25 @@ TEST(Tokens, DoNotHideAnEditThatKeepsTheSizeAndTheTime) {
   EXPECT_TRUE(exited(shop.train("run"), 2, {"other data"}));
 }
 
+TEST(Tokens, TheReadingFlagsReachEveryCommandAndAResumeNamesAChange) {
+  const Workshop shop;
+  std::string lines;
+  for (int i = 0; i < 30; ++i)
+    lines += R"({"text": "aaaaa", "body": "bbbbbbbbbb"})"
+             "\n";
+  shop.write("a.jsonl", lines);
+  shop.write("body.toml", "data = ['a.jsonl']\ntext-field = 'body'");
+  const Words body = {"--config", "body.toml"};
+  const std::string all = "a.jsonl (JSON Lines): 270 tokens to train on, 30 to";
+  ASSERT_TRUE(exited(shop.run(training_on("run", body + Words{"--stop-after", "1"})), 0, {all}));
+  EXPECT_TRUE(exited(shop.run(training_on("run", {"--data", "a.jsonl"})), 2,
+                     {"text-field was body and is now absent", "other data"}));
+  EXPECT_NE(shop.run(Words{"eval", "--model", "run"} + body).out.find("over 296 tokens"), std::string::npos);
+  const Words study = {"study", "--out",   "study", "--steps",   "1",   "--batch",
+                       "1",     "--depth", "1",     "--recipes", "fp32"};
+  EXPECT_TRUE(exited(shop.run(study + body), 0, {all}));
+}
+
 /// Waits until the run has begun to write its tokens. False if the process ends first.
 bool starts_tokenizing(const Workshop& shop, Process& process) {
   for (std::error_code missing; process.running(); std::this_thread::yield()) {
