@@ -4,7 +4,10 @@
 #pragma once
 
 #include <widegrad/apps/data/dataset.h>
+#include <widegrad/apps/data/mixed_dataset.h>
 #include <widegrad/apps/data/order.h>
+#include <widegrad/apps/data/read_options.h>
+#include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/data/tokenizer.h>
 #include <widegrad/apps/train/evaluate.h>

@@ -9,11 +9,6 @@
 namespace wg::testing {
 namespace {
 
-Json json_output(const Exit& exit) {
-  EXPECT_TRUE(exited(exit, 0));
-  return Json::parse(exit.out, "standard output");
-}
-
 TEST(Commands, TrainingLearnsAndRecordsEveryStep) {
   const Workshop shop;
   const Words flags = {"--steps",       "60", "--warmup",  "4",     "--val-every", "25", "--diagnostics",

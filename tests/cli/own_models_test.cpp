@@ -13,11 +13,6 @@
 namespace wg::testing {
 namespace {
 
-Json json_result(const Exit& exit) {
-  EXPECT_TRUE(exited(exit, 0));
-  return Json::parse(exit.out, "the output");
-}
-
 TEST(OwnArchitecture, HasEveryCommand) {
   const Workshop shop;
   const auto own = [&](const Words& words) { return shop.run(words, {.example = "custom_model"}); };
@@ -31,15 +26,15 @@ TEST(OwnArchitecture, HasEveryCommand) {
   ASSERT_TRUE(
       exited(own(shop.training("tuned") + Words{"--model", "run", "--val", "text.txt", "--steps", "1"}), 0));
   EXPECT_NEAR(
-      json_result(own({"eval", "--model", "tuned", "--data", "text.txt", "--device", "cpu", "--json"}))
+      json_output(own({"eval", "--model", "tuned", "--data", "text.txt", "--device", "cpu", "--json"}))
           .get<double>("loss"),
       shop.metrics("tuned").back().val_loss.value_or(0), 1e-6);
   const Words greedy = {"sample",        "--model", "run",      "--prompt", "3 times 4 is 12.",
                         "--temperature", "0",       "--tokens", "30",       "--json"};
-  EXPECT_EQ(json_result(own(greedy)).dump(), json_result(own(greedy + Words{"--no-cache"})).dump());
-  const Json inspected = json_result(own({"inspect", "run", "--json"}));
+  EXPECT_EQ(json_output(own(greedy)).dump(), json_output(own(greedy + Words{"--no-cache"})).dump());
+  const Json inspected = json_output(own({"inspect", "run", "--json"}));
   EXPECT_EQ(inspected["model"].get<std::string>("architecture.name"), "modern");
-  EXPECT_EQ(json_result(own({"plan", "--model", "run", "--json"})).get<int64_t>("parameters"),
+  EXPECT_EQ(json_output(own({"plan", "--model", "run", "--json"})).get<int64_t>("parameters"),
             inspected.get<int64_t>("parameters"));
   const Exit report = own({"report", "run", "whole", "--out", "page.html"});
   EXPECT_TRUE(exited(report, 0));
@@ -63,7 +58,7 @@ TEST(OwnArchitecture, LogsItsMetricsAlikeOnAnyLayout) {
   const auto balance = [&](const std::string& out, const Words& layout) {
     const Words preset = {"--model", "experts-tiny", "--seq-len", "16",    "--precision",
                           "fp32",    "--steps",      "2",         "--json"};
-    return json_result(shop.run(shop.training(out) + preset + layout, {.example = "mixture_of_experts"}))
+    return json_output(shop.run(shop.training(out) + preset + layout, {.example = "mixture_of_experts"}))
         .get<double>("balance");
   };
   const double alone = balance("one", {});
@@ -98,7 +93,7 @@ TEST(OwnLayers, AreNeverReadBackAsTheStandardOnes) {
     return train::Trainer(model, loss, data, &data, options).run().value().val_loss.value();
   };
   const double standard = train_to("standard", false, 3);
-  EXPECT_NEAR(json_result(shop.run({"eval", "--model", "standard", "--data", "text.txt", "--device", "cpu",
+  EXPECT_NEAR(json_output(shop.run({"eval", "--model", "standard", "--data", "text.txt", "--device", "cpu",
                                     "--json"}))
                   .get<double>("loss"),
               standard, 1e-6);

@@ -85,6 +85,11 @@ Exit Process::wait() {
   return ::testing::AssertionSuccess() << exit.err;
 }
 
+Json json_output(const Exit& exit) {
+  EXPECT_TRUE(exited(exit, 0));
+  return Json::parse(exit.out, "standard output");
+}
+
 Workshop::Workshop(Device device) : device_(device) {
   std::string text;
   for (int i = 0; text.size() < 1000; ++i)

@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 
 #include <widegrad/apps/train/metrics.h>
+#include <widegrad/core/json.h>
 
 #include "tests/support/testing.h"
 
@@ -50,6 +51,9 @@ class Process {
 
 /// Succeeds when the program exited with `status` and wrote every one of `fragments` to standard error.
 ::testing::AssertionResult exited(const Exit& exit, int status, const Words& fragments = {});
+
+/// What a program printed, which has to have succeeded.
+Json json_output(const Exit& exit);
 
 /// The folder of the running test program.
 std::filesystem::path test_program_folder();
