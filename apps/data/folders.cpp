@@ -102,7 +102,7 @@ bool is_description(const DataFile& file, const ReadOptions& options) {
   if (first != std::string::npos && stream.start()[first] == '[') return false;
   const std::unique_ptr<RecordReader> records = read_json(stream, options);
   const std::optional<Record> record = records->next();
-  return record && !names_a_document(record->fields, options) && !records->next();
+  return record && record->fault.empty() && !names_a_document(record->fields, options) && !records->next();
 }
 
 /// Sorts a folder's files by what they are for, and gives those that are data.

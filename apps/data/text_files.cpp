@@ -109,11 +109,19 @@ void TextEncoder::read_pieces(const DataFile& file, const std::function<void(Pie
     return;
   }
   DocumentReader reader = read_documents(found, stream, options_);
+  const auto next = [&] {
+    try {
+      return reader.next();
+    } catch (const InputError&) {
+      stream.look_for_damage();
+      throw;
+    }
+  };
   for (bool more = true; more;) {
     Piece piece = {file};
     size_t size = 0;
     while (more && size < kPieceBytes) {
-      std::optional<Document> record = reader.next();
+      std::optional<Document> record = next();
       more = record.has_value();
       if (!more) break;
       size += sizeof(Document) + record->prompt.size() + record->text.size();

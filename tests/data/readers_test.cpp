@@ -173,6 +173,7 @@ TEST(Readers, DamagedArchivesAreRefused) {
   std::string gzip = packed(text, "gzip");
   gzip[gzip.size() - 6] ^= 1;  // in the checksum
   expect_refusal("a.gz", gzip, {"incorrect data check"});
+  expect_refusal("a.jsonl.gz", packed("{garbled" + std::string(1 << 20, '\n'), "gzip") + gzip, {"damaged"});
 }
 
 TEST(Readers, ARecordPastTheLimitIsRefusedBeforeItsEnd) {
@@ -246,6 +247,7 @@ TEST(Tables, GiveTheSameDocumentsAsSpreadsheetsSaveThem) {
   expect_the_three_documents(".csv", std::string(as_text(std::as_bytes(std::span(wide)))));
   EXPECT_EQ(documents_of("a.csv", "\uFEFFtext\ra\r\"b\rc\"\r\uFEFFtext\rd"), "a|b\rc|d");
   EXPECT_EQ(documents_of("a.tsv", "text\n\"Go,\" she said\n\"open\nend\n"), "\"Go,\" she said|\"open|end");
+  EXPECT_EQ(documents_of("a.csv", "id, prompt, completion\n1, a,  b"), "<a> b");
   const std::string lines(300'000, '\n');
   EXPECT_TRUE(documents_of("a.csv", "text\n\"" + lines + "\"\nb") == lines + "|b");
 }
@@ -256,6 +258,7 @@ TEST(Tables, RefuseRowsThatTheyCouldMisread) {
   expect_refusal("a.csv", "id,text\n1,\"a\nb\"\n2,one, two", {"line 4", "3 cells", "header has 2"});
   expect_refusal("a.csv", "text\n\"Go\" she said\n", {"line 2", "closing quote"});
   expect_refusal("a.csv", "text\na\n\"cut\nshort", {"line 3", "never closed"});
+  expect_refusal("a.csv", "id, text\n1, \"a\"", {"line 2", "space before an opening quote"});
   expect_refusal("a.csv", "text\ncaf\xE9", {"line 2", "UTF-8"});
   EXPECT_EQ(documents_of("a.csv", "id,text\n1,a\n2\n\xE9,b", {.skip_bad_records = true}), "a|b");
 }

@@ -59,7 +59,15 @@ std::string ByteStream::read() {
   return std::move(stored_);
 }
 
-void ByteStream::refuse_damaged(std::string_view cause) const {
+void ByteStream::look_for_damage() {
+  constexpr size_t kBlocks = (size_t{64} << 20) / kStreamBlock;
+  // A pipe might keep it waiting.
+  if (damaged_ || !file_ || compression_.empty()) return;
+  for (size_t i = 0; i < kBlocks && !read().empty(); ++i) continue;
+}
+
+void ByteStream::refuse_damaged(std::string_view cause) {
+  damaged_ = true;
   if (failure_) std::rethrow_exception(failure_);
   refuse("{}: cannot be unpacked ({}); it is most likely damaged or cut short, so copy or download it again",
          name_, cause);

@@ -22,6 +22,9 @@ class ByteStream : wg::detail::Scoped {
   std::string_view start() const { return start_; }
   /// The next block, which is empty at the end. Refuses compressed data that is damaged or cut short.
   std::string read();
+  /// Damage can garble a record well before a checksum shows it. This reads on for a while, to name that
+  /// cause.
+  void look_for_damage();
   /// The rest as text. It reads from this stream.
   TextReader text() {
     return {name_, [this] { return read(); }};
@@ -36,7 +39,7 @@ class ByteStream : wg::detail::Scoped {
   void read_stored();
   Source through_zlib();
   Source through_libarchive();
-  [[noreturn]] void refuse_damaged(std::string_view cause) const;
+  [[noreturn]] void refuse_damaged(std::string_view cause);
 
   std::string name_, compression_, start_;
   std::optional<InputFile> file_;
@@ -44,6 +47,7 @@ class ByteStream : wg::detail::Scoped {
   std::string stored_;  // the last block of the file itself
   int64_t position_ = 0;
   Source unpack_;
+  bool damaged_ = false;
   std::exception_ptr failure_;  // on its way past libarchive's C code
 };
 

@@ -24,6 +24,7 @@ class CsvRecords : public RecordReader {
       Record record = {text_.line()};
       Row row = parse(0, delimiter_);
       text_.skip(row.size);
+      if (spaced_) drop_spaces(row);
       if (row.fault.empty() && row.filled() == 0) continue;
       if (row.fault.empty() && repeats_header(row)) {
         if (!std::exchange(warned_, true))
@@ -149,6 +150,22 @@ class CsvRecords : public RecordReader {
       logging::warning("{}: the header is line {}; what is above it is left out", name(), text_.line());
     text_.skip(found->second.size);
     header_ = found->second.as_header();
+    spaced_ = header_.size() > 1 && std::all_of(header_.begin() + 1, header_.end(), [](const Field& column) {
+                return column.key.starts_with(' ');
+              });
+    for (Field& column : header_) {
+      if (spaced_ && column.key.starts_with(' ')) column.key.erase(0, 1);
+    }
+  }
+
+  /// For a table that was typed with a space after each delimiter.
+  static void drop_spaces(Row& row) {
+    for (size_t i = 1; i < row.cells.size(); ++i) {
+      CsvCell& cell = row.cells[i];
+      if (cell.quoted || !cell.text.starts_with(' ')) continue;
+      cell.text.erase(0, 1);
+      if (cell.text.starts_with('"')) row.fault = "has a space before an opening quote; remove the space";
+    }
   }
 
   /// As it does where files were joined.
@@ -163,7 +180,7 @@ class CsvRecords : public RecordReader {
   const ReadOptions& options_;
   std::vector<Field> header_;
   char delimiter_ = ',';
-  bool warned_ = false;
+  bool spaced_ = false, warned_ = false;
 };
 
 }  // namespace

@@ -31,8 +31,9 @@ struct MemberCollector : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, MemberC
   }
   bool Null() { return value(Field::Kind::null, "null"); }
   bool Bool(bool truth) { return value(Field::Kind::other, truth ? "true" : "false"); }
-  bool RawNumber(const char* /*text*/, unsigned /*size*/, bool /*copy*/) {
-    return value(Field::Kind::other, "a number or NaN");
+  bool RawNumber(const char* text, unsigned size, bool /*copy*/) {
+    return value(Field::Kind::other,
+                 size > 0 && std::isdigit(text[size - 1]) ? "a number" : "NaN or Infinity");
   }
   bool String(const char* text, unsigned size, bool /*copy*/) {
     return value(Field::Kind::text, "a string", {text, size});
@@ -156,18 +157,20 @@ class JsonRecords : public RecordReader {
       } else if (collector.depth > kMaxRecordDepth) {
         return {result.Offset(), fmt::format("it nests deeper than {} levels, the limit", kMaxRecordDepth)};
       } else {
-        return {result.Offset(), cause(result.Code(), bad.data()[0], bad.empty())};
+        return {result.Offset(), cause(result.Code(), {bad.data(), bad.size()})};
       }
     }
   }
 
-  static std::string cause(rapidjson::ParseErrorCode code, char found, bool at_end) {
-    if (at_end) return "the file ends inside the record";
+  static std::string cause(rapidjson::ParseErrorCode code, std::string_view rest) {
+    if (rest.empty()) return "the file ends inside the record";
+    const char found = rest[0];
     if (found == '\n' || found == '\r') return "the line ends inside a string";
     if (code == rapidjson::kParseErrorStringEscapeInvalid && found != '\\')
       return "a string has a tab or another control character that is not escaped";
     const std::string_view words = rapidjson::GetParseError_En(code);
-    return static_cast<char>(std::tolower(words[0])) + std::string(words.substr(1, words.size() - 2));
+    return fmt::format("{:c}{}, at `{}`", std::tolower(words[0]), words.substr(1, words.size() - 2),
+                       excerpt(rest.substr(0, rest.find_first_of("\r\n")), 20));
   }
 
   /// The objects inside a record of several lines are indented, and are not records.

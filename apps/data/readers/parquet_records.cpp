@@ -28,7 +28,8 @@ class ParquetRecords : public RecordReader {
   }
 
   std::optional<Record> next() override {
-    if (row_ == table_->rows()) return std::nullopt;
+    // With no column to read, every row has the fault of the first.
+    if (row_ == table_->rows() || (row_ > 0 && wanted_.empty())) return std::nullopt;
     Record record = {++row_, fields_};
     size_t size = 0;
     for (const int column : wanted_) {
