@@ -100,7 +100,9 @@ void TextEncoder::read_pieces(const DataFile& file, const std::function<void(Pie
       logging::warning("{}: is read as plain text, which has no fields; see --format", stream.name());
     TextReader reader = stream.text();
     std::string text;
-    for (int64_t line = 1, byte = 0; const size_t end = read_piece(reader, text, stream.name());) {
+    for (int64_t line = 1, byte = 0;;) {
+      const size_t end = read_piece(reader, text, stream.name());
+      if (end == 0) break;
       pass_on({file, stream.name(), text.substr(0, end), line, byte}, end, stream.position());
       line += std::count(text.data(), text.data() + end, '\n');
       byte += static_cast<int64_t>(end);

@@ -112,7 +112,7 @@ ByteStream::Source ByteStream::through_libarchive() {
     bool offered = false;
     std::unique_ptr<archive, decltype(&archive_read_free)> reader{archive_read_new(), archive_read_free};
   };
-  const auto state = std::make_shared<State>(*this);
+  const auto state = std::make_shared<State>(State{*this});
   archive* reader = state->reader.get();
   for (const auto support :
        {archive_read_support_filter_zstd, archive_read_support_filter_xz, archive_read_support_filter_bzip2,

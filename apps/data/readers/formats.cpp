@@ -92,7 +92,7 @@ std::string starting_text(const ByteStream& stream) {
 std::filesystem::path plain_name(const std::filesystem::path& path) {
   std::string lower = path.filename();
   for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  const std::filesystem::path name = lower;
+  std::filesystem::path name = lower;
   for (const char* suffix : {".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2"}) {
     if (name.extension() == suffix) return name.stem();
   }
