@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include <fmt/ranges.h>
 
@@ -83,26 +84,30 @@ bool is_token_file(const fs::path& path) { return is_among(lower_extension(path)
 
 bool is_about_the_data(const fs::path& path) {
   const fs::path name = plain_name(path);
+  const std::string stem = name.stem();
   return is_among(name.extension(), {"", ".md", ".txt", ".rst", ".cff", ".bib"}) &&
-         is_among(name.stem(), {"readme", "license", "licence", "copying", "notice", "citation", "changelog",
-                                "requirements", "md5sums", "sha256sums", "checksums"});
+         (is_among(stem.substr(0, stem.find_first_of("_-.")), {"readme", "license", "licence"}) ||
+          is_among(stem, {"copying", "notice", "citation", "changelog", "requirements", "md5sums",
+                          "sha256sums", "checksums", "_metadata", "_common_metadata"}));
 }
 
 bool is_script(const fs::path& path) {
-  return is_among(plain_name(path).extension(),
+  return is_among(plain_name(path), {"makefile", "dockerfile"}) ||
+         is_among(plain_name(path).extension(),
                   {".py", ".ipynb", ".sh", ".bat", ".r", ".js", ".pl", ".yaml", ".yml", ".toml", ".cfg",
                    ".ini", ".lock", ".md5", ".sha256"});
 }
 
-/// A .json file such as dataset_info.json: one object, which is not a record.
+/// A .json file such as dataset_info.json: one object or a list, which starts with no record.
 bool is_description(const DataFile& file, const ReadOptions& options) {
   if (plain_name(file.path).extension() != ".json") return false;
   ByteStream stream(file.path);
   const size_t first = stream.start().find_first_of("[{");
-  if (first != std::string::npos && stream.start()[first] == '[') return false;
+  const bool list = first != std::string::npos && stream.start()[first] == '[';
   const std::unique_ptr<RecordReader> records = read_json(stream, options);
   const std::optional<Record> record = records->next();
-  return record && record->fault.empty() && !names_a_document(record->fields, options) && !records->next();
+  if (!record || names_a_document(record->fields, options)) return false;
+  return list || (record->fault.empty() && !records->next());
 }
 
 /// Sorts a folder's files by what they are for, and gives those that are data.
@@ -149,39 +154,55 @@ std::vector<DataFile> data_among(const fs::path& folder, const std::vector<fs::p
       "JSON Lines if it is the data",
       folder.string(), binary->lexically_relative(folder).string());
   // Objects that are alone in the folder are records after all, and reading them says what they lack.
-  if (files.empty()) files.swap(descriptions.size() > scripts.size() ? descriptions : scripts);
+  if (files.empty()) files.swap(descriptions.size() >= scripts.size() ? descriptions : scripts);
   for (const std::vector<DataFile>* unused : {&scripts, &descriptions}) {
     for (const DataFile& file : *unused) skipped.push_back(file.path);
   }
   return files;
 }
 
-/// "train", "validation", "test" or nothing, by the last word of the path that names a split.
-std::string_view split_of(const fs::path& relative) {
-  std::string_view split;
-  std::string word;
-  for (const uint8_t c : relative.string() + "/") {
-    if (std::isalpha(c)) {
-      word += static_cast<char>(std::tolower(c));
-      continue;
+struct SplitName {
+  std::string_view split;  ///< "train", "validation", "test" or empty.
+  bool whole = false;      ///< A folder or the file has no other word in its name.
+};
+
+/// The last part of the path that is called just as a split is decides, and without one the last such word.
+SplitName split_of(const fs::path& relative) {
+  SplitName found;
+  for (const fs::path& part : relative.parent_path() / plain_name(relative).stem()) {
+    std::string_view split;
+    std::string word;
+    int words = 0;
+    for (const uint8_t c : part.string() + "/") {
+      if (std::isalpha(c)) {
+        word += static_cast<char>(std::tolower(c));
+        continue;
+      }
+      if (is_among(word, {"train", "training"})) split = "train";
+      if (is_among(word, {"validation", "valid", "val", "dev", "eval"})) split = "validation";
+      if (word == "test") split = "test";
+      words += is_among(std::exchange(word, ""), {"", "of"}) ? 0 : 1;  // as in train-00000-of-00002
     }
-    if (is_among(word, {"train", "training"})) split = "train";
-    if (is_among(word, {"validation", "valid", "val", "dev", "eval"})) split = "validation";
-    if (word == "test") split = "test";
-    word.clear();
+    if (!split.empty() && (words == 1 || !found.whole)) found = {split, words == 1};
   }
-  return split;
+  return found;
 }
 
 /// Where the files are a training split and others, keeps those that are asked for.
 void keep_split(const fs::path& folder, std::vector<DataFile>& files, Split wanted) {
-  const auto split = [&](const DataFile& file) { return split_of(file.path.lexically_relative(folder)); };
+  const auto name = [&](const DataFile& file) { return split_of(file.path.lexically_relative(folder)); };
+  // Among other texts, these words count only as whole names.
+  const bool prose = std::ranges::any_of(files, [&](const DataFile& file) {
+    return file.format == FileFormat::text && name(file).split.empty();
+  });
+  const auto split = [&](const DataFile& file) {
+    const SplitName own = name(file);
+    return prose && !own.whole ? std::string_view() : own.split;
+  };
   std::set<std::string_view> splits;
   for (const DataFile& file : files) splits.insert(split(file));
-  // Among other texts, these words are only words.
-  const bool unnamed = splits.erase("") > 0;
-  if (!splits.contains("train") || splits.size() < 2 || (unnamed && files[0].format == FileFormat::text))
-    return;
+  splits.erase("");
+  if (!splits.contains("train") || splits.size() < 2) return;
   const std::string_view kept = wanted == Split::train          ? "train"
                                 : splits.contains("validation") ? "validation"
                                                                 : "test";
@@ -194,33 +215,56 @@ void keep_split(const fs::path& folder, std::vector<DataFile>& files, Split want
   std::erase_if(files, is_other);
 }
 
-void warn_of_copies(const std::vector<DataFile>& files) {
-  std::map<fs::path, const DataFile*> seen;
-  for (const DataFile& file : files) {
-    const DataFile& first =
-        *seen.emplace(file.path.parent_path() / plain_name(file.path).stem(), &file).first->second;
-    if (format_name(first) == format_name(file)) continue;
-    return logging::warning("{} and {}: both are used; name one if they hold the same data",
-                            first.path.string(), file.path.filename().string());
-  }
+void warn_of_held_out_names(const fs::path& folder, const std::vector<DataFile>& files) {
+  const auto held_out = [&](const DataFile& file) {
+    const SplitName name = split_of(file.path.lexically_relative(folder));
+    return name.whole && name.split != "train";
+  };
+  const auto found = std::ranges::find_if(files, held_out);
+  if (found == files.end() || std::ranges::all_of(files, held_out)) return;
+  logging::warning(
+      "{}: is named as held-out data, and is used with the rest of its folder; name the files to use",
+      found->path.string());
+}
+
+/// Files whose names differ only in their format of records or their compression are copies of one another.
+void drop_copies(std::vector<DataFile>& files) {
+  std::map<fs::path, fs::path> seen;
+  std::vector<std::string> copies;
+  std::erase_if(files, [&](const DataFile& file) {
+    const fs::path name = plain_name(file.path);
+    const auto [first, fresh] =
+        seen.emplace(file.path.parent_path() / (format_by_name(name) ? name.stem() : name), file.path);
+    // Names that differ in their case are other files.
+    const fs::path& other = first->second;
+    if (fresh || (plain_name(other) == name && other.extension() == file.path.extension())) return false;
+    copies.push_back(
+        fmt::format("{} is taken for a copy of {}", file.path.string(), other.filename().string()));
+    return true;
+  });
+  if (copies.empty()) return;
+  logging::warning("{}, and is left out{}; to use both, name both", copies[0],
+                   copies.size() > 1 ? fmt::format(", as are {} more", copies.size() - 1) : "");
 }
 
 }  // namespace
+
+bool accompanies_data(const fs::path& path) { return is_about_the_data(path) || is_script(path); }
 
 std::vector<DataFile> folder_files(const fs::path& folder, const std::set<fs::path>& taken,
                                    const ReadOptions& options, Split split) {
   std::vector<fs::path> skipped;
   const std::vector<fs::path> paths = list_folder(folder, skipped);
   std::vector<DataFile> files;
-  if (options.rules == Rules::first ||
-      (options.format.empty() && std::ranges::any_of(paths, is_token_file))) {
+  if (options.rules == Rules::first || std::ranges::any_of(paths, is_token_file)) {
     files = best_kind(paths, taken, options, skipped);
   } else {
     files = data_among(folder, paths, options, skipped);
+    drop_copies(files);
     keep_split(folder, files, split);
     std::erase_if(
         files, [&](const DataFile& file) { return !taken.empty() && taken.contains(resolved(file.path)); });
-    warn_of_copies(files);
+    warn_of_held_out_names(folder, files);
   }
   WG_REQUIRE(!files.empty(), "{}: has no text, records or token files{}", folder.string(),
              taken.empty() ? "" : ", apart from any validation data");

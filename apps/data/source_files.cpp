@@ -3,6 +3,7 @@
 
 #include <sys/stat.h>
 
+#include <widegrad/apps/data/folders.h>
 #include <widegrad/apps/data/source_files.h>
 #include <widegrad/core/error.h>
 
@@ -85,6 +86,14 @@ std::vector<SourceFiles> find_sources(const std::vector<std::filesystem::path>& 
     std::error_code ignored;
     const bool is_folder = std::filesystem::is_directory(path, ignored);
     sources.push_back({path.string(), find_data_files({path}, is_folder ? validation : none, reading)});
+  }
+  // A shell's `folder/*` names these too.
+  std::vector<std::filesystem::path> companions;
+  std::ranges::copy_if(paths, std::back_inserter(companions), accompanies_data);
+  if (!companions.empty() && companions.size() < paths.size() && reading.format != "text") {
+    warnings.push_back(fmt::format(
+        "{}: named like a README or a script, and used as data; name the folder to leave such files out",
+        name_paths(companions)));
   }
   drop_repeated_files(sources, weighted, warnings);
   if (!validation.empty()) drop_validation_files(sources, validation, weighted, warnings);

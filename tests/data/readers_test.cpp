@@ -235,7 +235,80 @@ TEST(Readers, AFolderOfSplitsGivesOne) {
   EXPECT_EQ(documents_at(dir.path(), {}, data::Split::validation), "V");
 }
 
+TEST(Readers, NoFolderMixesItsSplitsOrCopiesInSilence) {
+  const auto folder = [](const std::map<std::string, std::string>& files,
+                         data::Split split = data::Split::train) {
+    const ScratchDir dir;
+    for (const auto& [name, text] : files) dir.write(name, text);
+    return documents_at(dir.path(), {}, split);
+  };
+  const std::map<std::string, std::string> stories = {
+      {"train/a.txt", "a"}, {"train/the-test.txt", "b"}, {"val/the-night-train.txt", "V"}};
+  EXPECT_EQ(folder(stories), "a|b");
+  EXPECT_EQ(folder(stories, data::Split::validation), "V");
+  EXPECT_EQ(folder({{"training-data/train.txt", "a"}, {"training-data/val.txt", "V"}}), "a");
+  EXPECT_EQ(folder({{"train.txt", "a"}, {"valid.txt", "V"}, {"words.txt", "b"}}), "a|b");
+  EXPECT_EQ(folder({{"a.txt", "a"}, {"the-test.txt", "b"}, {"the-train.txt", "c"}}), "a|b|c");
+
+  const std::string record = R"({"text":"a"})";
+  const CapturedLog log;
+  EXPECT_EQ(folder({{"data.jsonl", record}, {"test.jsonl", record}}), "a|a");
+  EXPECT_EQ(log.count("test.jsonl: is named as held-out data"), 1);
+  EXPECT_EQ(folder({{"a.json", record}, {"a.jsonl", record}, {"a.jsonl.gz", packed(record, "gzip")}}), "a");
+  EXPECT_EQ(log.count("a.jsonl is taken for a copy of a.json, and is left out, as are 1 more"), 1);
+  EXPECT_EQ(folder({{"part.1", "a"}, {"part.2", "b"}, {"Part.2", "c"}}), "c|a|b");
+  EXPECT_EQ(folder({{"a.txt", "a"},
+                    {"README_zh.md", "R"},
+                    {"LICENSE-MIT", "L"},
+                    {"Makefile", "M"},
+                    {"_metadata", "PAR1"},
+                    {"files.json", R"([{"file":"a.txt"}])"},
+                    {"labels.json", R"(["a"])"}}),
+            "a");
+  EXPECT_TRUE(refuses(
+      [&] {
+        folder({{"a.json", R"([{"body":"a"}])"}, {"load.py", "P"}});
+      },
+      {"--text-field body"}));
+
+  const ScratchDir tokens;
+  tokens.write("input.txt", "text");
+  tokens.write("train.bin", std::string("\1\0\2\0", 4));
+  EXPECT_EQ(data::find_data_files({tokens.path()}, {}, {.format = "text"}).size(), 1);
+}
+
+TEST(Readers, ABrokenObjectTakesOnlyItsOwnLinesWithIt) {
+  const ReadOptions skip = {.skip_bad_records = true};
+  const CapturedLog log;
+  EXPECT_EQ(documents_of("a.json", "  {\n    \"x\": oops\n  }\n  {\n    \"text\": \"a\"\n  }", skip), "a");
+  EXPECT_EQ(log.count("skipped 1 of 2 records, at line 1 to 3"), 1);
+  EXPECT_EQ(
+      documents_of("a.json", "{\"id\":2 x,\n \"meta\":\n {\"text\":\"inner\"}}\n{\"text\":\"a\"}", skip),
+      "a");
+}
+
 #if WG_WITH_TABLES
+
+TEST(Tables, LoseNoRowInSilence) {
+  const CapturedLog log;
+  EXPECT_EQ(documents_of("a.csv", "id,text\n1,a\n2,\"open\n3,b\n4,c\n", {.skip_bad_records = true}), "a");
+  EXPECT_EQ(log.count("at line 3 to 5"), 1);
+  EXPECT_EQ(documents_of("a.tsv", "id\ttext\n1\t\"Go\n2\tb\n3\t6 ft 2\"\n"), "\"Go|b|6 ft 2\"");
+  EXPECT_EQ(documents_of("a.csv", "prompt,completion\na,b\nPrompt,Completion\nprompt,prompt"),
+            "<a>b|<prompt>prompt");
+  expect_refusal("a.csv", "prompt,completion\na,b\ncompletion,prompt\nd,c", {"line 3", "another order"});
+}
+
+TEST(Tables, AreKnownWithoutAName) {
+  for (const std::string& table :
+       std::vector<std::string>{"id, prompt, completion\n1, a, b", "prompt|completion\na|b",
+                                "prompt,completion," + std::string(50, 'x') + "\na,b,c",
+                                "Title,\n,\n,\n,\n,\n,\nprompt,completion\na,b"}) {
+    EXPECT_EQ(piped_documents(table), "<a>b") << table;
+  }
+  const std::string markdown = "| id | text |\n|---|---|\n| 1 | a |";
+  EXPECT_EQ(documents_of("a.md", markdown), markdown);
+}
 
 TEST(Tables, GiveTheSameDocumentsAsSpreadsheetsSaveThem) {
   expect_the_three_documents(".csv", kThreeRows);

@@ -69,6 +69,11 @@ void ByteStream::look_for_damage() {
 void ByteStream::refuse_damaged(std::string_view cause) {
   damaged_ = true;
   if (failure_) std::rethrow_exception(failure_);
+  WG_REQUIRE(
+      cause.find("too much memory") == cause.npos,
+      "{}: was packed with a window of more than 128 MiB, the limit; unpack it with `zstd -d --long=31`, or "
+      "pipe that to `widegrad tokenize -`",
+      name_);
   refuse("{}: cannot be unpacked ({}); it is most likely damaged or cut short, so copy or download it again",
          name_, cause);
 }

@@ -9,9 +9,6 @@
 namespace wg::data {
 namespace {
 
-/// How many rows may stand above the header.
-constexpr int kMaxTitleRows = 20;
-
 class CsvRecords : public RecordReader {
  public:
   CsvRecords(ByteStream& stream, const ReadOptions& options, char usual)
@@ -23,10 +20,12 @@ class CsvRecords : public RecordReader {
     while (text_.end_of_line() > 0) {
       Record record = {text_.line()};
       Row row = parse(0, delimiter_);
+      const std::string_view lines = text_.rest().substr(0, row.size);
+      record.more_lines = std::ranges::count(lines.substr(0, lines.find_last_not_of("\r\n")), '\n');
       text_.skip(row.size);
       if (spaced_) drop_spaces(row);
       if (row.fault.empty() && row.filled() == 0) continue;
-      if (row.fault.empty() && repeats_header(row)) {
+      if (row.fault.empty() && repeats_header(row, record.place)) {
         if (!std::exchange(warned_, true))
           logging::warning("{}: line {} repeats the header, and is left out", name(), record.place);
         continue;
@@ -89,6 +88,17 @@ class CsvRecords : public RecordReader {
     return text.find_first_not_of("\r\n", at - 1) == text.npos;
   }
 
+  /// Whether each of several lines of TSV has the header's cells, so that its quotes pair up only by chance.
+  bool spans_whole_rows(std::string_view text) const {
+    if (delimiter_ != '\t' || header_.size() < 2) return false;
+    int lines = 0;
+    for (size_t at = 0, end = 0; at < text.size(); at = end + 1, ++lines) {
+      end = std::min(text.size(), text.find('\n', at));
+      if (std::ranges::count(text.substr(at, end - at), '\t') + 1 != std::ssize(header_)) return false;
+    }
+    return lines > 1;
+  }
+
   /// The row that starts `from` bytes into the text in hand.
   Row parse(size_t from, char delimiter) {
     Row row;
@@ -103,7 +113,8 @@ class CsvRecords : public RecordReader {
       end = text_.end_of_line(further);
     }
     text_.require_fits(row.size);
-    if (row.size > 0 && quotes_are_whole(row, text_.rest().substr(from, row.size))) return row;
+    const std::string_view text = text_.rest().substr(from, row.size);
+    if (row.size > 0 && quotes_are_whole(row, text) && !spans_whole_rows(text)) return row;
     const size_t size = row.size;
     // Programs write TSV with no quoting at all, so there a quote that encloses no cell is text.
     parse_into(row, text_.rest().substr(from, first_end - from), delimiter, false);
@@ -169,10 +180,26 @@ class CsvRecords : public RecordReader {
   }
 
   /// As it does where files were joined.
-  bool repeats_header(const Row& row) const {
-    return std::ranges::equal(row.cells, header_, [](const CsvCell& cell, const Field& column) {
-      return std::string_view(cell.text).substr(cell.text.starts_with("\uFEFF") ? 3 : 0) == column.key;
-    });
+  bool repeats_header(const Row& row, int64_t line) const {
+    const auto same = [](const Field& a, const Field& b) {
+      return same_key(a.key, b.key) || same_key(b.key, a.key);
+    };
+    const auto unmarked = [](std::string_view text) {
+      return text.substr(text.starts_with("\uFEFF") ? 3 : 0);
+    };
+    const auto in_header = [&](const CsvCell& cell) {
+      return std::ranges::any_of(header_, [&](const Field& column) {
+        return same_key(unmarked(cell.text), column.key) || same_key(column.key, unmarked(cell.text));
+      });
+    };
+    if (row.cells.size() != header_.size() || !std::ranges::all_of(row.cells, in_header)) return false;
+    std::vector<Field> names = row.as_header();
+    names[0].key = std::string(unmarked(names[0].key));
+    if (std::ranges::equal(names, header_, same)) return true;
+    WG_REQUIRE(!std::is_permutation(names.begin(), names.end(), header_.begin(), same),
+               "{}: line {} is the header in another order; keep the tables in files of their own", name(),
+               line);
+    return false;
   }
 
   const Tables& tables_;

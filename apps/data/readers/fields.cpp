@@ -14,14 +14,6 @@ constexpr size_t kPlacesShown = 20;
 /// Keys whose text belongs to a prompt, in the layouts that have them.
 constexpr std::string_view kPromptParts[] = {"instruction", "input", "context", "system"};
 
-bool same_key(std::string_view key, std::string_view name) {
-  if (key == name) return true;
-  key.remove_prefix(std::min(key.size(), key.find_first_not_of(' ')));
-  key = key.substr(0, key.find_last_not_of(' ') + 1);
-  return std::ranges::equal(key, name,
-                            [](uint8_t a, uint8_t b) { return std::tolower(a) == std::tolower(b); });
-}
-
 bool is_prompt_part(std::string_view key) {
   return std::ranges::any_of(kPromptParts, [&](std::string_view part) { return same_key(key, part); });
 }
@@ -118,6 +110,14 @@ Document take_document(Record& record, const ReadOptions& options) {
 
 }  // namespace
 
+bool same_key(std::string_view key, std::string_view name) {
+  if (key == name) return true;
+  key.remove_prefix(std::min(key.size(), key.find_first_not_of(' ')));
+  key = key.substr(0, key.find_last_not_of(' ') + 1);
+  return std::ranges::equal(key, name,
+                            [](uint8_t a, uint8_t b) { return std::tolower(a) == std::tolower(b); });
+}
+
 bool has_field_flags(const ReadOptions& options) {
   return !options.text_field.empty() || !options.prompt_field.empty() || !options.completion_field.empty();
 }
@@ -191,7 +191,9 @@ void DocumentReader::note_bad(const Record& record) {
       options_.skip_bad_records, "{}: {}{}{}", name_, first_fault_,
       other_keys || options_.rules == Rules::first ? "" : "; --skip-bad-records goes on past such records",
       count_ == 1 ? advice_ : "");
-  if (bad_places_.size() < kPlacesShown) bad_places_.push_back(record.place);
+  if (bad_places_.size() == kPlacesShown) return;
+  bad_places_.push_back(fmt::to_string(record.place));
+  if (record.more_lines > 0) bad_places_.back() += fmt::format(" to {}", record.place + record.more_lines);
 }
 
 void DocumentReader::finish() const {

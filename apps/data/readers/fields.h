@@ -12,6 +12,8 @@ struct Document {
   std::string prompt, text;
 };
 
+/// Whether `key` is `name` in any case, or with spaces around it.
+bool same_key(std::string_view key, std::string_view name);
 bool has_field_flags(const ReadOptions& options);
 /// Whether a reader has to fill in this key's text. Keys match in any case, and with spaces around them.
 bool is_wanted(std::string_view key, const ReadOptions& options);
@@ -41,7 +43,7 @@ class DocumentReader {
   std::string name_, advice_;
   const ReadOptions& options_;
   int64_t count_ = 0, bad_ = 0;
-  std::vector<int64_t> bad_places_;  // the first few
+  std::vector<std::string> bad_places_;  // the first few
   std::string first_fault_;
   std::set<std::string> unused_;  // keys that were warned of
 };

@@ -16,11 +16,6 @@ std::optional<FileFormat> format_called(std::string_view name) {
   return found != kFormats.end() ? std::optional(found->second) : std::nullopt;
 }
 
-std::optional<FileFormat> format_by_name(const std::filesystem::path& path) {
-  const std::string extension = plain_name(path).extension();
-  return extension.empty() ? std::nullopt : format_called(extension.substr(1));
-}
-
 std::vector<std::string_view> split_at(std::string_view text, std::string_view marks, size_t most) {
   std::vector<std::string_view> parts;
   for (size_t at = 0, end = 0; at < text.size() && parts.size() < most; at = end + 1) {
@@ -46,33 +41,36 @@ bool starts_as_json(std::string_view text) {
 bool is_header(std::string_view line, std::string_view delimiter, const ReadOptions& options,
                bool any_names) {
   std::vector<Field> columns;
+  bool phrases = false;
   for (std::string_view cell : split_at(line, delimiter, 1000)) {
     if (cell.size() > 2 && cell.starts_with('"') && cell.ends_with('"'))
       cell = cell.substr(1, cell.size() - 2);
-    if (cell.size() > 40) return false;
+    phrases |= cell.find(' ', 1) != cell.npos;
+    any_names &= cell.size() <= 40;
     any_names &= std::ranges::all_of(cell, [](uint8_t c) { return std::isalnum(c) || c == '_'; });
     columns.push_back({std::string(cell)});
   }
   if (columns.size() < 2) return any_names && names_a_document(columns, options);
-  // Prose has a space after each comma.
-  const bool prose =
-      delimiter != "\t" && line.find(std::string(delimiter) + " ") != line.npos && columns.size() > 2;
+  // Prose has a space after each comma, and more between its words.
+  const bool prose = delimiter != "\t" && line.find(std::string(delimiter) + " ") != line.npos && phrases;
   return any_names || (!prose && names_a_document(columns, options));
 }
 
 /// A title or a broken line may stand above the records.
 std::optional<FileFormat> format_by_content(std::string_view text, const ReadOptions& options) {
   if (starts_as_json(text)) return FileFormat::json;
-  const std::vector<std::string_view> lines = split_at(text, "\r\n", 5);
+  const std::vector<std::string_view> lines = split_at(text, "\r\n", kMaxTitleRows + 2);
   for (size_t i = 0; i + 1 < lines.size(); ++i) {
     const auto is_object = [](std::string_view line) {
       return line.starts_with("{\"") && line.ends_with('}');
     };
     if (is_object(lines[i]) && is_object(lines[i + 1])) return FileFormat::json;
-    for (const std::string_view delimiter : {",", ";", "\t"}) {
+    for (const std::string_view delimiter : {",", ";", "\t", "|"}) {
+      if (lines[i].starts_with('|')) break;  // a table in Markdown
       const bool split = lines[i].find(delimiter) != text.npos;
       const bool goes_on = lines[i + 1].find(delimiter) != text.npos || lines[i + 1].find('"') != text.npos;
-      if ((!split || goes_on) && is_header(lines[i], delimiter, options, i == 0))
+      if ((!split || goes_on) &&
+          is_header(lines[i], delimiter, options, i == 0 && (delimiter != "|" || !split)))
         return delimiter == "\t" ? FileFormat::tsv : FileFormat::csv;
     }
   }
@@ -97,6 +95,11 @@ std::filesystem::path plain_name(const std::filesystem::path& path) {
     if (name.extension() == suffix) return name.stem();
   }
   return name;
+}
+
+std::optional<FileFormat> format_by_name(const std::filesystem::path& path) {
+  const std::string extension = plain_name(path).extension();
+  return extension.empty() ? std::nullopt : format_called(extension.substr(1));
 }
 
 std::optional<FileFormat> detect_format(const std::filesystem::path& path, const ByteStream& stream,

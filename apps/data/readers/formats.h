@@ -9,6 +9,9 @@ namespace wg::data {
 /// The name in lower case, without a suffix of compression: "Train.CSV.gz" gives "train.csv".
 std::filesystem::path plain_name(const std::filesystem::path& path);
 
+/// The format of records that the extension stands for, if any.
+std::optional<FileFormat> format_by_name(const std::filesystem::path& path);
+
 /// The format of `stream`, which has not been read yet, or none if it is binary and of no known format.
 /// Refuses a file whose name says text and whose content says records.
 std::optional<FileFormat> detect_format(const std::filesystem::path& path, const ByteStream& stream,

@@ -93,7 +93,7 @@ class JsonRecords : public RecordReader {
     WG_REQUIRE(!in_array_, "{}: line {}: {}; nothing after it in the array can be read", name(), line, fault);
     record.fault =
         line == record.place ? fault : fmt::format("starts a record whose line {} {}", line, fault);
-    skip_broken_record();
+    skip_broken_record(record);
     return record;
   }
   int64_t position() const override { return text_.stream().position(); }
@@ -104,7 +104,10 @@ class JsonRecords : public RecordReader {
   /// The next character that is not white space, or EOF. Files that were joined leave marks between records.
   int peek() {
     while (true) {
-      text_.skip(text_.rest().find_first_not_of(" \t\r\n"));
+      const std::string_view space = text_.rest().substr(0, text_.rest().find_first_not_of(" \t\r\n"));
+      const size_t line_end = space.find_last_of("\r\n");
+      indent_ = line_end == space.npos ? indent_ + space.size() : space.size() - line_end - 1;
+      text_.skip(space.size());
       if (text_.rest().size() < 3 && text_.grow()) continue;
       if (!text_.rest().starts_with("\uFEFF")) break;
       text_.skip(3);
@@ -173,14 +176,18 @@ class JsonRecords : public RecordReader {
                        excerpt(rest.substr(0, rest.find_first_of("\r\n")), 20));
   }
 
-  /// The objects inside a record of several lines are indented, and are not records.
-  void skip_broken_record() {
-    const size_t size = text_.end_of_line();
-    const std::string_view line = text_.rest().substr(0, size);
-    const bool several_lines = line.find_first_not_of("{ \t\r\n") == line.npos;
-    do {
+  /// The objects inside a record of several lines are indented further than it is, and are not records.
+  void skip_broken_record(Record& record) {
+    const size_t size = text_.end_of_line(), own_indent = indent_;
+    const bool opens_alone =
+        text_.rest().substr(0, size).find_first_not_of("{ \t\r\n") == std::string_view::npos;
+    for (bool more = true; more;) {
+      record.more_lines = text_.line() - record.place;
       text_.skip(text_.end_of_line());
-    } while (several_lines && text_.end_of_line() > 0 && text_.rest()[0] != '{');
+      indent_ = 0;
+      const int next = peek();
+      more = next != EOF && (indent_ > own_indent || next == '}' || (opens_alone && next != '{'));
+    }
   }
 
   /// One strictly valid object to a line, of which only three keys count.
@@ -221,6 +228,7 @@ class JsonRecords : public RecordReader {
   RecordText text_;
   const ReadOptions& options_;
   rapidjson::Reader parser_;
+  size_t indent_ = 0;  // of the line in hand
   bool in_array_ = false, seen_lines_ = false;
 };
 

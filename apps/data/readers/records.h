@@ -11,6 +11,9 @@ namespace wg::data {
 /// Of one record, once unpacked.
 inline constexpr size_t kMaxRecordBytes = 100'000'000;
 
+/// How many rows may stand above a table's header.
+inline constexpr int kMaxTitleRows = 20;
+
 /// A key or column, and what one record has there.
 struct Field {
   enum class Kind { text, null, other };
@@ -23,7 +26,8 @@ struct Field {
 struct Record {
   int64_t place;  ///< The line that it starts on, or its row in Parquet.
   std::vector<Field> fields;
-  std::string fault;  ///< Why it could not be read, as in "is not valid JSON".
+  std::string fault;       ///< Why it could not be read, as in "is not valid JSON".
+  int64_t more_lines = 0;  ///< Those after the first, which are lost with a bad record.
 };
 
 /// A fault that the reader can get past is in the record. Any other is refused.
