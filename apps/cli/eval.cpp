@@ -8,6 +8,7 @@
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/text_cache.h>
+#include <widegrad/apps/train/token_loss.h>
 #include <widegrad/core/format.h>
 
 namespace wg::cli {
@@ -62,9 +63,7 @@ int run_eval(Flags& flags) {
                                  .device = device,
                                  .recompute = true},
                                 data.size(), usable_memory(device, machine.ranks.value_or(1)));
-  const auto loss = [&](const data::Batch& batch) {
-    return model->loss(batch.inputs, batch.targets, Reduction::sum);
-  };
+  const train::LossFunction loss = train::token_loss(*model);
   const train::Evaluation result =
       train::evaluate(*model, loss, data, *communicator, {.micro_batch = micro_batch.value_or(fitting)});
   WG_REQUIRE(result.targets > 0,

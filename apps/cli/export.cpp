@@ -1,12 +1,12 @@
 // widegrad export
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/shared_flags.h>
+#include <widegrad/apps/train/export_model.h>
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/apps/train/signals.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/hf_layout.h>
-#include <widegrad/nn/hugging_face.h>
 
 namespace wg::cli {
 namespace {
@@ -40,8 +40,7 @@ int run_export(Flags& flags) {
   const auto model = source.build({.dtype = parse_dtype(dtype)});
   // Exiting midway would strand a hidden file of the model's size, or mix the files of two exports.
   const train::StopSignals signals("\nfinishing the export first\n");
-  nn::export_hf_model(*model, source.spec, out,
-                      {.source = tokenizer.folder, .origin = origin_of(source), .overwrite = overwrite});
+  train::export_model(*model, source, tokenizer, out, {.origin = origin_of(source), .overwrite = overwrite});
   const std::string step =
       source.checkpoint ? fmt::format(" at step {}", source.checkpoint->manifest.step) : "";
   print(fmt::format("exported {}{} to {}, in {}\n", printable(run.string()), step, printable(out.string()),

@@ -12,6 +12,7 @@
 #include <widegrad/apps/train/run_folder.h>
 #include <widegrad/apps/train/signals.h>
 #include <widegrad/apps/train/together.h>
+#include <widegrad/apps/train/token_loss.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/format.h>
@@ -265,9 +266,7 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
                   options_.micro_batch, options_.schedule.lr);
   }
 
-  const auto loss = [&](const data::Batch& batch) {
-    return model->loss(batch.inputs, batch.targets, Reduction::sum);
-  };
+  const train::LossFunction loss = train::token_loss(*model);
   train::Trainer trainer(*model, loss, examples, data.sources().validation(), options_, communicator,
                          data.folder());
   data.keep();

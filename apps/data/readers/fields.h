@@ -3,14 +3,10 @@
 
 #include <set>
 
+#include <widegrad/apps/data/document.h>
 #include <widegrad/apps/data/readers/records.h>
 
 namespace wg::data {
-
-/// A record with no prompt is all text.
-struct Document {
-  std::string prompt, text;
-};
 
 /// Whether `key` is `name` in any case, or with spaces around it.
 bool same_key(std::string_view key, std::string_view name);

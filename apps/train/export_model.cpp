@@ -1,0 +1,11 @@
+#include <widegrad/apps/train/export_model.h>
+
+namespace wg::train {
+
+void export_model(const nn::LanguageModel& model, const ModelSource& source, const TokenizerSource& tokenizer,
+                  const std::filesystem::path& folder, nn::ExportOptions options) {
+  options.source = tokenizer.folder;
+  nn::export_hf_model(model, source.spec, folder, options);
+}
+
+}  // namespace wg::train

@@ -1,0 +1,13 @@
+// A run's model as a Hugging Face folder, with its tokenizer and settings.
+#pragma once
+
+#include <widegrad/apps/train/model_source.h>
+#include <widegrad/nn/hugging_face.h>
+
+namespace wg::train {
+
+/// Writes `model`, which `source` built. The tokenizer takes the place of `options.source`.
+void export_model(const nn::LanguageModel& model, const ModelSource& source, const TokenizerSource& tokenizer,
+                  const std::filesystem::path& folder, nn::ExportOptions options = {});
+
+}  // namespace wg::train
