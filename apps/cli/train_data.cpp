@@ -63,16 +63,10 @@ TrainData::TrainData(const TrainDataFlags& flags, const std::filesystem::path& r
 }
 
 train::Facts TrainData::settings() const {
-  const auto& [format, text_field, prompt_field, completion_field, skip_bad_records, rules] = reading_;
+  train::Facts facts = data::settings_of(reading_);
   // A run of the first rules is known by recording none, on each of its resumes.
-  train::Facts facts = {
-      {kRulesSetting, rules == data::Rules::first ? "" : std::to_string(static_cast<int>(rules))},
-      {"format", format},
-      {"text-field", text_field},
-      {"prompt-field", prompt_field},
-      {"completion-field", completion_field},
-      {"skip-bad-records", skip_bad_records ? "true" : ""}};
-  std::erase_if(facts, [](const auto& fact) { return fact.second.empty(); });
+  if (reading_.rules != data::Rules::first)
+    facts[kRulesSetting] = std::to_string(static_cast<int>(reading_.rules));
   return facts;
 }
 

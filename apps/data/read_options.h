@@ -1,7 +1,10 @@
 // How files become documents: which files count, their format, and the keys of a record that hold its text.
 #pragma once
 
+#include <map>
+#include <memory>
 #include <string>
+#include <vector>
 
 namespace wg::data {
 
@@ -11,12 +14,20 @@ enum class Rules {
   current = 2,  ///< As docs/data.md describes.
 };
 
-/// Each field but the last is the flag of that name. An empty one is a flag that was not given.
+/// A field with a flag's name is that flag. An empty one is a flag that was not given.
 struct ReadOptions {
   std::string format;  ///< text, jsonl, json, csv or parquet.
   std::string text_field, prompt_field, completion_field;
   bool skip_bad_records = false;
   Rules rules = Rules::current;
+  std::string messages_field = {};
+  /// Internal: more keys whose values a RecordReader fills in.
+  std::vector<std::string> extra_keys = {};
 };
+
+/// The flags that were given, by name, for a run to record.
+std::map<std::string, std::string> settings_of(const ReadOptions& options);
+/// Differs between any two options that may give other documents.
+std::string cache_key(const ReadOptions& options);
 
 }  // namespace wg::data

@@ -54,12 +54,10 @@ void TextJob::run(const std::function<void(size_t, const TextChunk&)>& emit) con
 }
 
 std::string text_key(const TextJob& job, std::string_view tokenizer, const OnBytes& on_bytes) {
-  const auto& [format, text_field, prompt_field, completion_field, skip_bad_records, rules] = job.reading;
   Checksum key;
   const auto add = [&](const std::vector<Json>& facts) { key.add(as_bytes(Json::array(facts).dump())); };
   add({kTokenizedTextVersion, WG_VERSION, tokenizer, job.tokenizer.end_of_text(),
-       job.tokenizer.begin_of_text(), job.vocab_size, format, text_field, prompt_field, completion_field,
-       skip_bad_records, static_cast<int>(rules)});
+       job.tokenizer.begin_of_text(), job.vocab_size, cache_key(job.reading)});
   for (const DataFile& file : job.files) {
     InputFile input(file.path);
     add({format_name(file), file.path.extension().string(), input.size()});

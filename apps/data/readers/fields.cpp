@@ -125,6 +125,8 @@ bool has_field_flags(const ReadOptions& options) {
 bool is_wanted(std::string_view key, const ReadOptions& options) {
   const WantedKeys keys(options);
   return is_prompt_part(key) ||
+         std::ranges::any_of(options.extra_keys,
+                             [&](std::string_view name) { return same_key(key, name); }) ||
          std::ranges::any_of(std::array{keys.text, keys.prompt, keys.completion},
                              [&](std::string_view name) { return !name.empty() && same_key(key, name); });
 }

@@ -4,6 +4,7 @@
 
 #include <rapidjson/error/en.h>
 #include <rapidjson/reader.h>
+#include <rapidjson/writer.h>
 
 #include <widegrad/apps/data/readers/fields.h>
 #include <widegrad/core/json.h>
@@ -19,37 +20,67 @@ struct MemberCollector : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, MemberC
   Record& record;
   int depth = 0;
   bool kept = false, wanted = false;  // of the last key
+  rapidjson::StringBuffer buffer = {};
+  rapidjson::Writer<rapidjson::StringBuffer> writer{buffer};
 
-  bool value(Field::Kind kind, std::string_view what, std::string_view text = {}) {
+  void note(Field::Kind kind, std::string_view what, std::string_view text = {}) {
     if (depth == 0)
       record.fault = fmt::format("is {}, where a record is an object such as {}", what, kExample);
     if (depth == 1 && kept) {
       record.fields.back().kind = kind;
       record.fields.back().value = kind != Field::Kind::text ? what : wanted ? text : "";
     }
+  }
+  /// Passes an event inside a wanted value on to the writer, and gives the field what that completes.
+  template <class Event>
+  bool copy(const Event& event) {
+    if (!kept || !wanted || depth == 0 || record.fields.back().kind != Field::Kind::other) return true;
+    event();
+    if (!writer.IsComplete()) return true;
+    record.fields.back().json.assign(buffer.GetString(), buffer.GetSize());
+    buffer.Clear();
+    writer.Reset(buffer);
     return true;
   }
-  bool Null() { return value(Field::Kind::null, "null"); }
-  bool Bool(bool truth) { return value(Field::Kind::other, truth ? "true" : "false"); }
+  bool Null() {
+    note(Field::Kind::null, "null");
+    return copy([&] { writer.Null(); });
+  }
+  bool Bool(bool truth) {
+    note(Field::Kind::other, truth ? "true" : "false");
+    return copy([&] { writer.Bool(truth); });
+  }
   bool RawNumber(const char* text, unsigned size, bool /*copy*/) {
-    return value(Field::Kind::other,
-                 size > 0 && std::isdigit(text[size - 1]) ? "a number" : "NaN or Infinity");
+    const bool finite = size > 0 && std::isdigit(text[size - 1]);
+    note(Field::Kind::other, finite ? "a number" : "NaN or Infinity");
+    return copy([&] { finite ? writer.RawValue(text, size, rapidjson::kNumberType) : writer.Null(); });
   }
   bool String(const char* text, unsigned size, bool /*copy*/) {
-    return value(Field::Kind::text, "a string", {text, size});
+    note(Field::Kind::text, "a string", {text, size});
+    return copy([&] { writer.String(text, size); });
   }
   bool Key(const char* text, unsigned size, bool /*copy*/) {
-    if (depth != 1) return true;
+    if (depth != 1) return copy([&] { writer.Key(text, size); });
     wanted = is_wanted({text, size}, options);
     // Other keys are only for messages.
     kept = record.fields.size() < (wanted ? 1000 : 100);
     if (kept) record.fields.push_back({{text, size}, Field::Kind::null});
     return true;
   }
-  bool StartObject() { return (depth == 0 || value(Field::Kind::other, "an object")) && deeper(); }
-  bool StartArray() { return value(Field::Kind::other, "a list") && deeper(); }
-  bool EndObject(unsigned /*members*/) { return --depth >= 0; }
-  bool EndArray(unsigned /*elements*/) { return --depth >= 0; }
+  bool StartObject() {
+    if (depth > 0) note(Field::Kind::other, "an object");
+    return copy([&] { writer.StartObject(); }) && deeper();
+  }
+  bool StartArray() {
+    note(Field::Kind::other, "a list");
+    return copy([&] { writer.StartArray(); }) && deeper();
+  }
+  bool EndObject(unsigned /*members*/) {
+    return --depth >= 0 && copy([&] { writer.EndObject(); });
+  }
+  bool EndArray(unsigned /*elements*/) {
+    return --depth >= 0 && copy([&] { writer.EndArray(); });
+  }
   bool deeper() { return ++depth <= kMaxRecordDepth; }
 
   static constexpr const char* kExample = R"({"text": "..."})";
@@ -154,7 +185,7 @@ class JsonRecords : public RecordReader {
       if (result.Code() == kParseErrorStringUnicodeSurrogateInvalid && bad.size() >= 6 && bad[0] == '\\') {
         blot_half_pairs(bad);
       } else if (result.Code() == kParseErrorNumberTooBig && ++huge_numbers <= 100) {
-        // No number's value is used.
+        // Only small numbers are ever used.
         std::fill_n(bad.data(), strspn(bad.data(), "+-.0123456789eE"), ' ');
         bad[0] = '0';
       } else if (collector.depth > kMaxRecordDepth) {

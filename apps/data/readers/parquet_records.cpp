@@ -17,7 +17,7 @@ class ParquetRecords : public RecordReader {
       table_ = tables.open_parquet(path);
       for (const auto& [name, other] : table_->columns()) {
         using Kind = Field::Kind;
-        if (other.empty() && is_wanted(name, options)) wanted_.push_back(static_cast<int>(fields_.size()));
+        if (other != "null" && is_wanted(name, options)) wanted_.push_back(static_cast<int>(fields_.size()));
         fields_.push_back({name,
                            other.empty()     ? Kind::text
                            : other == "null" ? Kind::null
@@ -38,8 +38,9 @@ class ParquetRecords : public RecordReader {
       size += value.value_or("").size();
       WG_REQUIRE(size <= kMaxRecordBytes, "{}: row {} has more than {} bytes of text, the limit; split it",
                  name_, row_, format_count(kMaxRecordBytes));
-      record.fields[column].kind = value ? Field::Kind::text : Field::Kind::null;
-      record.fields[column].value = value.value_or("null");
+      Field& field = record.fields[column];
+      if (value) (field.kind == Field::Kind::text ? field.value : field.json) = *value;
+      if (!value) field = {field.key, Field::Kind::null, "null"};
     }
     return record;
   }

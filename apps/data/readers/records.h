@@ -20,7 +20,8 @@ struct Field {
 
   std::string key;
   Kind kind;
-  std::string value;  ///< The text, if the key is wanted. For any other kind, words such as "a list".
+  std::string value;      ///< The text, if the key is wanted. For any other kind, words such as "a list".
+  std::string json = {};  ///< A wanted value of another kind than text or null.
 };
 
 struct Record {

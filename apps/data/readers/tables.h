@@ -26,8 +26,8 @@ class ParquetTable {
 
   virtual std::vector<ParquetColumn> columns() const = 0;
   virtual int64_t rows() const = 0;
-  /// The next row's value in a column of text, or none for null. It lasts until the next call for that
-  /// column.
+  /// The next row's value in a column, or none for null: its text, or JSON in a column of another kind. It
+  /// lasts until the next call for that column.
   virtual std::optional<std::string_view> next(int column) = 0;
 };
 

@@ -1,10 +1,15 @@
 // libwidegrad_tables.so: rows of CSV and columns of Parquet, through Apache Arrow.
 #include <stdexcept>
 
+#include <arrow/array/array_base.h>
+#include <arrow/chunked_array.h>
 #include <arrow/csv/parser.h>
 #include <arrow/memory_pool.h>
+#include <arrow/scalar.h>
+#include <parquet/arrow/reader.h>
 #include <parquet/column_reader.h>
 #include <parquet/file_reader.h>
+#include <rapidjson/writer.h>
 
 #include <widegrad/apps/data/readers/tables.h>
 
@@ -41,6 +46,69 @@ size_t parse_csv_row(std::string_view text, char delimiter, bool quoting, std::v
   return size;
 }
 
+using JsonWriter = rapidjson::Writer<rapidjson::StringBuffer>;
+
+void write_json(const arrow::Scalar& value, JsonWriter& out) {
+  const arrow::Type::type type = value.type->id();
+  if (!value.is_valid) {
+    out.Null();
+  } else if (const auto* list = dynamic_cast<const arrow::BaseListScalar*>(&value)) {
+    out.StartArray();
+    for (int64_t i = 0; i < list->value->length(); ++i) {
+      PARQUET_ASSIGN_OR_THROW(const auto element, list->value->GetScalar(i));
+      write_json(*element, out);
+    }
+    out.EndArray();
+  } else if (const auto* members = dynamic_cast<const arrow::StructScalar*>(&value)) {
+    out.StartObject();
+    for (int i = 0; i < value.type->num_fields(); ++i) {
+      out.Key(value.type->field(i)->name().c_str());
+      write_json(*members->value[i], out);
+    }
+    out.EndObject();
+  } else if (const auto* coded = dynamic_cast<const arrow::DictionaryScalar*>(&value)) {
+    PARQUET_ASSIGN_OR_THROW(const auto plain, coded->GetEncodedValue());
+    write_json(*plain, out);
+  } else if (const auto* wrapped = dynamic_cast<const arrow::ExtensionScalar*>(&value)) {
+    write_json(*wrapped->value, out);
+  } else if (const auto* bytes = dynamic_cast<const arrow::BaseBinaryScalar*>(&value)) {
+    out.String(bytes->view().data(), bytes->view().size());
+  } else if (const std::string text = value.ToString();
+             type == arrow::Type::BOOL || arrow::is_numeric(type)) {
+    text.ends_with("nan") || text.ends_with("inf")
+        ? out.Null()
+        : out.RawValue(text.data(), text.size(), rapidjson::kNumberType);
+  } else {
+    out.String(text.c_str());
+  }
+}
+
+/// A column of lists, objects or numbers, a row at a time.
+class JsonColumn {
+ public:
+  JsonColumn(parquet::arrow::FileReader& file, int column) {
+    PARQUET_THROW_NOT_OK(file.GetColumn(column, &reader_));
+  }
+
+  std::optional<std::string_view> next() {
+    std::shared_ptr<arrow::ChunkedArray> row;
+    PARQUET_THROW_NOT_OK(reader_->NextBatch(1, &row));
+    if (!row || row->length() != 1)
+      throw std::runtime_error("a column has fewer values than the table has rows");
+    PARQUET_THROW_NOT_OK(row->ValidateFull());
+    PARQUET_ASSIGN_OR_THROW(const auto value, row->GetScalar(0));
+    if (!value->is_valid) return std::nullopt;
+    text_.Clear();
+    JsonWriter out(text_);
+    write_json(*value, out);
+    return std::string_view(text_.GetString(), text_.GetSize());
+  }
+
+ private:
+  std::unique_ptr<parquet::arrow::ColumnReader> reader_;
+  rapidjson::StringBuffer text_;
+};
+
 /// Holds one page of each column that is read, however large a row group is.
 class ArrowParquet : public ParquetTable {
  public:
@@ -48,8 +116,13 @@ class ArrowParquet : public ParquetTable {
     parquet::ReaderProperties properties(&pool_);
     properties.enable_buffered_stream();
     properties.set_page_checksum_verification(true);
-    file_ = parquet::ParquetFileReader::OpenFile(path, /*memory_map=*/false, properties);
-    metadata_ = file_->metadata();
+    parquet::ArrowReaderProperties nested;
+    nested.set_pre_buffer(false);
+    PARQUET_ASSIGN_OR_THROW(
+        file_,
+        parquet::arrow::FileReader::Make(
+            &pool_, parquet::ParquetFileReader::OpenFile(path, /*memory_map=*/false, properties), nested));
+    metadata_ = file_->parquet_reader()->metadata();
     cursors_.resize(metadata_->schema()->group_node()->field_count());
     int64_t counted = 0;
     for (int group = 0; group < metadata_->num_row_groups(); ++group) {
@@ -58,6 +131,8 @@ class ArrowParquet : public ParquetTable {
       counted += count;
     }
     if (counted != rows()) throw std::runtime_error("it has fewer rows than it says");
+    const std::vector<ParquetColumn> kinds = ArrowParquet::columns();
+    for (size_t i = 0; i < kinds.size(); ++i) cursors_[i].holds_text = kinds[i].other.empty();
   }
 
   std::vector<ParquetColumn> columns() const override {
@@ -82,8 +157,12 @@ class ArrowParquet : public ParquetTable {
 
   std::optional<std::string_view> next(int column) override {
     Cursor& cursor = cursors_[column];
+    if (!cursor.holds_text) {
+      if (!cursor.json) cursor.json = std::make_unique<JsonColumn>(*file_, column);
+      return cursor.json->next();
+    }
     while (cursor.left == 0) {
-      const auto group = file_->RowGroup(cursor.group++);
+      const auto group = file_->parquet_reader()->RowGroup(cursor.group++);
       cursor.left = group->metadata()->num_rows();
       if (cursor.left > 0) cursor.reader = group->Column(metadata_->schema()->ColumnIndex(top_node(column)));
     }
@@ -103,6 +182,8 @@ class ArrowParquet : public ParquetTable {
     int group = 0;     // the next one
     int64_t left = 0;  // rows in this one
     std::shared_ptr<parquet::ColumnReader> reader;
+    bool holds_text = true;
+    std::unique_ptr<JsonColumn> json;  // in place of the reader, where it does not
   };
 
   const parquet::schema::Node& top_node(int column) const {
@@ -110,7 +191,7 @@ class ArrowParquet : public ParquetTable {
   }
 
   arrow::CappedMemoryPool pool_ = capped_pool();
-  std::unique_ptr<parquet::ParquetFileReader> file_;
+  std::unique_ptr<parquet::arrow::FileReader> file_;
   std::shared_ptr<parquet::FileMetaData> metadata_;
   std::vector<Cursor> cursors_;
 };
