@@ -25,12 +25,13 @@ NamedFiles read_companion_files(const fs::path& folder) {
   return files;
 }
 
-std::string hf_config_text(const Json& own, DType dtype, const fs::path& source) {
+std::string hf_config_text(const Json& own, DType dtype, const NamedFiles& files, const fs::path& source) {
   const Json::Members members = own.members();
   std::map<std::string, Json> fields(members.begin(), members.end());
   fields["dtype"] = fields["torch_dtype"] = for_float("config.json", dtype, "float32", "bfloat16", "float16");
-  const bool known = !source.empty() && path_exists(source / detail::kHfConfig);
-  const Json config = known ? Json::read(source / detail::kHfConfig) : Json::object({});
+  const Json config = !files.contains(detail::kHfConfig) ? Json::object({})
+                      : source.empty() ? Json::parse(files.at(detail::kHfConfig), detail::kHfConfig)
+                                       : Json::read(source / detail::kHfConfig);
   // An id that the source lacks is written as null, or transformers would fill in that of its own tokenizer.
   for (const char* key : detail::kHfTokenIds) fields.emplace(key, config.has(key) ? config[key] : Json());
   return Json(fields).dump(2) + "\n";
@@ -121,9 +122,10 @@ void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const fs
       custom.empty(),
       "cannot export a model with custom layers, such as {}, which transformers lacks; use save_weights()",
       custom.front());
-  const fs::path source = options.source.empty() ? fs::path() : resolve_hf_folder(options.source);
-  NamedFiles files = source.empty() ? NamedFiles() : read_companion_files(source);
-  files[detail::kHfConfig] = hf_config_text(mapping.write_config(spec.config()), dtype, source);
+  const fs::path source =
+      options.source.empty() || !options.files.empty() ? fs::path() : resolve_hf_folder(options.source);
+  NamedFiles files = source.empty() ? options.files : read_companion_files(source);
+  files[detail::kHfConfig] = hf_config_text(mapping.write_config(spec.config()), dtype, files, source);
   const std::vector<HfTensor> tensors = detail::all_hf_tensors(model, spec);
 
   const std::vector<fs::path> stale = check_export_folder(folder, files, options);

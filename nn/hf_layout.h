@@ -27,6 +27,7 @@ inline constexpr std::array kHfCompanions = {"tokenizer.json",
                                              "tokenizer.model",
                                              "chat_template.jinja",
                                              "chat_template.json",
+                                             "widegrad_chat_format.json",
                                              kHfGenerationConfig,
                                              kHfConfig};
 

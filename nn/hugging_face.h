@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 
 #include <widegrad/nn/gpt.h>
 
@@ -51,6 +52,8 @@ struct ExportOptions {
   std::string origin;
   /// Replaces an earlier export of any origin.
   bool overwrite = false;
+  /// If not empty, the names and contents of the files that go along, in place of those of `source`.
+  std::map<std::string, std::string> files;
 };
 
 /// Writes a folder that transformers loads. It replaces the files of an earlier export as `options` allow,

@@ -32,8 +32,10 @@ Prompt prepare_prompt(const train::ModelSource& source, const std::optional<std:
   const data::Tokenizer& tokenizer = files.tokenizer;
   warn_of_wrong_tokenizer(source, files);
   const std::vector<int32_t> prompt = encode_prompt(tokenizer, text, source.spec.vocab_size());
-  const std::filesystem::path& settings = source.checkpoint ? files.folder : source.folder;
-  if (!settings.empty()) options.stop_ids = nn::read_hf_stop_ids(settings);
+  options.stop_ids = files.stop_ids();
+  // A model's own folder may name others, and may have no tokenizer.
+  if (!source.checkpoint && !source.is_preset())
+    std::ranges::copy(nn::read_hf_stop_ids(source.folder), std::back_inserter(options.stop_ids));
   options.vocab_size = std::min(tokenizer.vocab_size(), source.spec.vocab_size());
   // A model trained from scratch has never seen a later position.
   if (source.trained_from_scratch()) options.window = source.trained_seq_len().value_or(0);

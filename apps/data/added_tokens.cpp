@@ -37,8 +37,8 @@ void AddedTokens::split(std::string_view text, std::vector<int32_t>& ids,
   for (size_t at = 0; !empty() && at < text.size();) {
     const AddedToken* token =
         starts_token_[static_cast<uint8_t>(text[at])] ? longest_prefix(text.substr(at)) : nullptr;
-    if (!token) {
-      ++at;
+    if (!token || token->stays_text) {
+      at += token ? token->content.size() : 1;
       continue;
     }
     std::string_view before = text.substr(done, std::max(at, done) - done);

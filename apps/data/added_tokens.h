@@ -16,6 +16,7 @@ struct AddedToken {
   std::string content;
   int32_t id;
   bool strips_left, strips_right;  ///< Whether it swallows the white space on that side.
+  bool stays_text = false;         ///< It is found like the others, and then left in the text.
 };
 
 class AddedTokens {

@@ -117,6 +117,12 @@ std::optional<int32_t> Bpe::find(const std::string& spelling) const {
   return found->second;
 }
 
+std::string Bpe::spelling(int32_t id) const {
+  const auto found =
+      std::ranges::find_if(by_spelling_, [&](const auto& token) { return token.second == id; });
+  return found == by_spelling_.end() ? "" : found->first;
+}
+
 const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
   const auto found = merges_.find(pack_pair(left, right));
   return found == merges_.end() ? nullptr : &found->second;

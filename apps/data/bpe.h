@@ -28,6 +28,8 @@ class Bpe {
 
   /// The id of a token as tokenizer.json spells it.
   std::optional<int32_t> find(const std::string& spelling) const;
+  /// The reverse, by a search. Empty for an id that no token has.
+  std::string spelling(int32_t id) const;
   /// How many tokens there are. Their ids may leave gaps.
   int64_t count() const { return std::ssize(by_spelling_); }
   /// Each id's bytes.

@@ -5,6 +5,7 @@
 #include <widegrad/apps/data/bpe.h>
 #include <widegrad/apps/data/parallel.h>
 #include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/data/tokenizer_settings.h>
 #include <widegrad/apps/data/unicode.h>
 #include <widegrad/apps/data/word_splitter.h>
 #include <widegrad/core/file.h>
@@ -38,37 +39,75 @@ bool normalizer_is_nfc(const Json& normalizer) {
   return std::ranges::count_if(normalizer["normalizers"].elements(), normalizer_is_nfc) > 0;
 }
 
-/// The special token that a post-processor puts before a text.
-std::optional<Json> leading_special_id(const Json& processor) {
+/// The ids that a post-processor puts around a text.
+struct Wrapping {
+  std::vector<Json> before, after;
+};
+
+void read_wrapping(const Json& processor, Rules rules, Wrapping& ids) {
   const auto type = processor.get<std::string>("type", "");
   if (type == "Sequence") {
-    for (const Json& inner : processor["processors"].elements()) {
-      if (auto id = leading_special_id(inner)) return id;
-    }
+    for (const Json& inner : processor["processors"].elements()) read_wrapping(inner, rules, ids);
   } else if (type == "TemplateProcessing") {
-    const std::vector<Json> items = processor["single"].elements();
-    if (items.empty() || !items[0].has("SpecialToken")) return std::nullopt;
-    const auto name = items[0]["SpecialToken"].get<std::string>("id");
-    const std::vector<Json> ids = processor["special_tokens"][name]["ids"].elements();
-    if (!ids.empty()) return ids[0];
+    bool after = false;
+    for (const Json& item : processor["single"].elements()) {
+      after = after || !item.has("SpecialToken");
+      if (after && rules == Rules::first) return;
+      if (!item.has("SpecialToken")) continue;
+      const auto name = item["SpecialToken"].get<std::string>("id");
+      std::ranges::copy(processor["special_tokens"][name]["ids"].elements(),
+                        std::back_inserter(after ? ids.after : ids.before));
+    }
+  } else if ((type == "RobertaProcessing" || type == "BertProcessing") && rules != Rules::first) {
+    for (const auto& [key, side] : {std::pair("cls", &ids.before), std::pair("sep", &ids.after)}) {
+      const std::vector<Json> token = processor[key].elements();
+      if (token.size() != 2) processor[key].reject("must be a token and its id");
+      side->push_back(token[1]);
+    }
   }
-  return std::nullopt;
+}
+
+/// A byte-level BPE with no merges, in which each byte's id is its value.
+std::string byte_tokenizer_json() {
+  Json::Members vocabulary;
+  for (int byte = 0; byte < 256; ++byte) vocabulary.emplace_back(byte_spelling(byte), byte);
+  const Json level = Json::object(
+      {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", true}, {"use_regex", true}});
+  const Json model =
+      Json::object({{"type", "BPE"}, {"merges", Json::array({})}, {"vocab", Json::object(vocabulary)}});
+  return Json::object({{"version", "1.0"},
+                       {"added_tokens", Json::array({})},
+                       {"normalizer", nullptr},
+                       {"post_processor", nullptr},
+                       {"pre_tokenizer", level},
+                       {"decoder", level},
+                       {"model", model}})
+             .line() +
+         "\n";
 }
 
 }  // namespace
 
 /// The stages of tokenizer.json in their order: added tokens, normalizer, pre-tokenizer, model.
 struct Tokenizer::Pipeline {
-  explicit Pipeline(const Json& root)
-      : nfc(root.has("normalizer") && normalizer_is_nfc(root["normalizer"])),
+  Pipeline(const Json& root, bool splits_special)
+      : splits_special_tokens(splits_special),
+        nfc(root.has("normalizer") && normalizer_is_nfc(root["normalizer"])),
         words(root["pre_tokenizer"]),
         bpe(root["model"]),
         vocab_size(std::ssize(bpe.tokens())) {
     if (root.has("added_tokens")) read_added_tokens(root["added_tokens"]);
-    if (root.has("post_processor")) {
-      if (const auto id = leading_special_id(root["post_processor"]))
-        begin_of_text = id->as_integer(0, vocab_size - 1);
-    }
+  }
+
+  /// Call it once end_of_text is known.
+  void read_post_processor(const Json& processor, Rules rules) {
+    Wrapping ids;
+    read_wrapping(processor, rules, ids);
+    if (!ids.before.empty()) begin_of_text = ids.before[0].as_integer(0, vocab_size - 1);
+    if (rules == Rules::first) return;
+    if (ids.before.size() > 1) processor.reject("puts several tokens before a text; only one is supported");
+    if (ids.after.size() > 1 || (ids.after.size() == 1 && ids.after[0].as<int64_t>() != end_of_text))
+      processor.reject("puts another token than the eos_token after a text, which is not supported");
   }
 
   void read_added_tokens(const Json& list) {
@@ -92,10 +131,11 @@ struct Tokenizer::Pipeline {
       vocab_size = std::max(vocab_size, expected + 1);
       added_ids[content] = id;
       added_contents[id] = content;
-      const bool normalized = entry.get<bool>("normalized", !entry.get<bool>("special", false));
+      const bool special = entry.get<bool>("special", false),
+                 normalized = entry.get<bool>("normalized", !special);
       (normalized ? added_after_nfc : added_before_nfc)
           .add({normalized && nfc ? to_nfc(content) : content, id, entry.get<bool>("lstrip", false),
-                entry.get<bool>("rstrip", false)});
+                entry.get<bool>("rstrip", false), special && splits_special_tokens});
     }
   }
 
@@ -105,23 +145,19 @@ struct Tokenizer::Pipeline {
   }
 
   /// Looks where transformers does, the tokenizer's own files first, and then at the usual names.
-  std::optional<int32_t> find_end_of_text(const std::filesystem::path& folder) const {
-    for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
-      if (!path_exists(folder / name)) continue;
-      const Json config = Json::read(folder / name);
+  std::optional<int32_t> find_end_of_text() const {
+    for (const char* name : {kTokenizerConfig, kSpecialTokensMap}) {
+      const Json config = parse_file(files, name, folder);
       if (!config.has("eos_token")) continue;
       const Json token =
           config["eos_token"].is_object() ? config["eos_token"]["content"] : config["eos_token"];
       if (const auto id = find(token.as<std::string>())) return id;
     }
-    if (path_exists(folder / "config.json")) {
-      const Json config = Json::read(folder / "config.json");
-      if (config.has("eos_token_id")) {
-        const Json ids = config["eos_token_id"];
-        for (const Json& id : ids.is_array() ? ids.elements() : std::vector{ids}) {
-          // A small model's config often keeps the default of a larger vocabulary.
-          if (id.as<int64_t>() >= 0 && id.as<int64_t>() < vocab_size) return id.as<int>();
-        }
+    if (const Json config = parse_file(files, "config.json", folder); config.has("eos_token_id")) {
+      const Json ids = config["eos_token_id"];
+      for (const Json& id : ids.is_array() ? ids.elements() : std::vector{ids}) {
+        // A small model's config often keeps the default of a larger vocabulary.
+        if (id.as<int64_t>() >= 0 && id.as<int64_t>() < vocab_size) return id.as<int>();
       }
     }
     const auto id = find("<|endoftext|>");
@@ -146,7 +182,7 @@ struct Tokenizer::Pipeline {
     return std::ranges::all_of(nearby, [](char byte) { return static_cast<uint8_t>(byte) < 0x80; });
   }
 
-  const bool nfc;
+  const bool splits_special_tokens, nfc;
   const WordSplitter words;
   const Bpe bpe;
   int64_t vocab_size;
@@ -154,22 +190,65 @@ struct Tokenizer::Pipeline {
   std::unordered_map<std::string, int32_t> added_ids;
   std::unordered_map<int64_t, std::string> added_contents;
   std::optional<int32_t> begin_of_text, end_of_text;
+  TokenizerFiles files;  ///< Its tokenizer.json has any settings written into it.
+  std::filesystem::path folder;
 };
 
-Tokenizer Tokenizer::load(const std::filesystem::path& path) {
+Tokenizer Tokenizer::load(const std::filesystem::path& path, Rules rules) {
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
   const std::filesystem::path file = is_folder ? path / "tokenizer.json" : path;
   WG_REQUIRE(!is_folder || path_exists(file),
              "{}: has no tokenizer.json; download it, or write it with the tokenizer's save_pretrained()",
              path.string());
-  const Json root = Json::read(file);
+  TokenizerFiles files = {{kTokenizerJson, read_text(file, kMaxJsonBytes)}};
+  for (const char* name : TokenizerSettings::kFiles) {
+    if (path_exists(file.parent_path() / name))
+      files[name] = read_text(file.parent_path() / name, kMaxJsonBytes);
+  }
+  return Tokenizer(std::move(files), file, rules);
+}
+
+Tokenizer Tokenizer::parse(TokenizerFiles files, const std::filesystem::path& folder, Rules rules) {
+  WG_REQUIRE(files.contains(kTokenizerJson), "{}: has no tokenizer.json", folder.string());
+  return Tokenizer(std::move(files), folder / kTokenizerJson, rules);
+}
+
+Tokenizer::Tokenizer(TokenizerFiles files, const std::filesystem::path& file, Rules rules) {
+  std::string& text = files[kTokenizerJson];
+  Json root = Json::parse(text, file.string());
   require_byte_level_bpe(root);
-  const auto pipeline = std::make_shared<Pipeline>(root);
-  pipeline->end_of_text = pipeline->find_end_of_text(file.parent_path());
-  Tokenizer tokenizer;
-  tokenizer.pipeline_ = pipeline;
-  return tokenizer;
+  std::optional<TokenizerSettings> settings;
+  if (rules != Rules::first) {
+    settings.emplace(files, file.parent_path());
+    if (const std::optional<Json> changed = settings->apply(root)) {
+      text = changed->dump() + "\n";
+      root = Json::parse(text, fmt::format("{} with its folder's settings", file.string()));
+    }
+  }
+  const auto pipeline = std::make_shared<Pipeline>(root, settings && settings->splits_special_tokens());
+  pipeline->files = std::move(files);
+  pipeline->folder = file.parent_path();
+  if (const auto named = settings ? settings->named_token("eos_token") : std::nullopt)
+    pipeline->end_of_text = pipeline->find(*named);
+  if (!pipeline->end_of_text) pipeline->end_of_text = pipeline->find_end_of_text();
+  if (root.has("post_processor")) pipeline->read_post_processor(root["post_processor"], rules);
+  if (settings) settings->check_begin(pipeline->begin_of_text.has_value());
+  pipeline_ = pipeline;
+}
+
+TokenizerFiles Tokenizer::files() const {
+  if (is_bytes()) return parse({{kTokenizerJson, byte_tokenizer_json()}}, "", Rules::first).files();
+  std::string text = pipeline_->files.at(kTokenizerJson);
+  const Json root = Json::parse(text, kTokenizerJson);
+  // transformers sets these two at each call, but the tokenizers library would cut and pad every text.
+  if (root.has("truncation") || root.has("padding")) {
+    JsonFields fields = fields_of(root);
+    fields["truncation"] = fields["padding"] = nullptr;
+    text = Json(fields).dump() + "\n";
+  }
+  const Json config = TokenizerSettings(pipeline_->files, pipeline_->folder).neutral_config(root, *this);
+  return {{kTokenizerJson, text}, {kTokenizerConfig, config.dump(2) + "\n"}};
 }
 
 int64_t Tokenizer::vocab_size() const { return is_bytes() ? 256 : pipeline_->vocab_size; }
@@ -191,8 +270,32 @@ std::string Tokenizer::fingerprint() const {
     sum.add(std::as_bytes(std::span(&length, 1)));
     sum.add(as_bytes(token));
   }
+  if (splits_special_tokens()) sum.add(as_bytes("split_special_tokens"));
   return sum.hex();
 }
+
+std::string Tokenizer::checksum() const {
+  if (is_bytes()) return "bytes";
+  Checksum sum;
+  sum.add(as_bytes(pipeline_->files.at(kTokenizerJson)));
+  sum.add(as_bytes(fmt::format("{} {} {}", splits_special_tokens(), begin_of_text().value_or(-1),
+                               end_of_text().value_or(-1))));
+  return sum.hex();
+}
+
+std::optional<int32_t> Tokenizer::special_token(std::string_view text) const {
+  if (is_bytes()) return std::nullopt;
+  const auto found = pipeline_->added_ids.find(std::string(text));
+  return found == pipeline_->added_ids.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::string Tokenizer::spelling(int32_t id) const {
+  if (is_bytes()) return id >= 0 && id < 256 ? byte_spelling(id) : "";
+  const auto added = pipeline_->added_contents.find(id);
+  return added != pipeline_->added_contents.end() ? added->second : pipeline_->bpe.spelling(id);
+}
+
+bool Tokenizer::splits_special_tokens() const { return !is_bytes() && pipeline_->splits_special_tokens; }
 
 size_t Tokenizer::next_cut(std::string_view text, size_t from) const {
   while (!is_bytes() && from > 0 && from < text.size() && !pipeline_->can_cut(text, from)) ++from;

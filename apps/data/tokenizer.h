@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,7 +11,12 @@
 #include <string_view>
 #include <vector>
 
+#include <widegrad/apps/data/read_options.h>
+
 namespace wg::data {
+
+/// The names of a folder's files, with their contents.
+using TokenizerFiles = std::map<std::string, std::string>;
 
 /// A cheap handle, which several threads may use at once.
 class Tokenizer {
@@ -18,7 +24,13 @@ class Tokenizer {
   /// Bytes: ids 0 to 255.
   Tokenizer() = default;
   /// Reads a tokenizer.json, or a folder that has one. Refuses by name any kind but byte-level BPE.
-  static Tokenizer load(const std::filesystem::path& path);
+  /// Under Rules::current, the settings in the files beside it are honoured or refused too.
+  static Tokenizer load(const std::filesystem::path& path, Rules rules = Rules::first);
+  /// The same from memory, with every file as UTF-8. Errors name them as files of `folder`.
+  static Tokenizer parse(TokenizerFiles files, const std::filesystem::path& folder, Rules rules);
+  /// A tokenizer.json and a tokenizer_config.json from which transformers gives these ids. For bytes, they
+  /// are a BPE without merges.
+  TokenizerFiles files() const;
 
   bool is_bytes() const { return pipeline_ == nullptr; }
   /// One more than the largest id.
@@ -29,6 +41,15 @@ class Tokenizer {
   std::optional<int32_t> begin_of_text() const;
   /// "bytes", or a checksum of what each id stands for.
   std::string fingerprint() const;
+  /// "bytes", or a checksum of all that decides the ids of a document.
+  std::string checksum() const;
+
+  /// The id of the added token with exactly that text.
+  std::optional<int32_t> special_token(std::string_view text) const;
+  /// A token as tokenizer.json spells it, which for an added token is its text. Empty if there is none.
+  std::string spelling(int32_t id) const;
+  /// True when encode() takes the text of a special token as ordinary text.
+  bool splits_special_tokens() const;
 
   /// The text's own tokens, with none added. Long texts use num_threads() threads. BPE needs valid UTF-8.
   std::vector<int32_t> encode(std::string_view text) const;
@@ -43,6 +64,8 @@ class Tokenizer {
 
  private:
   struct Pipeline;
+  Tokenizer(TokenizerFiles files, const std::filesystem::path& file, Rules rules);
+
   std::shared_ptr<const Pipeline> pipeline_;
 };
 
