@@ -42,10 +42,9 @@ struct Inputs {
   }
 };
 
-void encode(const Inputs& inputs, const data::Tokenizer& tokenizer, std::optional<int32_t> separator,
+void encode(const Inputs& inputs, data::TextEncoder encoder,
             const std::function<void(const data::DataFile&, const data::TextChunk&)>& emit) {
   const std::vector<data::DataFile> files = inputs.files();
-  data::TextEncoder encoder(tokenizer, separator, inputs.options);
   int64_t total = 0, done = 0;
   for (const data::DataFile& file : files) total += file.bytes;
   train::Progress progress("tokenize", total, 0, train::Progress::Unit::bytes);
@@ -62,7 +61,7 @@ void print_ids(const Inputs& inputs, const data::Tokenizer& tokenizer) {
     if (chunk.ids.empty()) return;
     print(fmt::format("{}{}", std::exchange(opened, true) ? "," : R"({"ids":[)", fmt::join(chunk.ids, ",")));
   };
-  encode(inputs, tokenizer, std::nullopt, emit);
+  encode(inputs, {tokenizer, std::nullopt, inputs.options}, emit);
   print(opened ? "]}\n" : "{\"ids\":[]}\n");
 }
 
@@ -82,7 +81,7 @@ void write_shards(const Inputs& inputs, const data::Tokenizer& tokenizer, const 
     tokens += std::ssize(chunk.ids);
     documents += chunk.documents;
   };
-  encode(inputs, tokenizer, tokenizer.end_of_text(), emit);
+  encode(inputs, data::TextEncoder::for_training(tokenizer, inputs.options), emit);
   WG_REQUIRE(tokens > 0, "{}: is empty: it has no tokens", inputs.paths[0].string());
   const Paths shards = writer.finish();
   print(fmt::format("{} of {} in {}{}\n", format_count(tokens, "token"), format_count(documents, "document"),
@@ -102,7 +101,7 @@ int run_tokenize(Flags& flags) {
   flags.add("INPUT...", inputs.paths, "Files or folders of text or records; - is standard input")->required();
   data_flags.declare(flags);
   flags.add("--tokenizer DIR", tokenizer_path, "A folder with a tokenizer.json (default: bytes)");
-  flags.add("--out FILE", out, "Write an llm.c shard, with the end-of-text id between documents");
+  flags.add("--out FILE", out, "Write an llm.c shard, with the beginning and end tokens that training has");
   flags.add("--json", json, "Print the inputs' own ids, with nothing between documents");
   flags.add("--shard-tokens N", shard_tokens, "After this many tokens, go on in NAME_000001.bin and so on",
             between(1, data::kMaxShardTokens));

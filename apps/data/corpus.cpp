@@ -105,8 +105,10 @@ void Corpus::add_chunk(const TextChunk& chunk) {
   const int32_t largest = std::ranges::max(chunk.ids);
   const IdType type = largest < 256 ? IdType(uint8_t{}) : largest < 65536 ? IdType(uint16_t{}) : int32_t{};
   parts_.push_back({size_, std::ssize(chunk.ids), type, {}, std::nullopt, pack_ids(chunk.ids, type)});
-  for (const TokenRange& prompt : chunk.prompts)
-    prompts_.push_back({size_ + prompt.begin, size_ + prompt.end});
+  for (const Mark mark : {Mark::prompt, Mark::record}) {
+    for (const TokenRange range : chunk.ranges(mark))
+      marked_[static_cast<size_t>(mark)].push_back({size_ + range.begin, size_ + range.end});
+  }
   size_ += std::ssize(chunk.ids);
   if (documents_) *documents_ += chunk.documents;
 }
@@ -128,7 +130,7 @@ void Corpus::compute_checksum() {
     for (int64_t i = 0; i < kSamples; ++i) add(size_ / kSamples * i, kSampleTokens);
     add(size_ - kSampleTokens, kSampleTokens);
   }
-  visit_prompts({0, size_}, [&](TokenRange prompt) { sum.add(std::as_bytes(std::span(&prompt, 1))); });
+  visit(Mark::prompt, {0, size_}, [&](TokenRange prompt) { sum.add(std::as_bytes(std::span(&prompt, 1))); });
   checksum_ = sum.hex();
 }
 
@@ -167,8 +169,8 @@ void Corpus::read_part(const Part& part, int64_t first, std::span<int32_t> out) 
   }
 }
 
-void Corpus::visit_prompts(TokenRange range, const std::function<void(TokenRange)>& visit) const {
-  for (const TokenRange prompt : overlapping(prompts_, range)) visit(prompt);
+void Corpus::visit(Mark mark, TokenRange range, const std::function<void(TokenRange)>& visit) const {
+  for (const TokenRange marked : overlapping(marked_[static_cast<size_t>(mark)], range)) visit(marked);
   if (!stored_) return;
   auto part =
       std::ranges::partition_point(parts_, [&](const Part& p) { return p.first + p.count <= range.begin; });
@@ -177,15 +179,15 @@ void Corpus::visit_prompts(TokenRange range, const std::function<void(TokenRange
     const int64_t shift = part->first - *part->first_in_store;
     const TokenRange own = {std::max(range.begin, part->first) - shift,
                             std::min(range.end, part->first + part->count) - shift};
-    stored_->visit_prompts(own, [&](TokenRange prompt) {
-      visit({prompt.begin + shift, prompt.end + shift});
+    stored_->visit(mark, own, [&](TokenRange marked) {
+      visit({marked.begin + shift, marked.end + shift});
     });
   }
 }
 
 std::vector<TokenRange> Corpus::prompts_in(TokenRange range) const {
   std::vector<TokenRange> prompts;
-  visit_prompts(range, [&](TokenRange prompt) { prompts.push_back(prompt); });
+  visit(Mark::prompt, range, [&](TokenRange prompt) { prompts.push_back(prompt); });
   return prompts;
 }
 

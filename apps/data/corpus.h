@@ -22,6 +22,8 @@ class Corpus {
   void read(int64_t first, std::span<int32_t> out) const;
   /// The prompts that overlap `range`, in order.
   std::vector<TokenRange> prompts_in(TokenRange range) const;
+  /// Visits the ranges of that mark which overlap `range`, in order. The first rules mark no records.
+  void visit(Mark mark, TokenRange range, const std::function<void(TokenRange)>& visit) const;
 
   /// Of the ids and prompts, whatever the files' formats. Large corpora are sampled.
   const std::string& checksum() const { return checksum_; }
@@ -47,7 +49,6 @@ class Corpus {
   void add_text(const TextJob& job, const std::function<void(size_t)>& start_file);
   void add_stored_text(const TextJob& job, TextStore& store, const std::function<void(size_t)>& start_file);
   void add_chunk(const TextChunk& chunk);
-  void visit_prompts(TokenRange range, const std::function<void(TokenRange)>& visit) const;
   void read_part(const Part& part, int64_t first, std::span<int32_t> out) const;
   void compute_checksum();
 
@@ -55,7 +56,7 @@ class Corpus {
   std::vector<Part> parts_;
   std::vector<int64_t> file_starts_;
   std::optional<TokenizedText> stored_;
-  std::vector<TokenRange> prompts_;  // of text that is in memory
+  std::array<std::vector<TokenRange>, 2> marked_;  // by mark, of text that is in memory
   std::string checksum_, text_checksum_;
   std::set<std::string> formats_;
   std::optional<int64_t> documents_ = 0;

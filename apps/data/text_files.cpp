@@ -17,6 +17,13 @@ struct TextEncoder::Piece {
   TextChunk chunk;
 };
 
+TextEncoder TextEncoder::for_training(const Tokenizer& tokenizer, const ReadOptions& options) {
+  const bool marks = options.rules != Rules::first;
+  TextEncoder encoder(tokenizer, marks ? std::nullopt : tokenizer.end_of_text(), options);
+  encoder.marks_ = marks;
+  return encoder;
+}
+
 /// Reads on until `text` reaches a little past the end of its first piece, and returns that end.
 size_t TextEncoder::read_piece(TextReader& reader, std::string& text, const std::string& name) const {
   // Whether a place can be cut depends on no more of the text after it than this.
@@ -43,20 +50,43 @@ void TextEncoder::encode_text(Piece& piece) const {
   if (!tokenizer_.is_bytes()) require_utf8(piece.text, piece.name, piece.first_line, piece.first_byte);
   if (piece.first_byte == 0) start_document(piece.chunk);
   const std::vector<int32_t> ids = tokenizer_.encode(piece.text);
+  const std::optional<int32_t> begin = tokenizer_.begin_of_text();
+  if (marks_ && begin && piece.first_byte == 0 && (ids.empty() || ids[0] != *begin))
+    piece.chunk.ids.push_back(*begin);
   piece.chunk.ids.insert(piece.chunk.ids.end(), ids.begin(), ids.end());
 }
 
+RecordTokens TextEncoder::tokens_of(const Document& record) const {
+  if (options_.rules != Rules::first) return tokenize_record(record, tokenizer_, marks_);
+  RecordTokens tokens = {tokenizer_.encode(record.prompt)};
+  if (!tokens.ids.empty()) tokens.prompts.push_back({0, std::ssize(tokens.ids)});
+  std::ranges::copy(tokenizer_.encode(record.text), std::back_inserter(tokens.ids));
+  return tokens;
+}
+
 void TextEncoder::encode_records(Piece& piece) const {
-  std::vector<int32_t>& ids = piece.chunk.ids;
+  TextChunk& chunk = piece.chunk;
   for (const Document& record : piece.records) {
-    start_document(piece.chunk);
-    const std::vector<int32_t> prompt = tokenizer_.encode(record.prompt),
-                               rest = tokenizer_.encode(record.text);
-    if (!prompt.empty())
-      piece.chunk.prompts.push_back({std::ssize(ids), std::ssize(ids) + std::ssize(prompt)});
-    ids.insert(ids.end(), prompt.begin(), prompt.end());
-    ids.insert(ids.end(), rest.begin(), rest.end());
+    start_document(chunk);
+    const RecordTokens tokens = tokens_of(record);
+    const int64_t first = std::ssize(chunk.ids);
+    chunk.ids.insert(chunk.ids.end(), tokens.ids.begin(), tokens.ids.end());
+    for (const TokenRange prompt : tokens.prompts)
+      chunk.prompts.push_back({first + prompt.begin, first + prompt.end});
+    if (marks_ && !tokens.ids.empty()) chunk.records.push_back({first, std::ssize(chunk.ids)});
   }
+}
+
+// A text file may be an excerpt, so only the start of another file says that it has ended.
+void TextEncoder::end_text_before(const Piece& piece,
+                                  const std::function<void(const DataFile&, TextChunk&)>& emit) {
+  const int32_t end = tokenizer_.end_of_text().value();
+  if (unended_ != nullptr && unended_ != &piece.file) {
+    TextChunk ending = {.ids = {end}};
+    emit(*std::exchange(unended_, nullptr), ending);
+  }
+  if (!piece.text.empty() && !piece.chunk.ids.empty())
+    unended_ = piece.chunk.ids.back() == end ? nullptr : &piece.file;
 }
 
 void TextEncoder::flush(std::vector<Piece>& pieces,
@@ -77,6 +107,7 @@ void TextEncoder::flush(std::vector<Piece>& pieces,
       chunk.ids.erase(chunk.ids.begin());
       for (TokenRange& prompt : chunk.prompts) prompt = {prompt.begin - 1, prompt.end - 1};
     }
+    if (marks_ && tokenizer_.end_of_text()) end_text_before(piece, emit);
     emit(piece.file, chunk);
   }
   pieces.clear();

@@ -5,22 +5,23 @@
 #include <optional>
 
 #include <widegrad/apps/data/data_files.h>
-#include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/data/record_tokens.h>
 #include <widegrad/core/text.h>
 
 namespace wg::data {
 
-/// Tokens [begin, end).
-struct TokenRange {
-  int64_t begin, end;
-};
+/// What a range of tokens may be marked as. Ranges of one mark do not overlap each other.
+enum class Mark { prompt, record };
 
 /// The tokens of a stretch of one file.
 struct TextChunk {
   std::vector<int32_t> ids;
   std::vector<TokenRange> prompts;  ///< Within `ids`, in order.
+  std::vector<TokenRange> records;  ///< Likewise, if the encoder adds beginning and end tokens.
   int64_t documents = 0;            ///< Those that start here.
   int64_t bytes = 0;                ///< About how much of the file this was.
+
+  const std::vector<TokenRange>& ranges(Mark mark) const { return mark == Mark::prompt ? prompts : records; }
 };
 
 /// A text file is one document, and so is each record. Empty documents are skipped.
@@ -30,6 +31,8 @@ class TextEncoder {
   TextEncoder(Tokenizer tokenizer, std::optional<int32_t> separator,
               ReadOptions options = {.rules = Rules::first})
       : tokenizer_(std::move(tokenizer)), separator_(separator), options_(std::move(options)) {}
+  /// Adds the beginning and end tokens that the options' rules ask for: see docs/data.md.
+  static TextEncoder for_training(const Tokenizer& tokenizer, const ReadOptions& options);
 
   /// Passes on the chunks in order, and holds only a few at a time. Files of tokens are refused.
   void encode(std::span<const DataFile> files, const std::function<void(const DataFile&, TextChunk&)>& emit);
@@ -40,14 +43,17 @@ class TextEncoder {
   /// Calls `add` with each piece of the file and its size.
   void read_pieces(const DataFile& file, const std::function<void(Piece&&, size_t)>& add) const;
   void encode_text(Piece& piece) const;
+  RecordTokens tokens_of(const Document& record) const;
   void encode_records(Piece& piece) const;
   void start_document(TextChunk& chunk) const;
+  void end_text_before(const Piece& piece, const std::function<void(const DataFile&, TextChunk&)>& emit);
   void flush(std::vector<Piece>& pieces, const std::function<void(const DataFile&, TextChunk&)>& emit);
 
   Tokenizer tokenizer_;
   std::optional<int32_t> separator_;
   ReadOptions options_;
-  bool started_ = false;
+  bool marks_ = false, started_ = false;
+  const DataFile* unended_ = nullptr;  // a text file that gets an end token if another file follows
   const DataFile* warned_ = nullptr;  // of invalid UTF-8
 };
 

@@ -10,18 +10,18 @@ namespace wg::data {
 namespace {
 
 /// Raise it when the layout changes, or when the same files and options give other tokens.
-constexpr int kTokenizedTextVersion = 1;
+constexpr int kTokenizedTextVersion = 2;
 constexpr int64_t kChecksumDigits = 16;
-constexpr size_t kPromptsPerBlock = 4096;
+constexpr size_t kRangesPerBlock = 4096;
+
+/// In the index, before the ranges of each block.
+struct BlockHeader {
+  int64_t mark, ranges;
+};
 
 IdType narrowest_id_type(const Tokenizer& tokenizer) {
   const int64_t ids = tokenizer.vocab_size();
   return ids <= 256 ? IdType(uint8_t{}) : ids <= 65536 ? IdType(uint16_t{}) : int32_t{};
-}
-
-std::span<const TokenRange> block_of_prompts(std::span<const TokenRange> prompts, size_t block) {
-  const auto rest = prompts.subspan(block * kPromptsPerBlock);
-  return rest.first(std::min(rest.size(), kPromptsPerBlock));
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ int64_t TextJob::bytes() const {
 
 void TextJob::run(const std::function<void(size_t, const TextChunk&)>& emit) const {
   std::vector<int64_t> counts(files.size());
-  TextEncoder encoder(tokenizer, tokenizer.end_of_text(), reading);
+  TextEncoder encoder = TextEncoder::for_training(tokenizer, reading);
   encoder.encode(files, [&](const DataFile& file, const TextChunk& chunk) {
     const auto number = static_cast<size_t>(&file - files.data());
     const auto bad = std::ranges::find_if(chunk.ids, [&](int32_t id) { return id >= vocab_size; });
@@ -76,19 +76,34 @@ void write_tokenized_text(const TextJob& job, const AppendBytes& ids, const Appe
     index_sum.add(bytes);
     index(bytes);
   };
+  std::array<std::vector<TokenRange>, 2> blocks;
+  const auto end_block = [&](Mark mark) {
+    std::vector<TokenRange>& block = blocks[static_cast<size_t>(mark)];
+    if (block.empty()) return;
+    const BlockHeader header = {static_cast<int64_t>(mark), std::ssize(block)};
+    add_to_index(std::as_bytes(std::span(&header, 1)));
+    add_to_index(std::as_bytes(std::span(block)));
+    block.clear();
+  };
   std::vector<int64_t> counts(job.files.size());
   int64_t total = 0;
   job.run([&](size_t file, const TextChunk& chunk) {
     const std::vector<std::byte> packed = pack_ids(chunk.ids, narrowest_id_type(job.tokenizer));
     ids_sum.add(packed);
     ids(packed);
-    std::vector<TokenRange> prompts = chunk.prompts;
-    for (TokenRange& prompt : prompts) prompt = {total + prompt.begin, total + prompt.end};
-    add_to_index(std::as_bytes(std::span(prompts)));
+    for (const Mark mark : {Mark::prompt, Mark::record}) {
+      std::vector<TokenRange>& block = blocks[static_cast<size_t>(mark)];
+      for (const TokenRange range : chunk.ranges(mark)) {
+        block.push_back({total + range.begin, total + range.end});
+        if (block.size() == kRangesPerBlock) end_block(mark);
+      }
+    }
     counts[file] += std::ssize(chunk.ids);
     total += std::ssize(chunk.ids);
     on_bytes(chunk.bytes);
   });
+  end_block(Mark::prompt);
+  end_block(Mark::record);
   add_to_index(std::as_bytes(std::span(counts)));
   add_to_index(as_bytes(ids_sum.hex()));
   index(as_bytes(index_sum.hex()));
@@ -98,18 +113,23 @@ TokenizedText::TokenizedText(const TextJob& job, const std::filesystem::path& id
                              const std::filesystem::path& index)
     : ids_(ids), index_(index), type_(narrowest_id_type(job.tokenizer)), counts_(job.files.size()) {
   const auto counts = std::as_writable_bytes(std::span(counts_));
-  const int64_t prompt_bytes = index_.size() - std::ssize(counts) - 2 * kChecksumDigits;
-  WG_REQUIRE(prompt_bytes >= 0 && prompt_bytes % sizeof(TokenRange) == 0, "{} is truncated",
-             shown_path(index));
-  prompts_ = {reinterpret_cast<const TokenRange*>(index_.bytes().data()), prompt_bytes / sizeof(TokenRange)};
+  const int64_t block_bytes = index_.size() - std::ssize(counts) - 2 * kChecksumDigits;
+  WG_REQUIRE(block_bytes >= 0 && block_bytes % sizeof(TokenRange) == 0, "{} is truncated", shown_path(index));
   Checksum sum;
-  for (size_t number = 0; number * kPromptsPerBlock < prompts_.size(); ++number) {
-    const auto block = block_of_prompts(prompts_, number);
-    sum.add(std::as_bytes(block));
-    block_ends_.push_back(block.back().end);
-    index_.release(std::as_bytes(block));
+  for (auto left = index_.bytes().first(block_bytes); !left.empty();) {
+    BlockHeader header = {};
+    std::memcpy(&header, left.data(), sizeof header);
+    WG_REQUIRE(header.mark >= 0 && header.mark < std::ssize(blocks_) && header.ranges > 0 &&
+                   static_cast<size_t>(header.ranges) <= (left.size() - sizeof header) / sizeof(TokenRange),
+               "{} is damaged", shown_path(index));
+    const std::span ranges(reinterpret_cast<const TokenRange*>(left.data() + sizeof header), header.ranges);
+    const auto block = left.first(sizeof header + ranges.size_bytes());
+    sum.add(block);
+    blocks_[header.mark].push_back({ranges, ranges.back().end});
+    index_.release(block);
+    left = left.subspan(block.size());
   }
-  const auto rest = index_.bytes().subspan(prompt_bytes);
+  const auto rest = index_.bytes().subspan(block_bytes);
   sum.add(rest.first(rest.size() - kChecksumDigits));
   WG_REQUIRE(sum.hex() == as_text(rest.last(kChecksumDigits)), "{} does not match its checksum",
              shown_path(index));
@@ -123,16 +143,16 @@ void TokenizedText::verify() const {
   WG_REQUIRE(file_checksum(ids_) == checksum_, "{} does not match its checksum", shown_path(ids_.path()));
 }
 
-void TokenizedText::visit_prompts(TokenRange range, const std::function<void(TokenRange)>& visit) const {
-  size_t number = std::ranges::upper_bound(block_ends_, range.begin) - block_ends_.begin();
-  for (; number < block_ends_.size(); ++number) {
-    const auto block = block_of_prompts(prompts_, number);
-    const auto found = overlapping(block, range);
+void TokenizedText::visit(Mark mark, TokenRange range, const std::function<void(TokenRange)>& visit) const {
+  const std::vector<Block>& blocks = blocks_[static_cast<size_t>(mark)];
+  for (auto block = std::ranges::upper_bound(blocks, range.begin, {}, &Block::end); block != blocks.end();
+       ++block) {
+    const auto found = overlapping(block->ranges, range);
     const std::vector<TokenRange> copy(found.begin(), found.end());
     index_.require_unchanged();
-    index_.release(std::as_bytes(block));
-    for (const TokenRange prompt : copy) visit(prompt);
-    if (block_ends_[number] >= range.end) return;
+    index_.release(std::as_bytes(block->ranges));
+    for (const TokenRange marked : copy) visit(marked);
+    if (block->end >= range.end) return;
   }
 }
 

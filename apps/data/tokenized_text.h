@@ -1,8 +1,10 @@
 // The tokens of files of text, written to two files and mapped from there. Internal.
 //
-// One file has the ids. The other, the index, has each prompt's range, each text file's number of tokens, the
-// ids' checksum, and a checksum of all that.
+// One file has the ids. The other, the index, has blocks of the prompts' and the records' ranges, each text
+// file's number of tokens, the ids' checksum, and a checksum of all that.
 #pragma once
+
+#include <array>
 
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_files.h>
@@ -45,17 +47,20 @@ class TokenizedText {
   const std::vector<int64_t>& counts() const { return counts_; }
   /// Of every id.
   const std::string& checksum() const { return checksum_; }
-  /// Visits the prompts that overlap `range`, in order.
-  void visit_prompts(TokenRange range, const std::function<void(TokenRange)>& visit) const;
+  /// Visits the ranges of that mark which overlap `range`, in order.
+  void visit(Mark mark, TokenRange range, const std::function<void(TokenRange)>& visit) const;
 
  private:
+  struct Block {
+    std::span<const TokenRange> ranges;
+    int64_t end;  ///< Of the last range, so that a search touches few pages of the map.
+  };
+
   MappedFile ids_, index_;
   IdType type_;
   std::vector<int64_t> counts_;
   std::string checksum_;
-  std::span<const TokenRange> prompts_;
-  /// Where each block of prompts ends, so that a search touches few pages of the map.
-  std::vector<int64_t> block_ends_;
+  std::array<std::vector<Block>, 2> blocks_;  // by mark
 };
 
 /// Keeps tokenized text out of memory.

@@ -1,0 +1,23 @@
+// From a record to the tokens that inference will see, and which of them are scored. Internal.
+#pragma once
+
+#include <widegrad/apps/data/document.h>
+#include <widegrad/apps/data/tokenizer.h>
+
+namespace wg::data {
+
+/// Tokens [begin, end).
+struct TokenRange {
+  int64_t begin, end;
+};
+
+struct RecordTokens {
+  std::vector<int32_t> ids;
+  std::vector<TokenRange> prompts;  ///< The tokens that are not scored, in order. None is empty.
+};
+
+/// The record as one text, in which a token is scored if any of it lies in the completion or in an answer.
+/// If it is `marked` and is no conversation, it has the tokenizer's beginning and end tokens, once each.
+RecordTokens tokenize_record(const Document& record, const Tokenizer& tokenizer, bool marked);
+
+}  // namespace wg::data
