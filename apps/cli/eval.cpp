@@ -4,12 +4,13 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/data/sources.h>
+#include <widegrad/apps/cli/train_data.h>
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/text_cache.h>
 #include <widegrad/apps/train/token_loss.h>
 #include <widegrad/core/format.h>
+#include <widegrad/core/log.h>
 
 namespace wg::cli {
 
@@ -20,11 +21,13 @@ int run_eval(Flags& flags) {
   std::optional<int64_t> asked_seq_len, micro_batch;
   std::optional<std::string> precision;
   DataFlags reading;
+  PackingFlag packing;
   MachineFlags machine;
   bool as_json = false;
   flags.add("--model DIR|RUN", folder, "A Hugging Face folder or a run")->required();
   flags.add("--data PATH...", paths, "Text, records, token files, or folders of them")->required();
   reading.declare(flags);
+  packing.declare(flags);
   flags.add_config();
   flags.add("--seq-len T", asked_seq_len, "Tokens per window (default: the run's, or the context up to 1024)",
             between(1, nn::GptConfig::kMaxContextLength));
@@ -50,9 +53,17 @@ int run_eval(Flags& flags) {
   if (communicator->rank() == 0) warn_of_wrong_tokenizer(source, tokenizer);
 
   train::TemporaryText store(*communicator);
-  const data::TokenDataset data =
+  const data::EvaluationSet set =
       data::Sources::for_evaluation(paths, {seq_len, source.spec.vocab_size(), tokenizer.tokenizer},
-                                    {.reading = reading.options(), .store = &store});
+                                    {.reading = reading.options(),
+                                     .store = &store,
+                                     .packing = packing.packing(),
+                                     .shares_rows = source.spec.outline()->supports_documents()});
+  const data::Dataset& data = *set.data;
+  if (communicator->rank() == 0) {
+    for (const std::string& warning : set.warnings) logging::warning("{}", warning);
+    for (const std::string& note : set.notes) logging::info("{}", note);
+  }
   const auto model = source.build({.dtype = recipe.param_dtype, .device = device});
   // Training with recomputation and no moments bounds what a forward pass takes.
   const int64_t fitting =
@@ -72,7 +83,11 @@ int run_eval(Flags& flags) {
             "the loss is not finite in {}; check the weights, or try --precision fp32", recipe.param_dtype);
   if (communicator->rank() > 0) return 0;
   const double perplexity = std::exp(result.loss);
-  if (as_json) print_json({{"loss", result.loss}, {"perplexity", perplexity}, {"tokens", result.targets}});
+  if (as_json)
+    print_json({{"loss", result.loss},
+                {"perplexity", perplexity},
+                {"tokens", result.targets},
+                {"tokens_left_out", set.tokens_left_out}});
   if (!as_json)
     print(fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", result.loss, perplexity,
                       format_count(result.targets, "token")));

@@ -57,7 +57,8 @@ int run_study(Flags& flags) {
                               {.reading = reading.options()});
   WG_REQUIRE(sources.validation() != nullptr, "--data: is too small to hold out a tenth; add data");
   sources.log();
-  const data::TokenSplit data = {sources.joined(), *sources.validation()};
+  const data::TokenSplit data = {dynamic_cast<const data::TokenDataset&>(sources.train()),
+                                 dynamic_cast<const data::TokenDataset&>(*sources.validation())};
   options.device = machine.select();
 
   // Opened now, so that a folder that cannot be written is found before the work and not after it.

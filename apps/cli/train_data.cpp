@@ -45,28 +45,43 @@ std::vector<std::filesystem::path> without_run(std::vector<std::filesystem::path
 
 }  // namespace
 
+void PackingFlag::declare(Flags& flags) {
+  flags.add(
+      "--packing NAME", name_,
+      "Whole records in each row, or one stream cut into windows (default: records for prompts and chats)",
+      one_of({"records", "stream"}));
+}
+
+data::Packing PackingFlag::packing() const {
+  return name_.empty()        ? data::Packing::by_kind
+         : name_ == "records" ? data::Packing::records
+                              : data::Packing::stream;
+}
+
 void TrainDataFlags::declare(Flags& flags) {
   flags.add("--data PATH...", train, "Text, records, token files, or folders of them")->required();
   flags.add("--val PATH...", validation, "Validation data (default: the last tenth of each --data path)");
   flags.add("--mix W...", mix, "One weight per --data path: its share of the examples (default: by size)");
   reading.declare(flags);
+  packing.declare(flags);
 }
 
 TrainData::TrainData(const TrainDataFlags& flags, const std::filesystem::path& run,
                      const data::TokenOptions& tokens, const train::TokenizerSource& tokenizer,
-                     dist::Communicator& communicator, int threads)
+                     dist::Communicator& communicator, int threads, bool supports_documents)
     : folder_(std::make_shared<train::RunFolder>(run, communicator)),
       saved_(newest_manifest(*folder_, communicator)),
       reading_(under_rules_of(saved_, flags.reading.options())),
       cache_(folder_->path(), tokenizer, communicator, threads),
-      sources_(without_run(flags.train, *folder_), flags.validation, tokens, {flags.mix, reading_, &cache_}) {
-}
+      sources_(without_run(flags.train, *folder_), flags.validation, tokens,
+               {flags.mix, reading_, &cache_, flags.packing.packing(), supports_documents}) {}
 
 train::Facts TrainData::settings() const {
   train::Facts facts = data::settings_of(reading_);
   // A run of the first rules is known by recording none, on each of its resumes.
-  if (reading_.rules != data::Rules::first)
-    facts[kRulesSetting] = std::to_string(static_cast<int>(reading_.rules));
+  if (reading_.rules == data::Rules::first) return facts;
+  facts[kRulesSetting] = std::to_string(static_cast<int>(reading_.rules));
+  facts["packing"] = sources_.records() ? "records" : "stream";
   return facts;
 }
 

@@ -9,11 +9,21 @@
 
 namespace wg::cli {
 
-/// --data, --val, --mix and the reading flags.
+class PackingFlag {
+ public:
+  void declare(Flags& flags);
+  data::Packing packing() const;
+
+ private:
+  std::string name_;
+};
+
+/// --data, --val, --mix, --packing and the reading flags.
 struct TrainDataFlags {
   std::vector<std::filesystem::path> train, validation;
   std::vector<double> mix;
   DataFlags reading;
+  PackingFlag packing;
 
   void declare(Flags& flags);
 };
@@ -22,12 +32,14 @@ struct TrainDataFlags {
 class TrainData {
  public:
   /// Opens and locks the run's folder, and tokenizes what is not there yet, on that many `threads`.
+  /// Records share rows if the model `supports_documents`.
   TrainData(const TrainDataFlags& flags, const std::filesystem::path& run, const data::TokenOptions& tokens,
-            const train::TokenizerSource& tokenizer, dist::Communicator& communicator, int threads);
+            const train::TokenizerSource& tokenizer, dist::Communicator& communicator, int threads,
+            bool supports_documents = true);
 
   const data::Sources& sources() const { return sources_; }
   const std::shared_ptr<train::RunFolder>& folder() const { return folder_; }
-  /// The rules and the reading flags, for the run to record.
+  /// The rules, the reading flags and the packing, for the run to record.
   train::Facts settings() const;
   /// The step at which the run has taken that many epochs' worth of examples.
   int64_t steps_for(double epochs, int64_t batch) const;

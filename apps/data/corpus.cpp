@@ -179,9 +179,7 @@ void Corpus::visit(Mark mark, TokenRange range, const std::function<void(TokenRa
     const int64_t shift = part->first - *part->first_in_store;
     const TokenRange own = {std::max(range.begin, part->first) - shift,
                             std::min(range.end, part->first + part->count) - shift};
-    stored_->visit(mark, own, [&](TokenRange marked) {
-      visit({marked.begin + shift, marked.end + shift});
-    });
+    stored_->visit(mark, own, [&](TokenRange marked) { visit({marked.begin + shift, marked.end + shift}); });
   }
 }
 

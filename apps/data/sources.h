@@ -4,18 +4,33 @@
 #include <optional>
 
 #include <widegrad/apps/data/mixed_dataset.h>
+#include <widegrad/apps/data/packing.h>
 #include <widegrad/apps/data/read_options.h>
 #include <widegrad/apps/data/token_dataset.h>
 
 namespace wg::data {
 
 class TextStore;
+struct DataFile;
+struct SourceTokens;
 
 struct SourceOptions {
   /// One weight for each training path: its share of the examples. Without any, the paths are joined.
   std::vector<double> mix = {};
   ReadOptions reading = {};
   TextStore* store = nullptr;  ///< Internal. Without one, tokenized text is kept in memory.
+  Packing packing = Packing::stream;
+  bool shares_rows = true;  ///< False gives each record a row, for a model that does not support documents.
+};
+
+/// Data to evaluate on.
+struct EvaluationSet {
+  std::shared_ptr<const Dataset> data;
+  int64_t tokens = 0;
+  /// Those after a stream's last whole window, or the targets that records lose by being cut.
+  int64_t tokens_left_out = 0;
+  std::optional<RecordCounts> records = {};  ///< None for a stream.
+  std::vector<std::string> warnings = {}, notes = {};
 };
 
 /// What one path gives.
@@ -33,15 +48,15 @@ class Sources {
   Sources(const Paths& train, const Paths& validation, const TokenOptions& tokens,
           const SourceOptions& options = {});
   /// Paths to evaluate on, read as validation paths are.
-  static TokenDataset for_evaluation(const Paths& paths, const TokenOptions& tokens,
-                                     const SourceOptions& options = {});
+  static EvaluationSet for_evaluation(const Paths& paths, const TokenOptions& tokens,
+                                      const SourceOptions& options = {});
 
-  /// A MixedDataset if there are weights, and otherwise joined().
-  const Dataset& train() const;
+  /// A MixedDataset if there are weights. Otherwise a stream is a TokenDataset, as is its validation data.
+  const Dataset& train() const { return *train_; }
   /// Null if the sources are too small to hold anything out.
-  const TokenDataset* validation() const { return validation_ ? &*validation_ : nullptr; }
-  /// All the training tokens as one sequence, whatever the weights.
-  const TokenDataset& joined() const { return *joined_; }
+  const Dataset* validation() const { return validation_.data.get(); }
+  /// What became of the training records. None for a stream.
+  const std::optional<RecordCounts>& records() const { return records_; }
 
   /// The training paths in order, and then the validation paths as one.
   const std::vector<SourceSummary>& summaries() const { return summaries_; }
@@ -50,8 +65,16 @@ class Sources {
   void log(int64_t examples = 0) const;
 
  private:
-  std::optional<TokenDataset> joined_, validation_;
-  std::optional<MixedDataset> mixed_;
+  static EvaluationSet read_for_evaluation(const std::string& name, const std::vector<DataFile>& files,
+                                           const TokenOptions& tokens, const SourceOptions& options);
+  void cut_windows(const std::shared_ptr<const Corpus>& corpus, const std::vector<SourceTokens>& sources,
+                   int64_t seq_len, const SourceOptions& options, bool holds_out);
+  void pack_records(const std::shared_ptr<const Corpus>& corpus, const std::vector<SourceTokens>& sources,
+                    int64_t seq_len, const SourceOptions& options, const std::string& name);
+
+  std::shared_ptr<const Dataset> train_;
+  EvaluationSet validation_;
+  std::optional<RecordCounts> records_;
   std::vector<SourceSummary> summaries_;
   std::vector<std::string> warnings_, notes_;
 };

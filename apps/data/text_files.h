@@ -54,7 +54,7 @@ class TextEncoder {
   ReadOptions options_;
   bool marks_ = false, started_ = false;
   const DataFile* unended_ = nullptr;  // a text file that gets an end token if another file follows
-  const DataFile* warned_ = nullptr;  // of invalid UTF-8
+  const DataFile* warned_ = nullptr;   // of invalid UTF-8
 };
 
 }  // namespace wg::data

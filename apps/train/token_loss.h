@@ -6,7 +6,8 @@
 
 namespace wg::train {
 
-/// The summed cross-entropy of a batch's targets. The model has to outlive it.
+/// The summed cross-entropy of a batch's targets, with each record of a packed row on its own. The model has
+/// to outlive it.
 LossFunction token_loss(nn::LanguageModel& model);
 
 }  // namespace wg::train

@@ -174,7 +174,7 @@ TEST(Sources, ASmallSetIsUsedToItsLastToken) {
     EXPECT_EQ(scored_ids(sources.train()), ids_from(1, 269));
     EXPECT_EQ(scored_ids(*sources.validation()), ids_from(271, 29));
   }
-  EXPECT_EQ(scored_ids(Sources::for_evaluation(paths, windows_of(1024))), ids_from(1, 299));
+  EXPECT_EQ(scored_ids(*Sources::for_evaluation(paths, windows_of(1024)).data), ids_from(1, 299));
   EXPECT_EQ(Sources({dir.add("b.bin", 0, 19)}, {}, windows_of(1024)).validation(), nullptr);
   EXPECT_THROW(Sources({dir.add("c.bin", 0, 5)}, {}, windows_of(1024)), InputError);
 }

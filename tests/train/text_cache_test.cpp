@@ -34,7 +34,7 @@ TEST(TextCache, GivesTheWindowsAndPromptsThatMemoryDoes) {
   for (data::TextStore* store : std::vector<data::TextStore*>{&cache, &cache, &temporary}) {
     const data::Sources got(paths, {}, options, {.store = store});
     for (const auto& [ours, theirs] :
-         {std::pair{&got.joined(), &expected.joined()}, {got.validation(), expected.validation()}}) {
+         {std::pair{&got.train(), &expected.train()}, {got.validation(), expected.validation()}}) {
       ASSERT_EQ(ours->fingerprint(), theirs->fingerprint());
       std::vector<int64_t> all(ours->size());
       std::iota(all.begin(), all.end(), 0);
