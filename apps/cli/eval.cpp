@@ -5,7 +5,9 @@
 #include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/cli/train_data.h>
+#include <widegrad/apps/data/source_files.h>
 #include <widegrad/apps/train/evaluate.h>
+#include <widegrad/apps/train/multiple_choice.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/text_cache.h>
 #include <widegrad/apps/train/token_loss.h>
@@ -13,6 +15,33 @@
 #include <widegrad/core/log.h>
 
 namespace wg::cli {
+namespace {
+
+/// None unless the files hold multiple-choice questions.
+std::vector<data::Question> questions_of(const std::vector<data::DataFile>& files,
+                                         const data::ReadOptions& options) {
+  std::vector<data::Question> questions;
+  const data::DataFile *with = nullptr, *without = nullptr;
+  for (const data::DataFile& file : files) {
+    (data::holds_questions(file, options) ? with : without) = &file;
+    if (with == &file) std::ranges::move(data::read_questions(file, options), std::back_inserter(questions));
+    WG_REQUIRE(with == nullptr || without == nullptr,
+               "{} holds multiple-choice questions and {} does not; evaluate them one at a time",
+               with->path.string(), without->path.string());
+  }
+  return questions;
+}
+
+/// `more` are further keys of the JSON.
+void print_loss(double loss, int64_t targets, bool as_json, Json::Members more) {
+  const double perplexity = std::exp(loss);
+  more.insert(more.begin(), {{"loss", loss}, {"perplexity", perplexity}, {"tokens", targets}});
+  if (as_json) return print_json(more);
+  print(fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", loss, perplexity,
+                    format_count(targets, "token")));
+}
+
+}  // namespace
 
 int run_eval(Flags& flags) {
   std::filesystem::path folder;
@@ -25,7 +54,10 @@ int run_eval(Flags& flags) {
   MachineFlags machine;
   bool as_json = false;
   flags.add("--model DIR|RUN", folder, "A Hugging Face folder or a run")->required();
-  flags.add("--data PATH...", paths, "Text, records, token files, or folders of them")->required();
+  flags
+      .add("--data PATH...", paths,
+           "Text, records, token files, multiple-choice questions, or folders of them")
+      ->required();
   reading.declare(flags);
   packing.declare(flags);
   flags.add_config();
@@ -38,6 +70,7 @@ int run_eval(Flags& flags) {
   machine.declare(flags, true);
   flags.add("--json", as_json, "Print the result as JSON");
   flags.parse({"widegrad eval --model runs/book --data sequel.txt",
+               "widegrad eval --model gpt2/ --data hellaswag_val.jsonl",
                "widegrad eval --model gpt2/ --data val.bin --seq-len 1024 --ranks 4 --json"});
 
   train::ModelSource source = train::ModelSource::open_trained(folder);
@@ -52,45 +85,60 @@ int run_eval(Flags& flags) {
   source.agree_on_checkpoint(*communicator);
   if (communicator->rank() == 0) warn_of_wrong_tokenizer(source, tokenizer);
 
+  const std::vector<data::DataFile> files =
+      data::find_data_files(paths, {}, reading.options(), data::Split::validation);
+  const std::vector<data::Question> questions = questions_of(files, reading.options());
   train::TemporaryText store(*communicator);
-  const data::EvaluationSet set =
-      data::Sources::for_evaluation(paths, {seq_len, source.spec.vocab_size(), tokenizer.tokenizer},
-                                    {.reading = reading.options(),
-                                     .store = &store,
-                                     .packing = packing.packing(),
-                                     .shares_rows = source.spec.outline()->supports_documents()});
-  const data::Dataset& data = *set.data;
+  data::EvaluationSet set;
+  if (questions.empty()) {
+    set = data::Sources::read_for_evaluation(data::name_paths(paths), files,
+                                             {seq_len, source.spec.vocab_size(), tokenizer.tokenizer},
+                                             {.reading = reading.options(),
+                                              .store = &store,
+                                              .packing = packing.packing(),
+                                              .shares_rows = source.spec.outline()->supports_documents()});
+  }
   if (communicator->rank() == 0) {
     for (const std::string& warning : set.warnings) logging::warning("{}", warning);
     for (const std::string& note : set.notes) logging::info("{}", note);
   }
   const auto model = source.build({.dtype = recipe.param_dtype, .device = device});
   // Training with recomputation and no moments bounds what a forward pass takes.
-  const int64_t fitting =
-      train::choose_micro_batch({.model = source.spec,
-                                 .recipe = recipe,
-                                 .moments = 0,
-                                 .seq_len = seq_len,
-                                 .device = device,
-                                 .recompute = true},
-                                data.size(), usable_memory(device, machine.ranks.value_or(1)));
-  const train::LossFunction loss = train::token_loss(*model);
+  const int64_t rows = micro_batch
+                           ? *micro_batch
+                           : train::choose_micro_batch({.model = source.spec,
+                                                        .recipe = recipe,
+                                                        .moments = 0,
+                                                        .seq_len = seq_len,
+                                                        .device = device,
+                                                        .recompute = true},
+                                                       set.data ? set.data->size() : std::ssize(questions),
+                                                       usable_memory(device, machine.ranks.value_or(1)));
+  if (!questions.empty()) {
+    // Only the longest questions pay for a long context, so by default they get all that the model knows.
+    const int64_t max_length =
+        asked_seq_len || source.trained_from_scratch() ? seq_len : model->context_length();
+    const train::ChoiceResult result =
+        train::evaluate_choices(*model, tokenizer.tokenizer, questions, *communicator,
+                                {max_length, std::min<int64_t>(rows, INT32_MAX) * seq_len});
+    if (communicator->rank() > 0) return 0;
+    if (!as_json)
+      print(fmt::format("accuracy {:.4f}, accuracy_norm {:.4f}, over {}\n", result.accuracy,
+                        result.accuracy_norm, format_count(std::ssize(questions), "question")));
+    print_loss(result.loss, result.targets, as_json,
+               {{"accuracy", result.accuracy},
+                {"accuracy_norm", result.accuracy_norm},
+                {"questions", std::ssize(questions)}});
+    return 0;
+  }
   const train::Evaluation result =
-      train::evaluate(*model, loss, data, *communicator, {.micro_batch = micro_batch.value_or(fitting)});
+      train::evaluate(*model, train::token_loss(*model), *set.data, *communicator, {.micro_batch = rows});
   WG_REQUIRE(result.targets > 0,
              "--data: every target in a whole window belongs to a prompt; lower --seq-len");
   WG_ENSURE(std::isfinite(result.loss),
             "the loss is not finite in {}; check the weights, or try --precision fp32", recipe.param_dtype);
-  if (communicator->rank() > 0) return 0;
-  const double perplexity = std::exp(result.loss);
-  if (as_json)
-    print_json({{"loss", result.loss},
-                {"perplexity", perplexity},
-                {"tokens", result.targets},
-                {"tokens_left_out", set.tokens_left_out}});
-  if (!as_json)
-    print(fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", result.loss, perplexity,
-                      format_count(result.targets, "token")));
+  if (communicator->rank() == 0)
+    print_loss(result.loss, result.targets, as_json, {{"tokens_left_out", set.tokens_left_out}});
   return 0;
 }
 

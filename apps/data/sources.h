@@ -50,6 +50,9 @@ class Sources {
   /// Paths to evaluate on, read as validation paths are.
   static EvaluationSet for_evaluation(const Paths& paths, const TokenOptions& tokens,
                                       const SourceOptions& options = {});
+  /// Internal: the same for files that have been found, which messages call `name`.
+  static EvaluationSet read_for_evaluation(const std::string& name, const std::vector<DataFile>& files,
+                                           const TokenOptions& tokens, const SourceOptions& options);
 
   /// A MixedDataset if there are weights. Otherwise a stream is a TokenDataset, as is its validation data.
   const Dataset& train() const { return *train_; }
@@ -65,8 +68,6 @@ class Sources {
   void log(int64_t examples = 0) const;
 
  private:
-  static EvaluationSet read_for_evaluation(const std::string& name, const std::vector<DataFile>& files,
-                                           const TokenOptions& tokens, const SourceOptions& options);
   void cut_windows(const std::shared_ptr<const Corpus>& corpus, const std::vector<SourceTokens>& sources,
                    int64_t seq_len, const SourceOptions& options, bool holds_out);
   void pack_records(const std::shared_ptr<const Corpus>& corpus, const std::vector<SourceTokens>& sources,

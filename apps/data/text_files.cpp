@@ -2,6 +2,7 @@
 #include <utility>
 
 #include <widegrad/apps/data/parallel.h>
+#include <widegrad/apps/data/questions.h>
 #include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/core/log.h>
@@ -147,6 +148,11 @@ void TextEncoder::read_pieces(const DataFile& file, const std::function<void(Pie
       return reader.next();
     } catch (const InputError&) {
       stream.look_for_damage();
+      WG_REQUIRE(
+          !holds_questions(file, options_),
+          "{}: holds multiple-choice questions, which only `widegrad eval` takes; to use them as text, "
+          "write each as a \"prompt\" and a \"completion\"",
+          stream.name());
       throw;
     }
   };
