@@ -102,9 +102,10 @@ TEST(Ranks, StepsWithOnlyPromptsWarnAndStayFinite) {
     lines += "{\"prompt\": \"A prompt that fills several windows of its own:\", \"completion\": \" yes\"}\n";
   }
   shop.write("chat.jsonl", lines);
-  const Words common = {"train", "--data",   "chat.jsonl", "--val",     "text.txt", "--model",
-                        "model", "--batch",  "3",          "--steps",   "8",        "--precision",
-                        "fp32",  "--device", "cpu",        "--threads", "1"};
+  const Words common = {"train",     "--data",      "chat.jsonl", "--val",    "text.txt",
+                        "--model",   "model",       "--batch",    "3",        "--steps",
+                        "8",         "--precision", "fp32",       "--device", "cpu",
+                        "--threads", "1",           "--packing",  "stream"};
   ASSERT_TRUE(exited(shop.run(common + Words{"--out", "one"}), 0, {"every target is masked"}));
   ASSERT_TRUE(exited(shop.run(common + Words{"--out", "two", "--ranks", "2", "--micro-batch", "1"}), 0));
   expect_same_curves(shop, "two", "one");

@@ -30,7 +30,8 @@ TEST(Mix, TheSharesHoldOverAThousandStepsOnOneRankAndOnThree) {
   shop.write("prompts.jsonl", R"({"prompt": ")" + std::string(3000, 'p') + R"(", "completion": "c"})");
   const Words flags = {"--data",      "text.txt", "prompts.jsonl", "--mix", "3",           "1",
                        "--batch",     "1",        "--steps",       "1000",  "--lr",        "0",
-                       "--precision", "fp32",     "--save-every",  "0",     "--val-every", "0"};
+                       "--precision", "fp32",     "--save-every",  "0",     "--val-every", "0",
+                       "--packing",   "stream"};
   ASSERT_TRUE(exited(shop.run(training_on("one", flags)), 0, {"75% of the examples", "25% of the examples"}));
   ASSERT_TRUE(exited(shop.run(training_on("three", flags + Words{"--ranks", "3"})), 0));
   const std::vector<train::StepMetrics> one = shop.metrics("one"), three = shop.metrics("three");
@@ -102,7 +103,7 @@ TEST(HeldOut, ASmallSetTrainsAndEvaluatesWithoutFurtherFlags) {
     lines += fmt::format("{{\"prompt\": \"{0}?\", \"completion\": \" {0}!\"}}\n", i);
   shop.write("few.jsonl", lines);
   ASSERT_TRUE(exited(shop.run({"train", "--data", "few.jsonl", "--out", "run", "--epochs", "20"}), 0,
-                     {"too short for windows of", "one window of"}));
+                     {"packed 11 records in 1 row", "validation: 1 record in 1 row"}));
   EXPECT_TRUE(shop.metrics("run").back().val_loss.has_value());
   EXPECT_TRUE(exited(shop.run({"eval", "--model", "run", "--data", "few.jsonl"}), 0));
 }
