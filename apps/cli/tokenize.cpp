@@ -113,7 +113,8 @@ int run_tokenize(Flags& flags) {
   WG_REQUIRE(out.has_value() != json, "tokenize: give either --out FILE or --json");
   inputs.options = data_flags.options();
   use_threads(threads);
-  const data::Tokenizer tokenizer = train::load_tokenizer(tokenizer_path.value_or("bytes"));
+  const data::Tokenizer tokenizer =
+      train::load_tokenizer(tokenizer_path.value_or("bytes"), data::Rules::current);
   out ? write_shards(inputs, tokenizer, *out, shard_tokens) : print_ids(inputs, tokenizer);
   return 0;
 }

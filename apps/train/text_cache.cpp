@@ -75,9 +75,7 @@ class UnnamedFile {
 TextCache::TextCache(const fs::path& run, const TokenizerSource& tokenizer, dist::Communicator& communicator,
                      int threads)
     : folder_(run / "tokenized"),
-      // A tokenizer's fingerprint covers its vocabulary, but not its merges or how it splits words.
-      tokenizer_(tokenizer.tokenizer.is_bytes() ? "bytes"
-                                                : file_checksum(tokenizer.folder / "tokenizer.json")),
+      tokenizer_(tokenizer.tokenizer.checksum()),
       communicator_(communicator),
       threads_(threads) {}
 

@@ -33,7 +33,7 @@ class TextCache : public data::TextStore, wg::detail::Scoped {
   std::filesystem::path index_file(const std::string& key) const { return folder_ / (key + ".index"); }
 
   std::filesystem::path folder_;
-  std::string tokenizer_;  // a checksum of its file
+  std::string tokenizer_;  // its checksum
   dist::Communicator& communicator_;
   int threads_;
   std::set<std::string> used_, written_;
