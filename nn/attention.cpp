@@ -66,7 +66,8 @@ Variable CausalSelfAttention::forward(const Variable& x, const AttentionContext&
   WG_REQUIRE(x.rank() == 3, "CausalSelfAttention: needs [batch, T, width], got {}", x.shape());
   Variable qkv = qkv_(x);
   if (config_.positions == Positions::rotary) qkv = rotate(qkv, context.rotary);
-  return out_(attend(qkv, HeadLayout{config_.heads, config_.kv_heads}, context));
+  return out_(
+      attend(qkv, HeadLayout{config_.heads, config_.kv_heads}, context, {.window = config_.sliding_window}));
 }
 
 Variable CausalSelfAttention::rotate(const Variable& qkv, const Tensor& table) const {
@@ -79,8 +80,9 @@ Variable CausalSelfAttention::rotate(const Variable& qkv, const Tensor& table) c
 bool CausalSelfAttention::supports_documents() const { return typeid(*this) == typeid(CausalSelfAttention); }
 
 std::string CausalSelfAttention::details() const {
-  return fmt::format("{} heads of {}, {} for keys and values{}", config_.heads, config_.head_dim,
-                     config_.kv_heads, config_.positions == Positions::rotary ? ", RoPE" : "");
+  return fmt::format("{} heads of {}, {} for keys and values{}{}", config_.heads, config_.head_dim,
+                     config_.kv_heads, config_.positions == Positions::rotary ? ", RoPE" : "",
+                     config_.sliding_window > 0 ? fmt::format(", window {}", config_.sliding_window) : "");
 }
 
 RotaryTable::RotaryTable(int64_t head_dim, double theta)

@@ -1,4 +1,4 @@
-// Gpt as the architecture "gpt". GPT-2, Llama, Qwen2 and Qwen3 are values of its config.
+// Gpt as the architecture "gpt". GPT-2, Llama, Mistral, Qwen2 and Qwen3 are values of its config.
 #include <widegrad/nn/architecture.h>
 #include <widegrad/nn/hf_layout.h>
 
@@ -17,6 +17,7 @@ Architecture detail::gpt_architecture() {
   for (auto& [key, value] : gpt.defaults) {
     if (key == "kv_heads" || key == "head_dim" || key == "mlp_width") value = 0;  // they follow from others
   }
+  gpt.defaults.emplace_back("sliding_window", 0);
   for (const std::string& name : GptConfig::preset_names())
     gpt.presets.emplace_back(name, gpt_config_json(GptConfig::preset(name)).members());
   gpt.build = [](const Json& config, const ModelOptions& options) {

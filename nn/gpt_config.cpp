@@ -64,6 +64,7 @@ void visit_stored_fields(GptConfig& c, F&& f) {
   f("qk_norm", c.qk_norm);
   f("tie_embeddings", c.tie_embeddings);
   f("init_stddev", c.init_stddev);
+  f("sliding_window", c.sliding_window);
 }
 
 template <class F>
@@ -87,9 +88,9 @@ Spellings<Positions> spellings(Positions /*type*/) {
   return {{Positions::learned, "learned"}, {Positions::rotary, "rotary"}};
 }
 
-/// An object of `first` and then the fields.
+/// `first` and then the fields.
 template <class Fields>
-Json stored_fields(Fields fields, Json::Members::value_type first) {
+Json::Members stored_members(Fields fields, Json::Members::value_type first) {
   Json::Members members = {std::move(first)};
   visit_stored_fields(fields, [&]<class T>(const char* key, const T& value) {
     if constexpr (std::is_same_v<T, double>) {
@@ -101,10 +102,10 @@ Json stored_fields(Fields fields, Json::Members::value_type first) {
     } else if constexpr (std::is_enum_v<T>) {
       members.emplace_back(key, spellings(value).at(value));
     } else {
-      members.emplace_back(key, value ? stored_fields(*value, {"type", "llama3"}) : Json());
+      members.emplace_back(key, value ? Json::object(stored_members(*value, {"type", "llama3"})) : Json());
     }
   });
-  return Json::object(members);
+  return members;
 }
 
 template <class Fields>
@@ -190,6 +191,7 @@ GptConfig GptConfig::resolved() const {
   require_config_size("head_dim", c.head_dim, kMaxHeadDim);
   require_config_size("heads * head_dim", heads * c.head_dim, kMaxWidth);
   require_config_size("mlp_width", c.mlp_width, kMaxWidth);
+  if (sliding_window != 0) require_config_size("sliding_window", sliding_window, kMaxContextLength);
   require_config_positive("norm_epsilon", norm_epsilon);
   require_config_positive("init_stddev", init_stddev);
   require_config_positive("rope_theta", rope_theta);
@@ -229,7 +231,11 @@ std::vector<double> GptConfig::rotary_frequencies() const {
 }
 
 std::string GptConfig::to_json() const {
-  return stored_fields(resolved(), {"version", kGptConfigVersion}).line();
+  Json::Members fields = stored_members(resolved(), {"version", kGptConfigVersion});
+  // A model without a window is stored as it was before there were any.
+  if (sliding_window == 0)
+    std::erase_if(fields, [](const auto& field) { return field.first == "sliding_window"; });
+  return Json::object(fields).line();
 }
 
 GptConfig GptConfig::from_json(std::string_view text, std::string_view source) {
@@ -248,9 +254,10 @@ GptConfig GptConfig::from_json(std::string_view text, std::string_view source) {
 }
 
 std::string describe(const GptConfig& config) {
-  return fmt::format("{}, width {}, {}, vocabulary {}, context {}", format_count(config.layers, "layer"),
+  return fmt::format("{}, width {}, {}, vocabulary {}, context {}{}", format_count(config.layers, "layer"),
                      config.width, format_count(config.heads, "head"), config.vocab_size,
-                     config.context_length);
+                     config.context_length,
+                     config.sliding_window > 0 ? fmt::format(", window {}", config.sliding_window) : "");
 }
 
 }  // namespace wg::nn

@@ -1,5 +1,5 @@
-// GptConfig: the shape and mathematics of a decoder-only transformer. GPT-2, Llama, Qwen2 and Qwen3 are
-// values of it.
+// GptConfig: the shape and mathematics of a decoder-only transformer. GPT-2, Llama, Mistral, Qwen2 and
+// Qwen3 are values of it.
 #pragma once
 
 #include <optional>
@@ -53,7 +53,8 @@ struct GptConfig {
   bool mlp_bias = true;
   bool qk_norm = false;  ///< RMSNorm on each q and k head, before RoPE.
   bool tie_embeddings = true;
-  double init_stddev = 0.02;  ///< Of new weights.
+  double init_stddev = 0.02;   ///< Of new weights.
+  int64_t sliding_window = 0;  ///< A token attends to this many, itself included; 0 for all.
 
   /// One of preset_names(), with its context raised to `min_context_length` if it is shorter.
   static GptConfig preset(std::string_view name, int64_t min_context_length = 0);
@@ -67,7 +68,7 @@ struct GptConfig {
   /// RoPE's angle per position, for each of the head_dim / 2 pairs.
   std::vector<double> rotary_frequencies() const;
 
-  /// Every field, resolved, with a version number. Later releases read it too.
+  /// Every field but a sliding_window of 0, resolved, with a version number. Later releases read it too.
   std::string to_json() const;
   /// `source` names the text in errors.
   static GptConfig from_json(std::string_view text, std::string_view source = "model config");

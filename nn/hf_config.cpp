@@ -19,10 +19,11 @@ struct HfFamilyNames {
 };
 
 /// In the order of HfFamily.
-constexpr std::array<HfFamilyNames, 4> kHfFamilyNames = {{{"gpt2", "GPT2LMHeadModel"},
+constexpr std::array<HfFamilyNames, 5> kHfFamilyNames = {{{"gpt2", "GPT2LMHeadModel"},
                                                           {"llama", "LlamaForCausalLM"},
                                                           {"qwen2", "Qwen2ForCausalLM"},
-                                                          {"qwen3", "Qwen3ForCausalLM"}}};
+                                                          {"qwen3", "Qwen3ForCausalLM"},
+                                                          {"mistral", "MistralForCausalLM"}}};
 
 [[noreturn]] void reject_unsupported(const Json& value, std::string_view supported) {
   value.reject(fmt::format("is {}, which Widegrad does not implement; it supports {}", excerpt(value.dump()),
@@ -65,7 +66,7 @@ HfFamily read_hf_family(const Json& json) {
   for (size_t i = 0; i < kHfFamilyNames.size(); ++i) {
     if (type.as<std::string>() == kHfFamilyNames[i].model_type) return static_cast<HfFamily>(i);
   }
-  reject_unsupported(type, "gpt2, llama, qwen2 and qwen3");
+  reject_unsupported(type, "gpt2, llama, mistral, qwen2 and qwen3");
 }
 
 GptConfig read_gpt2_fields(const Json& json, std::string_view source) {
@@ -135,27 +136,47 @@ void read_rope_fields(const Json& json, GptConfig& c) {
   }
 }
 
+/// A key that is null, unlike one that is absent, does not take its default.
+bool is_null_in(const Json& json, std::string_view key) {
+  return std::ranges::any_of(json.members(),
+                             [&](const auto& field) { return field.first == key && field.second.is_null(); });
+}
+
 GptConfig read_llama_fields(const Json& json, HfFamily family, std::string_view source) {
-  const bool llama = family == HfFamily::llama;
-  require_hf_flag(json, "use_sliding_window", false);
+  const bool llama = family == HfFamily::llama, mistral = family == HfFamily::mistral;
+  GptConfig c{.norm = NormKind::rms, .activation = Activation::swiglu, .positions = Positions::rotary};
+  if (!mistral) {
+    require_hf_flag(json, "use_sliding_window", false);
+  } else if (!is_null_in(json, "sliding_window")) {
+    c.sliding_window = hf_size(json, "sliding_window", 4096, GptConfig::kMaxContextLength);
+  }
   if (json.has("hidden_act")) require_hf_choice(json["hidden_act"], {"silu", "swish"});
   if (json.has("layer_types")) {
-    for (const Json& type : json["layer_types"].elements()) require_hf_choice(type, {"full_attention"});
+    for (const Json& type : json["layer_types"].elements())
+      require_hf_choice(type, {c.sliding_window > 0 ? "sliding_attention" : "full_attention"});
   }
 
-  GptConfig c{.norm = NormKind::rms, .activation = Activation::swiglu, .positions = Positions::rotary};
-  c.vocab_size = hf_size(json, "vocab_size", llama ? 32000 : 151936, GptConfig::kMaxVocabSize);
-  c.context_length =
-      hf_size(json, "max_position_embeddings", llama ? 2048 : 32768, GptConfig::kMaxContextLength);
+  c.vocab_size = hf_size(json, "vocab_size", llama || mistral ? 32000 : 151936, GptConfig::kMaxVocabSize);
+  c.context_length = hf_size(json, "max_position_embeddings",
+                             llama     ? 2048
+                             : mistral ? 131072
+                                       : 32768,
+                             GptConfig::kMaxContextLength);
   c.layers = hf_size(json, "num_hidden_layers", 32, GptConfig::kMaxLayers);
   c.width = hf_size(json, "hidden_size", 4096, GptConfig::kMaxWidth);
   c.heads = hf_size(json, "num_attention_heads", 32, GptConfig::kMaxWidth);
-  c.kv_heads = hf_size(json, "num_key_value_heads", c.heads, GptConfig::kMaxWidth);
+  c.kv_heads =
+      hf_size(json, "num_key_value_heads", mistral && !is_null_in(json, "num_key_value_heads") ? 8 : c.heads,
+              GptConfig::kMaxWidth);
   c.head_dim = hf_size(json, "head_dim", family == HfFamily::qwen3 ? 128 : 0, GptConfig::kMaxHeadDim);
-  c.mlp_width = hf_size(json, "intermediate_size", llama ? 11008 : 22016, GptConfig::kMaxWidth);
+  c.mlp_width = hf_size(json, "intermediate_size",
+                        llama     ? 11008
+                        : mistral ? 14336
+                                  : 22016,
+                        GptConfig::kMaxWidth);
   c.norm_epsilon = hf_positive(json, "rms_norm_eps", 1e-6);
-  // Qwen2 has its q, k and v biases whatever the file says.
-  c.out_bias = family != HfFamily::qwen2 && json.get<bool>("attention_bias", false);
+  // Qwen2 has its q, k and v biases whatever the file says, and Mistral has none.
+  c.out_bias = family != HfFamily::qwen2 && !mistral && json.get<bool>("attention_bias", false);
   c.qkv_bias = family == HfFamily::qwen2 || c.out_bias;
   c.mlp_bias = llama && json.get<bool>("mlp_bias", false);
   c.qk_norm = family == HfFamily::qwen3;
@@ -203,7 +224,11 @@ HfFields llama_fields(const GptConfig& c, HfFamily family) {
   }
   rope["rope_theta"] = c.rope_theta;
   fields["rope_parameters"] = rope;
-  if (family != HfFamily::qwen2) fields["attention_bias"] = c.out_bias;
+  if (family == HfFamily::mistral) {
+    fields["sliding_window"] = c.sliding_window > 0 ? Json(c.sliding_window) : Json();
+  } else if (family != HfFamily::qwen2) {
+    fields["attention_bias"] = c.out_bias;
+  }
   if (family == HfFamily::llama) fields["mlp_bias"] = c.mlp_bias;
   return fields;
 }

@@ -32,17 +32,21 @@ std::map<std::string, std::string> hf_layer_names(HfFamily family) {
 HfFamily hf_family(const GptConfig& c) {
   const bool even_heads = c.kv_heads == c.heads && c.heads * c.head_dim == c.width;
   if (c.norm == NormKind::layer && c.activation == Activation::gelu && c.positions == Positions::learned &&
-      c.qkv_bias && c.out_bias && c.mlp_bias && even_heads) {
+      c.qkv_bias && c.out_bias && c.mlp_bias && even_heads && c.sliding_window == 0) {
     return HfFamily::gpt2;
   }
   if (c.norm == NormKind::rms && c.activation == Activation::swiglu && c.positions == Positions::rotary) {
-    if (!c.qk_norm && c.qkv_bias == c.out_bias && c.width % c.heads == 0) return HfFamily::llama;
-    if (!c.qk_norm && c.qkv_bias && !c.out_bias && !c.mlp_bias) return HfFamily::qwen2;
-    if (c.qk_norm && c.qkv_bias == c.out_bias && !c.mlp_bias) return HfFamily::qwen3;
+    if (c.sliding_window == 0) {
+      if (!c.qk_norm && c.qkv_bias == c.out_bias && c.width % c.heads == 0) return HfFamily::llama;
+      if (!c.qk_norm && c.qkv_bias && !c.out_bias && !c.mlp_bias) return HfFamily::qwen2;
+      if (c.qk_norm && c.qkv_bias == c.out_bias && !c.mlp_bias) return HfFamily::qwen3;
+    }
+    if (!c.qk_norm && !c.qkv_bias && !c.out_bias && !c.mlp_bias) return HfFamily::mistral;
   }
   refuse(
-      "none of Hugging Face's gpt2, llama, qwen2 and qwen3 has this model's mix of norm, activation, "
-      "positions, heads and biases; use save_weights() and load_weights(). Its config: {}",
+      "none of Hugging Face's gpt2, llama, mistral, qwen2 and qwen3 has this model's mix of norm, "
+      "activation, "
+      "positions, heads, biases and window; use save_weights() and load_weights(). Its config: {}",
       c.to_json());
 }
 

@@ -31,7 +31,7 @@ inline constexpr std::array kHfCompanions = {"tokenizer.json",
                                              kHfGenerationConfig,
                                              kHfConfig};
 
-enum class HfFamily { gpt2, llama, qwen2, qwen3 };
+enum class HfFamily { gpt2, llama, qwen2, qwen3, mistral };
 
 /// The model type that can express a resolved config. Refuses a mix of features that none has.
 HfFamily hf_family(const GptConfig& config);

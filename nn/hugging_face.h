@@ -1,5 +1,5 @@
-// Reading and writing Hugging Face model folders. Gpt has the model types gpt2, llama, qwen2 and qwen3,
-// and other architectures those of their HfMapping.
+// Reading and writing Hugging Face model folders. Gpt has the model types gpt2, llama, mistral, qwen2 and
+// qwen3, and other architectures those of their HfMapping.
 #pragma once
 
 #include <filesystem>
@@ -57,7 +57,7 @@ struct ExportOptions {
 };
 
 /// Writes a folder that transformers loads. It replaces the files of an earlier export as `options` allow,
-/// and no others. Refuses a model that is none of the four types, or has layers of your own.
+/// and no others. Refuses a model that is none of the five types, or has layers of your own.
 void export_hf_model(const Gpt& model, const std::filesystem::path& folder,
                      const ExportOptions& options = {});
 /// The same for what `spec` built. Refuses an architecture that has no HfMapping.

@@ -4,6 +4,7 @@
 #include <widegrad/apps/data/added_tokens.h>
 #include <widegrad/apps/data/bpe.h>
 #include <widegrad/apps/data/parallel.h>
+#include <widegrad/apps/data/space_marks.h>
 #include <widegrad/apps/data/tokenizer.h>
 #include <widegrad/apps/data/tokenizer_settings.h>
 #include <widegrad/apps/data/unicode.h>
@@ -16,20 +17,22 @@ namespace {
 
 constexpr size_t kMaxAddedTokens = size_t{1} << 17;
 
-/// Names the kind of a tokenizer that is not byte-level BPE, before some detail of it is refused instead.
-void require_byte_level_bpe(const Json& root) {
+/// Names the kind of a tokenizer that is not supported, before some detail of it is refused instead.
+void require_known_bpe(const Json& root) {
   const Json model = root["model"];
   // Old files leave the type out.
   const auto type = model.get<std::string>("type", model.has("merges")         ? "BPE"
                                                    : model["vocab"].is_array() ? "Unigram"
                                                                                : "WordPiece");
-  if (type != "BPE") model.reject(fmt::format("is \"{}\"; only byte-level BPE is supported", excerpt(type)));
-  if (model.get<bool>("byte_fallback", false)) {
+  if (type != "BPE") model.reject(fmt::format("is \"{}\"; only BPE is supported", excerpt(type)));
+  if (SpaceMarks::are_used(root)) return;
+  if (model.get<bool>("byte_fallback", false))
     model["byte_fallback"].reject(
-        "is true: this is SentencePiece BPE, as in Llama 2; only byte-level BPE is supported");
-  }
+        "is true as in SentencePiece-style BPE, but no step turns spaces into marks");
   if (!root.has("pre_tokenizer"))
-    root.reject("has no ByteLevel pre_tokenizer; only byte-level BPE is supported");
+    root.reject(
+        "has no ByteLevel or Metaspace pre_tokenizer; only byte-level and SentencePiece-style BPE are "
+        "supported");
 }
 
 bool normalizer_is_nfc(const Json& normalizer) {
@@ -92,9 +95,10 @@ std::string byte_tokenizer_json() {
 struct Tokenizer::Pipeline {
   Pipeline(const Json& root, bool splits_special)
       : splits_special_tokens(splits_special),
-        nfc(root.has("normalizer") && normalizer_is_nfc(root["normalizer"])),
-        words(root["pre_tokenizer"]),
-        bpe(root["model"]),
+        marks(SpaceMarks::are_used(root) ? std::optional<SpaceMarks>(root) : std::nullopt),
+        nfc(!marks && root.has("normalizer") && normalizer_is_nfc(root["normalizer"])),
+        words(marks ? std::nullopt : std::optional<WordSplitter>(root["pre_tokenizer"])),
+        bpe(root["model"], marks ? Bpe::Alphabet::characters : Bpe::Alphabet::bytes),
         vocab_size(std::ssize(bpe.tokens())) {
     if (root.has("added_tokens")) read_added_tokens(root["added_tokens"]);
   }
@@ -133,9 +137,10 @@ struct Tokenizer::Pipeline {
       added_contents[id] = content;
       const bool special = entry.get<bool>("special", false),
                  normalized = entry.get<bool>("normalized", !special);
-      (normalized ? added_after_nfc : added_before_nfc)
-          .add({normalized && nfc ? to_nfc(content) : content, id, entry.get<bool>("lstrip", false),
+      (normalized ? added_normalized : added_raw)
+          .add({normalized ? normalize(content, false) : content, id, entry.get<bool>("lstrip", false),
                 entry.get<bool>("rstrip", false), special && splits_special_tokens});
+      if (normalized && marks) added_marked.add({mark_spaces(content), id});
     }
   }
 
@@ -161,32 +166,61 @@ struct Tokenizer::Pipeline {
       }
     }
     const auto id = find("<|endoftext|>");
-    return id ? id : find("<|end_of_text|>");
+    return id ? id : find(marks ? "</s>" : "<|end_of_text|>");
   }
 
-  void encode(std::string_view text, std::vector<int32_t>& ids) const {
+  std::string normalize(std::string_view piece, bool continues) const {
+    return marks ? marks->normalize(piece, continues) : nfc ? to_nfc(piece) : std::string(piece);
+  }
+
+  void encode(std::string_view text, Place place, std::vector<int32_t>& ids) const {
     const WordSplitter::Emit merge = [&](std::string_view word) { bpe.encode(word, ids); };
-    added_before_nfc.split(text, ids, [&](std::string_view raw) {
-      const std::string normal = nfc ? to_nfc(raw) : "";
-      added_after_nfc.split(nfc ? normal : raw, ids,
-                            [&](std::string_view plain) { words.split(plain, merge); });
+    added_raw.split(text, ids, [&](std::string_view raw) {
+      const bool first = raw.data() == text.data();
+      const std::string changed = marks || nfc ? normalize(raw, first && place == Place::inside) : "";
+      const std::string_view normal = marks || nfc ? changed : raw;
+      added_normalized.split(normal, ids, [&](std::string_view plain) {
+        if (words) return words->split(plain, merge);
+        marks->split(plain, first && plain.data() == normal.data() ? std::optional(place) : std::nullopt,
+                     merge);
+      });
     });
   }
 
-  bool can_cut(std::string_view text, size_t at) const {
-    if (!words.can_cut(text, at) || added_before_nfc.touch(text, at) || added_after_nfc.touch(text, at))
+  /// Nothing splits words here, so a cut lies between two characters that no merge joins.
+  bool can_cut_marked(std::string_view text, size_t at, Place rest) const {
+    const std::string_view before = text.substr(0, at), after = text.substr(at),
+                           next = first_character(after);
+    // An added token may swallow white space.
+    if ((after[0] & 0xC0) == 0x80 || trailing_space(before) > 0) return false;
+    if (rest == Place::start && !marks->starts_as_inside(next)) return false;
+    if (bpe.may_join(last_character(before), next == " " ? kSpaceMark : next) || added_raw.touch(text, at))
       return false;
-    if (!nfc || added_after_nfc.empty()) return true;
+    if (added_marked.empty()) return true;
+    const std::string left = mark_spaces(before.substr(at - std::min(at, kMaxAddedTokenBytes)));
+    const std::string nearby = left + mark_spaces(after.substr(0, kMaxAddedTokenBytes + kSpaceMark.size()));
+    // Such a token may also begin with the mark that is put before a text.
+    return !added_marked.touch(nearby, left.size()) && !added_normalized.touch(nearby, left.size());
+  }
+
+  bool can_cut(std::string_view text, size_t at, Place rest) const {
+    if (marks) return can_cut_marked(text, at, rest);
+    if (!words->can_cut(text, at) || added_raw.touch(text, at) || added_normalized.touch(text, at))
+      return false;
+    if (!nfc || added_normalized.empty()) return true;
     // Normalizing could make an added token out of the text nearby, unless that is ASCII.
     const auto nearby = text.substr(at - std::min(at, kMaxAddedTokenBytes), 2 * kMaxAddedTokenBytes + 1);
     return std::ranges::all_of(nearby, [](char byte) { return static_cast<uint8_t>(byte) < 0x80; });
   }
 
-  const bool splits_special_tokens, nfc;
-  const WordSplitter words;
+  const bool splits_special_tokens;
+  const std::optional<SpaceMarks> marks;  ///< Either these, or `nfc` and `words`.
+  const bool nfc;
+  const std::optional<WordSplitter> words;
   const Bpe bpe;
   int64_t vocab_size;
-  AddedTokens added_before_nfc, added_after_nfc;
+  AddedTokens added_raw, added_normalized;
+  AddedTokens added_marked;  ///< The normalized ones, with marks for spaces and none before them.
   std::unordered_map<std::string, int32_t> added_ids;
   std::unordered_map<int64_t, std::string> added_contents;
   std::optional<int32_t> begin_of_text, end_of_text;
@@ -217,7 +251,7 @@ Tokenizer Tokenizer::parse(TokenizerFiles files, const std::filesystem::path& fo
 Tokenizer::Tokenizer(TokenizerFiles files, const std::filesystem::path& file, Rules rules) {
   std::string& text = files[kTokenizerJson];
   Json root = Json::parse(text, file.string());
-  require_byte_level_bpe(root);
+  require_known_bpe(root);
   std::optional<TokenizerSettings> settings;
   if (rules != Rules::first) {
     settings.emplace(files, file.parent_path());
@@ -295,29 +329,34 @@ std::string Tokenizer::spelling(int32_t id) const {
   return added != pipeline_->added_contents.end() ? added->second : pipeline_->bpe.spelling(id);
 }
 
+bool Tokenizer::adds_space() const {
+  return !is_bytes() && pipeline_->marks && pipeline_->marks->marks_start();
+}
+
 bool Tokenizer::splits_special_tokens() const { return !is_bytes() && pipeline_->splits_special_tokens; }
 
-size_t Tokenizer::next_cut(std::string_view text, size_t from) const {
-  while (!is_bytes() && from > 0 && from < text.size() && !pipeline_->can_cut(text, from)) ++from;
+size_t Tokenizer::next_cut(std::string_view text, size_t from, Place rest) const {
+  while (!is_bytes() && from > 0 && from < text.size() && !pipeline_->can_cut(text, from, rest)) ++from;
   return std::min(from, text.size());
 }
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text) const {
+std::vector<int32_t> Tokenizer::encode(std::string_view text, Place place) const {
   if (is_bytes()) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
     return {bytes, bytes + text.size()};
   }
   require_utf8(text, "the text to tokenize");
   std::vector<size_t> cuts = {0};
-  while (cuts.back() < text.size()) cuts.push_back(next_cut(text, cuts.back() + 2 * kPieceBytes));
+  while (cuts.back() < text.size())
+    cuts.push_back(next_cut(text, cuts.back() + 2 * kPieceBytes, Place::inside));
   std::vector<int32_t> ids;
   if (cuts.size() <= 2) {
-    pipeline_->encode(text, ids);
+    pipeline_->encode(text, place, ids);
     return ids;
   }
   std::vector<std::vector<int32_t>> pieces(cuts.size() - 1);
   for_each_piece(std::ssize(pieces), [&](int64_t i) {
-    pipeline_->encode(text.substr(cuts[i], cuts[i + 1] - cuts[i]), pieces[i]);
+    pipeline_->encode(text.substr(cuts[i], cuts[i + 1] - cuts[i]), i == 0 ? place : Place::inside, pieces[i]);
   });
   for (const std::vector<int32_t>& piece : pieces) ids.insert(ids.end(), piece.begin(), piece.end());
   return ids;
@@ -338,14 +377,19 @@ std::string_view Tokenizer::token_bytes(int64_t id) const {
   return id < std::ssize(pipeline_->bpe.tokens()) ? pipeline_->bpe.tokens()[id] : std::string_view();
 }
 
-std::string Tokenizer::decode(std::span<const int32_t> ids) const {
+std::string Tokenizer::decode(std::span<const int32_t> ids, Place place) const {
   std::string bytes;
   for (const int32_t id : ids) bytes += token_bytes(id);
+  if (place == Place::start && adds_space() && bytes.starts_with(' ')) bytes.erase(0, 1);
   return replace_invalid_utf8(bytes);
 }
 
 std::string StreamDecoder::push(int64_t id) {
-  pending_ += tokenizer_.token_bytes(id);
+  std::string_view bytes = tokenizer_.token_bytes(id);
+  if (!bytes.empty() && std::exchange(place_, Place::inside) == Place::start && tokenizer_.adds_space() &&
+      bytes[0] == ' ')
+    bytes.remove_prefix(1);
+  pending_ += bytes;
   const std::string_view whole = whole_characters(pending_);
   std::string text = replace_invalid_utf8(whole);
   pending_.erase(0, whole.size());

@@ -1,4 +1,4 @@
-// Text to token ids and back: plain bytes, or the byte-level BPE of a Hugging Face tokenizer.json.
+// Text to token ids and back: plain bytes, or the BPE of a Hugging Face tokenizer.json.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +18,17 @@ namespace wg::data {
 /// The names of a folder's files, with their contents.
 using TokenizerFiles = std::map<std::string, std::string>;
 
+/// Where a text or its ids stand. SentencePiece-style BPE puts a space before a text, but only at the start.
+enum class Place { start, inside };
+
 /// A cheap handle, which several threads may use at once.
 class Tokenizer {
  public:
   /// Bytes: ids 0 to 255.
   Tokenizer() = default;
-  /// Reads a tokenizer.json, or a folder that has one. Refuses by name any kind but byte-level BPE.
-  /// Under Rules::current, the settings in the files beside it are honoured or refused too.
+  /// Reads a tokenizer.json, or a folder that has one. Refuses by name any kind but byte-level and
+  /// SentencePiece-style BPE. Under Rules::current, the settings in the files beside it are honoured or
+  /// refused too.
   static Tokenizer load(const std::filesystem::path& path, Rules rules = Rules::first);
   /// The same from memory, with every file as UTF-8. Errors name them as files of `folder`.
   static Tokenizer parse(TokenizerFiles files, const std::filesystem::path& folder, Rules rules);
@@ -50,17 +54,21 @@ class Tokenizer {
   std::string spelling(int32_t id) const;
   /// True when encode() takes the text of a special token as ordinary text.
   bool splits_special_tokens() const;
+  /// True when encode() puts a space before a text at Place::start, as for Llama 2.
+  bool adds_space() const;
 
   /// The text's own tokens, with none added. Long texts use num_threads() threads. BPE needs valid UTF-8.
-  std::vector<int32_t> encode(std::string_view text) const;
+  std::vector<int32_t> encode(std::string_view text, Place place = Place::start) const;
   /// The first offset, from `from` on, at which encoding the two sides apart gives the ids of the whole;
-  /// text.size() if there is none.
-  size_t next_cut(std::string_view text, size_t from) const;
+  /// text.size() if there is none. `rest` is the place that encode() is told for the second side. With
+  /// Place::start, SentencePiece-style BPE has few cuts or none.
+  size_t next_cut(std::string_view text, size_t from, Place rest = Place::start) const;
 
   /// A token's bytes, which may be part of a character. Empty for an id that the tokenizer lacks.
   std::string_view token_bytes(int64_t id) const;
-  /// Valid UTF-8: bytes that form no character become U+FFFD.
-  std::string decode(std::span<const int32_t> ids) const;
+  /// Valid UTF-8: bytes that form no character become U+FFFD. At the start, it drops the space that encode()
+  /// adds there.
+  std::string decode(std::span<const int32_t> ids, Place place = Place::start) const;
 
  private:
   struct Pipeline;
@@ -72,7 +80,9 @@ class Tokenizer {
 /// Decodes token by token, and holds back the start of a character until its end arrives.
 class StreamDecoder {
  public:
-  explicit StreamDecoder(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
+  /// By default the tokens go on from a prompt, so a space at their start is kept.
+  explicit StreamDecoder(Tokenizer tokenizer, Place place = Place::inside)
+      : tokenizer_(std::move(tokenizer)), place_(place) {}
 
   /// The whole characters that this token completes.
   std::string push(int64_t id);
@@ -81,6 +91,7 @@ class StreamDecoder {
 
  private:
   Tokenizer tokenizer_;
+  Place place_;
   std::string pending_;
 };
 

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <set>
 
+#include <widegrad/apps/data/space_marks.h>
 #include <widegrad/apps/data/tokenizer_settings.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
@@ -39,17 +40,10 @@ std::vector<Json> added_tokens_of(const Json& root) {
   return root.has("added_tokens") ? root["added_tokens"].elements() : std::vector<Json>();
 }
 
-/// The steps of a normalizer or a pre-tokenizer, which is one step or a sequence under `key`.
-std::vector<Json> steps_of(const Json& root, const char* stage, const char* key) {
-  if (!root.has(stage)) return {};
-  if (!root[stage].has(key)) return {root[stage]};
-  std::vector<Json> steps;
-  for (const Json& step : root[stage][key].elements())
-    std::ranges::copy(steps_of(Json::object({{stage, step}}), stage, key), std::back_inserter(steps));
-  return steps;
+void list_steps(const Json& step, const char* key, std::vector<Json>& steps) {
+  if (!is_step(step, "Sequence")) return steps.push_back(step);
+  for (const Json& inner : step[key].elements()) list_steps(inner, key, steps);
 }
-
-bool is_step(const Json& step, std::string_view type) { return step.get<std::string>("type") == type; }
 
 /// The added_tokens of a file, to which others are added as Hugging Face numbers them.
 class AddedList {
@@ -115,6 +109,18 @@ Json parse_file(const TokenizerFiles& files, const std::string& name, const std:
   return file == files.end() ? Json::object({}) : Json::parse(file->second, (folder / name).string());
 }
 
+std::vector<Json> normalizer_steps(const Json& root) {
+  std::vector<Json> steps;
+  if (root.has("normalizer")) list_steps(root["normalizer"], "normalizers", steps);
+  return steps;
+}
+
+std::vector<Json> pre_tokenizer_steps(const Json& root) {
+  std::vector<Json> steps;
+  if (root.has("pre_tokenizer")) list_steps(root["pre_tokenizer"], "pretokenizers", steps);
+  return steps;
+}
+
 TokenizerSettings::TokenizerSettings(const TokenizerFiles& files, const std::filesystem::path& folder)
     : settings_(fields_of(parse_file(files, kTokenizerConfig, folder))),
       older_added_tokens_(Json::object({})) {
@@ -170,7 +176,7 @@ void TokenizerSettings::check_begin(bool has_begin) const {
 void TokenizerSettings::apply_prefix_space(const Json& root, JsonFields& changes) const {
   std::optional<Json> asked = setting("add_prefix_space");
   if (class_ == Class::gpt2 && class_is_named_) asked = asked.value_or(false);
-  std::vector<Json> steps = steps_of(root, "pre_tokenizer", "pretokenizers");
+  std::vector<Json> steps = pre_tokenizer_steps(root);
   if (!asked || steps.empty() || !is_step(steps.back(), "ByteLevel") ||
       steps.back().get<bool>("add_prefix_space") == asked->as<bool>()) {
     return;
@@ -184,17 +190,12 @@ void TokenizerSettings::apply_prefix_space(const Json& root, JsonFields& changes
 
 /// This class marks spaces with a Metaspace step, however the file does it.
 void TokenizerSettings::apply_llama_class(const Json& root, JsonFields& changes) const {
-  const auto marks_spaces = [](const Json& step) {
-    return is_step(step, "Metaspace") || is_step(step, "Prepend") || is_step(step, "Replace");
-  };
-  if (!std::ranges::all_of(steps_of(root, "pre_tokenizer", "pretokenizers"), marks_spaces) ||
-      !std::ranges::all_of(steps_of(root, "normalizer", "normalizers"), marks_spaces)) {
-    return;
-  }
+  if (!SpaceMarks::are_used(root)) return;
+  const SpaceMarks supported(root);  // so that no other step is dropped in silence
   const bool prefix = setting("add_prefix_space").value_or(true).as<bool>();
   const bool legacy = setting("legacy").value_or(false).as<bool>();
   const Json step = JsonFields{{"type", "Metaspace"},
-                               {"replacement", "▁"},
+                               {"replacement", kSpaceMark},
                                {"prepend_scheme", !prefix  ? "never"
                                                   : legacy ? "always"
                                                            : "first"},
@@ -202,7 +203,8 @@ void TokenizerSettings::apply_llama_class(const Json& root, JsonFields& changes)
   if (!root.has("normalizer") && root.has("pre_tokenizer") && root["pre_tokenizer"].dump() == step.dump())
     return;
   std::vector decoders = {
-      Json::object({{"type", "Replace"}, {"pattern", Json::object({{"String", "▁"}})}, {"content", " "}}),
+      Json::object(
+          {{"type", "Replace"}, {"pattern", Json::object({{"String", kSpaceMark}})}, {"content", " "}}),
       Json::object({{"type", "ByteFallback"}}), Json::object({{"type", "Fuse"}})};
   if (prefix)
     decoders.push_back(Json::object({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}}));
@@ -296,7 +298,7 @@ Json TokenizerSettings::neutral_config(const Json& root, const Tokenizer& tokeni
   if (tokenizer.splits_special_tokens()) config["split_special_tokens"] = true;
   // These two are for transformers 4 and llama.cpp.
   config["add_bos_token"] = tokenizer.begin_of_text().has_value();
-  for (const Json& step : steps_of(root, "pre_tokenizer", "pretokenizers")) {
+  for (const Json& step : pre_tokenizer_steps(root)) {
     if (is_step(step, "ByteLevel")) config["add_prefix_space"] = step["add_prefix_space"];
     if (is_step(step, "Metaspace") && step.get<std::string>("prepend_scheme", "") == "never")
       config["add_prefix_space"] = false;

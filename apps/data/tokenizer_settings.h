@@ -17,6 +17,11 @@ JsonFields fields_of(const Json& object);
 /// One of `files`, which errors name as a file of `folder`. An empty object if it is not there.
 Json parse_file(const TokenizerFiles& files, const std::string& name, const std::filesystem::path& folder);
 
+/// The steps of those stages of a tokenizer.json, with sequences laid out flat.
+std::vector<Json> normalizer_steps(const Json& root);
+std::vector<Json> pre_tokenizer_steps(const Json& root);
+inline bool is_step(const Json& step, std::string_view type) { return step.get<std::string>("type") == type; }
+
 class TokenizerSettings {
  public:
   /// The names of the files that it reads.

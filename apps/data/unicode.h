@@ -1,6 +1,7 @@
 // The facts about characters that tokenizing needs, as Hugging Face's tokenizers has them. Internal.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 
@@ -13,6 +14,18 @@ std::string spell_out_classes(std::string_view pattern);
 /// The length in bytes of the White_Space character that starts or ends `text`; 0 if there is none.
 size_t leading_space(std::string_view text);
 size_t trailing_space(std::string_view text);
+
+/// The character that starts or ends `text`, which is not empty.
+inline std::string_view first_character(std::string_view text) {
+  size_t size = 1;
+  while (size < std::min<size_t>(text.size(), 4) && (text[size] & 0xC0) == 0x80) ++size;
+  return text.substr(0, size);
+}
+inline std::string_view last_character(std::string_view text) {
+  size_t size = 1;
+  while (size < std::min<size_t>(text.size(), 4) && (text[text.size() - size] & 0xC0) == 0x80) ++size;
+  return text.substr(text.size() - size);
+}
 
 /// Valid UTF-8 in Normalization Form C, in time O(n log n).
 std::string to_nfc(std::string_view text);
