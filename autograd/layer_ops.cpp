@@ -21,6 +21,11 @@ Shape linear_shape(const Variable& x, const Variable& weight) {
   return x.shape().with(-1, weight.size(0));
 }
 
+/// Only the weight's gradient reads x, so a frozen weight does not keep it.
+Tensor saved_input(const Variable& x, const Variable& weight) {
+  return weight.requires_grad() ? x.value() : Tensor();
+}
+
 /// The gradients of inputs 0 and 1, which are x and the weight.
 void linear_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, Sinks& grad) {
   if (grad[0])
@@ -34,7 +39,7 @@ Variable linear(const Variable& x, const Variable& weight, const Variable& bias)
   const Shape shape = linear_shape(x, weight);
   const Tensor y = kernels::matmul(as_matrices(x.value()), weight.value().t(), value_or_none(bias));
   return record("linear", y.view(shape), {x, weight, bias},
-                [x = x.value(), weight = weight.value()](const Tensor& dy, Sinks& grad) {
+                [x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
                   linear_backward(dy, x, weight, grad);
                   if (grad[2]) kernels::sum_into(grad[2], dy);
                 });
@@ -52,12 +57,13 @@ Variable linear_activate(Activation kind, const Variable& x, const Variable& wei
   const auto [product, y] =
       kernels::matmul_activate(kind, as_matrices(x.value()), weight.value().t(), value_or_none(bias));
   const Tensor hidden = product.view(shape);
-  return record("linear_activate", y.view(shape.with(-1, y.size(-1))), {x, weight, bias},
-                [kind, hidden, x = x.value(), weight = weight.value()](const Tensor& dy, Sinks& grad) {
-                  const Tensor dhidden = Tensor::empty_like(hidden);
-                  kernels::activate_backward(kind, dhidden, grad[2], dy, hidden);
-                  linear_backward(dhidden, x, weight, grad);
-                });
+  return record(
+      "linear_activate", y.view(shape.with(-1, y.size(-1))), {x, weight, bias},
+      [kind, hidden, x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
+        const Tensor dhidden = Tensor::empty_like(hidden);
+        kernels::activate_backward(kind, dhidden, grad[2], dy, hidden);
+        linear_backward(dhidden, x, weight, grad);
+      });
 }
 
 Variable embedding(const Variable& table, const Tensor& ids, const Variable& positions) {

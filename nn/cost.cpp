@@ -4,6 +4,7 @@
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/nn/architecture.h>
 #include <widegrad/nn/cost.h>
+#include <widegrad/nn/peft.h>
 
 namespace wg::nn {
 
@@ -23,6 +24,10 @@ Cost measure_cost(const ModelSpec& spec, const Workload& workload) {
                                                            .device = Device::cpu(),
                                                            .dropout = workload.dropout,
                                                            .recompute = workload.recompute});
+  if (workload.lora != nullptr) {
+    add_lora(*model, *workload.lora, peft_sites(spec));
+    model->to(workload.dtype);  // as the optimizer does
+  }
   int64_t state = 0;
   for (const auto& [name, parameter] : model->parameters()) {
     state += parameter.value().nbytes();

@@ -7,6 +7,7 @@
 namespace wg::nn {
 
 class ModelSpec;
+struct LoraConfig;
 
 /// One LanguageModel::loss() and its backward pass.
 struct Workload {
@@ -16,6 +17,7 @@ struct Workload {
   Device device;              ///< Only its kind matters, so the GPU need not exist.
   bool recompute = false;
   float dropout = 0;
+  const LoraConfig* lora = nullptr;
 };
 
 struct Cost {

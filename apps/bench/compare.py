@@ -5,6 +5,7 @@ repeats of that repeat's ratio. Steps include the forward and backward passes, c
 
 cases:
   small, gpt2   speed and peak memory beside PyTorch eager and torch.compile
+  lora          the same for LoRA on SmolLM2-135M-Instruct, which it downloads, beside PEFT
   ranks         two CPU ranks with half the threads each, beside one rank with all of them
   length        activation memory on the CPU at ten times the sequence length
   flat          resident memory over 1,000 steps on the CPU
@@ -25,14 +26,18 @@ from runs import Job, RunFailed, Runner
 
 SMALL = Job("small", vocab=256, context=256, layers=4, width=256, heads=4, batch=8, length=256, untimed=3, timed=20)
 GPT2 = Job("gpt2", vocab=50257, context=1024, layers=12, width=768, heads=12, batch=4, length=256, untimed=2, timed=3)
+LORA = replace(GPT2, preset="HuggingFaceTB/SmolLM2-135M-Instruct", batch=2, length=512)
+LORA_RANK = 16
 JOBS = {
-    "cpu": {"small": SMALL, "gpt2": GPT2},
+    "cpu": {"small": SMALL, "gpt2": GPT2, "lora": LORA},
     "cuda": {
         "small": replace(SMALL, batch=64, untimed=10, timed=200),
         "gpt2": replace(GPT2, batch=32, length=1024, untimed=10, timed=40),
+        "lora": replace(LORA, batch=16, length=1024, untimed=10, timed=40),
     },
 }
 MODES = ("eager", "compile")
+PEFT_MODES = ("fp32", "bf16", "autocast", "compile")
 MIB = 1 << 20
 
 
@@ -92,6 +97,17 @@ def beside_pytorch(name, runner, args):
     race(f"{job}; ratios to PyTorch's best", ours | theirs, theirs, args.repeats)
 
 
+def beside_peft(runner, args):
+    job = resized(JOBS[args.device]["lora"], args)
+    model = runner.download(job.preset)
+    flags = ["--lora-rank", LORA_RANK] + (["--cuda-graph"] if args.cuda_graph else [])
+    ours = {
+        f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags, model=model) for p in args.precisions
+    }
+    theirs = {f"PEFT {mode}": functools.partial(runner.peft, job, model, LORA_RANK, mode) for mode in args.peft_modes}
+    race(f"{job}, LoRA of rank {LORA_RANK}; ratios to PEFT's best", ours | theirs, theirs, args.repeats)
+
+
 def two_ranks(runner, args):
     job, threads = resized(SMALL, args), args.threads
     contenders = {
@@ -127,6 +143,7 @@ def flat_memory(runner, args):
 CASES = {
     "small": functools.partial(beside_pytorch, "small"),
     "gpt2": functools.partial(beside_pytorch, "gpt2"),
+    "lora": beside_peft,
     "ranks": two_ranks,
     "length": longer_sequences,
     "flat": flat_memory,
@@ -151,6 +168,7 @@ def parse_arguments():
     parser.add_argument("--batch", type=positive, help="sequences per step, in place of the case's own")
     parser.add_argument("--precisions", nargs="+", metavar="NAME", help="default: bf16-master, and fp32 on the CPU")
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES), help="PyTorch's; default: both")
+    parser.add_argument("--peft-modes", nargs="*", choices=PEFT_MODES, default=list(PEFT_MODES), help="default: all")
     parser.add_argument("--cuda-graph", action="store_true", help="let Widegrad capture its step")
     args = parser.parse_args()
 
@@ -164,7 +182,7 @@ def parse_arguments():
     if args.device is None:
         args.device = "cuda" if not cpu_only and shutil.which("nvidia-smi") and pytorch_has_gpu() else "cpu"
     if args.device == "cuda" and (cpu_only or not shutil.which("nvidia-smi")):
-        parser.error("--device cuda needs nvidia-smi, and runs only the cases small and gpt2")
+        parser.error("--device cuda needs nvidia-smi, and runs only the cases small, gpt2 and lora")
     if "ranks" in args.cases and (args.threads % 2 or (args.batch or 0) % 2):
         parser.error("the case ranks needs even --threads and --batch")
     args.precisions = args.precisions or (["bf16-master", "fp32"] if args.device == "cpu" else ["bf16-master"])

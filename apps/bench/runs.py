@@ -54,7 +54,7 @@ class Runner:
         self.binary, self.device, self.threads, self.folder = binary, device, threads, Path(folder)
         self.torch_version = None
 
-    def widegrad(self, job, precision, ranks=1, flags=()):
+    def widegrad(self, job, precision, ranks=1, flags=(), model=None):
         run = self.folder / "run"
         metrics = run / "metrics.jsonl"
         resident = {}
@@ -82,6 +82,9 @@ class Runner:
             "save-every": 0,
             "val-every": 0,
         }
+        if model:
+            settings |= {"model": model, "tokenizer": "bytes"}
+            del settings["vocab-size"]
         _, peak = self._run([self.binary, "train", *flags], settings, sample)
         steps = [json.loads(line) for line in metrics.read_text().splitlines()]
         shutil.rmtree(run)
@@ -90,7 +93,20 @@ class Runner:
     def pytorch(self, job, mode):
         settings = dataclasses.asdict(job) | {"device": self.device, "threads": self.threads, "mode": mode}
         del settings["preset"]
-        output, peak = self._run([sys.executable, Path(__file__).with_name("torch_gpt.py")], settings)
+        return self._script("torch_gpt.py", settings)
+
+    def peft(self, job, model, rank, mode):
+        settings = {name: getattr(job, name) for name in ("batch", "length", "untimed", "timed")}
+        settings |= {"model": model, "rank": rank, "device": self.device, "threads": self.threads, "mode": mode}
+        return self._script("torch_lora.py", settings)
+
+    def download(self, name):
+        """A model's folder in the hub's cache. A child fetches it, which keeps this process small."""
+        code = "import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:]))"
+        return self._run([sys.executable, "-c", code, name, "config.json", "model.safetensors"], {})[0].strip()
+
+    def _script(self, name, settings):
+        output, peak = self._run([sys.executable, Path(__file__).with_name(name)], settings)
         report = json.loads(output.splitlines()[-1])
         self.torch_version = report["version"]
         return Result(report["tokens_per_s"], peak)

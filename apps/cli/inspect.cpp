@@ -11,6 +11,7 @@
 #include <widegrad/core/format.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/peft.h>
 #include <widegrad/optim/saved_state.h>
 
 namespace wg::cli {
@@ -103,6 +104,27 @@ void print_model(const std::filesystem::path& path, bool json) {
                     source.has_weights() ? "safetensors" : "none, so random", printable(tokenizer)));
 }
 
+/// As it is stored: only its base could say whether it fits.
+void print_adapter(const std::filesystem::path& folder, bool json) {
+  const Json config = Json::read(folder / nn::kPeftConfig);
+  const SafetensorsReader weights(folder / nn::kPeftWeights);
+  int64_t parameters = 0;
+  for (const auto& stored : weights.tensors()) parameters += stored.second.shape.numel();
+  if (json) {
+    return print_json({{"kind", "adapter"},
+                       {"parameters", parameters},
+                       {"tensors", weights.tensors().size()},
+                       {"config", config}});
+  }
+  train::Facts settings;
+  for (const auto& [key, value] : config.members()) {
+    const std::string text = value.is_string() ? value.as<std::string>() : value.dump();
+    if (!value.is_null() && text != "false" && text != "{}") settings[key] = text;
+  }
+  print(fmt::format("{}parameters  {} in {}\n", facts_as_lines("adapter", settings), format_count(parameters),
+                    format_count(std::ssize(weights.tensors()), "tensor")));
+}
+
 }  // namespace
 
 int run_inspect(Flags& flags) {
@@ -110,7 +132,8 @@ int run_inspect(Flags& flags) {
   std::optional<std::filesystem::path> tokenizer;
   bool json = false;
   DataFlags data_flags;
-  flags.add("PATH", path, "A run, a checkpoint, a Hugging Face folder, or a data file or folder")->required();
+  flags.add("PATH", path, "A run, a checkpoint, a Hugging Face model or adapter, or a data file or folder")
+      ->required();
   flags.add("--tokenizer DIR", tokenizer, "For data: counts text's tokens, and decodes ids");
   data_flags.declare(flags);
   flags.add("--json", json, "Print the description as JSON");
@@ -121,6 +144,8 @@ int run_inspect(Flags& flags) {
     print_run(path, json);
   } else if (is_directory(path, ignored) && exists(nn::resolve_hf_folder(path) / "config.json", ignored)) {
     print_model(path, json);
+  } else if (is_directory(path, ignored) && exists(nn::resolve_hf_folder(path) / nn::kPeftConfig, ignored)) {
+    print_adapter(nn::resolve_hf_folder(path), json);
   } else {
     const data::DataDescription description =
         data::describe_data(path, train::load_tokenizer(tokenizer.value_or("bytes")), data_flags.options());

@@ -1,5 +1,6 @@
 // widegrad plan
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/train/plan.h>
 
@@ -11,8 +12,10 @@ int run_plan(Flags& flags) {
   train::PlanRequest request;
   RecipeFlags recipe;
   RuleFlags rule;
+  LoraFlags lora;
   bool json = false;
   flags.add("--model PRESET|DIR", model, "A preset, a Hugging Face folder or a run")->required();
+  lora.declare(flags);
   recipe.declare(flags);
   flags.add("--ranks N", request.ranks, "Over how many ranks the optimizer is sharded", between(1, 1 << 20));
   flags.add("--seq-len T", seq_len, "Tokens per sequence (default: the model's context, up to 1024)",
@@ -25,10 +28,13 @@ int run_plan(Flags& flags) {
   flags.add("--json", json, "Print the plan as JSON");
   flags.parse(
       {"widegrad plan --model gpt2-xl --ranks 8 --micro-batch 4",
+       "widegrad plan --model Llama-3-8B/ --lora-rank 16 --seq-len 2048 --recompute",
        "widegrad plan --model Llama-3.2-1B/ --precision bf16-split --seq-len 4096 --recompute --json"});
 
   train::ModelSource source = train::ModelSource::open(model);
   request.seq_len = fit_seq_len(source, seq_len);
+  lora.apply(source);
+  if (source.lora) request.lora = source.lora->config;
   request.model = source.spec;
   request.recipe = recipe.recipe();
   request.moments = static_cast<int>(rule.rule().moments.size());

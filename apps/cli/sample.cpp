@@ -1,12 +1,13 @@
 // widegrad sample
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/prompt.h>
 #include <widegrad/apps/cli/shared_flags.h>
 
 namespace wg::cli {
 
 int run_sample(Flags& flags) {
-  std::filesystem::path folder;
+  ModelFlags model_flags;
   std::optional<std::filesystem::path> tokenizer_path;
   std::string text;
   nn::GenerateOptions asked;
@@ -14,7 +15,7 @@ int run_sample(Flags& flags) {
   MachineFlags machine;
   bool json = false, no_cache = false;
   nn::Sampling& sampling = asked.sampling;
-  flags.add("--model DIR|RUN", folder, "A Hugging Face folder or a run")->required();
+  model_flags.declare(flags);
   flags.add("--prompt TEXT", text, "The text to continue (default: none)");
   flags.add("--tokens N", asked.max_tokens, "The most tokens to add", at_least(0));
   flags.add("--temperature X", sampling.temperature, "0 always takes the likeliest token", at_least(0));
@@ -32,7 +33,7 @@ int run_sample(Flags& flags) {
        R"(widegrad sample --model gpt2/ --prompt "The capital of France is" --tokens 20 --temperature 0)"});
 
   asked.use_cache = !no_cache;
-  const train::ModelSource source = train::ModelSource::open_trained(folder);
+  const train::ModelSource source = model_flags.open();
   auto [tokenizer, prompt, options] = prepare_prompt(source, tokenizer_path, text, asked);
   const auto model = source.build({.dtype = precision.recipe().param_dtype, .device = machine.select()});
 

@@ -5,8 +5,10 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/cli/train_data.h>
+#include <widegrad/apps/train/lora_run.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/run_folder.h>
@@ -35,6 +37,19 @@ std::string weights_fingerprint(const nn::Module& model) {
   return sum.hex();
 }
 
+void log_lora(const train::ModelSource& source, const nn::Module& model) {
+  const nn::LoraConfig& config = source.lora.value().config;
+  int64_t trained = 0;
+  for (const auto& [name, variable] : model.parameters())
+    trained += variable.requires_grad() ? variable.numel() : 0;
+  logging::info("LoRA of rank {} and alpha {} on {}{}: {} parameters train", config.rank, config.alpha,
+                excerpt(fmt::to_string(fmt::join(config.targets, " "))),
+                config.trained.empty() ? "" : fmt::format(", with all of {}", fmt::join(config.trained, " ")),
+                format_count(trained));
+  if (!source.has_weights())
+    logging::warning("the model has no weights, so LoRA adapts random ones; give --model a trained model");
+}
+
 class TrainCommand {
  public:
   int run(Flags& flags);
@@ -54,6 +69,7 @@ class TrainCommand {
   std::optional<double> epochs_, lr_, peak_teraflops_;
   float dropout_ = 0;
   bool recompute_ = false, deterministic_ = false, autotune_ = false, anomalies_ = false, json_ = false;
+  LoraFlags lora_;
   MachineFlags machine_;
   RecipeFlags recipe_;
   RuleFlags rule_;
@@ -80,6 +96,7 @@ void TrainCommand::declare(Flags& flags) {
             "A preset's number of token ids (default: its own, or the tokenizer's)",
             between(1, nn::GptConfig::kMaxVocabSize));
   flags.add("--dropout X", dropout_, "On embeddings and residual branches", between(0, 1));
+  lora_.declare(flags);
 
   flags.add("--steps N", steps_, fmt::format("Optimizer steps (default: {})", schedule.steps),
             between(1, train::Options::kMaxSteps));
@@ -92,7 +109,8 @@ void TrainCommand::declare(Flags& flags) {
             at_least(1));
   flags.add("--seed N", options_.seed, "For initial weights, data order, dropout and rounding");
 
-  flags.add("--lr X", lr_, "The peak learning rate (default: 0.4 / width, up to 0.003; 5e-5 from weights)",
+  flags.add("--lr X", lr_,
+            "The peak rate (default: 0.4 / width, up to 0.003; 5e-5 from weights; 3e-4 with LoRA)",
             between(0, kMaxRate));
   flags.add("--schedule NAME", schedule_, "What follows the warm-up", one_of({"cosine", "constant", "wsd"}));
   flags.add("--warmup N", warmup_, "Steps of warm-up (default: a twentieth, up to 1000)", at_least(0));
@@ -152,6 +170,7 @@ void TrainCommand::resolve() {
   if (own != nullptr && !lr_ && own->settings.contains("lr"))
     lr_ = Json::parse(own->settings.at("lr"), "lr").as<double>();
 
+  lora_.apply(model_);
   tokenizer_ = model_.tokenizer(tokenizer_path_);
   seq_len_ = fit_seq_len(model_, seq_len_flag_);
   nn::ModelSpec& spec = model_.spec;
@@ -165,7 +184,9 @@ void TrainCommand::resolve() {
   schedule.kind = optim::parse_schedule_kind(schedule_);
   const auto outline = spec.outline();
   const int64_t width = outline->head().weight().size(1);
-  schedule.lr = lr_.value_or(model_.has_weights() ? 5e-5 : std::min(3e-3, 0.4 / double(width)));
+  schedule.lr = lr_.value_or(model_.lora            ? 3e-4
+                             : model_.has_weights() ? 5e-5
+                                                    : std::min(3e-3, 0.4 / double(width)));
   set_length(steps_.value_or(schedule.steps));
   options_.stop_after = stop_after_.value_or(0);
   options_.val_examples =
@@ -174,7 +195,10 @@ void TrainCommand::resolve() {
   const nn::Cost cost = nn::measure_cost(spec, {.seq_len = seq_len_, .dropout = dropout_});
   WG_REQUIRE(dropout_ == 0 || cost.draws_random_numbers, "--dropout: the architecture '{}' has no dropout",
              spec.architecture().name);
-  options_.flops_per_token = cost.flops_per_token;
+  options_.flops_per_token =
+      model_.lora
+          ? nn::measure_cost(spec, {.seq_len = seq_len_, .lora = &model_.lora->config}).flops_per_token
+          : cost.flops_per_token;
   options_.peak_flops = peak_teraflops_.value_or(0) * 1e12;
   options_.model_facts = train::model_facts(spec, tokenizer_.tokenizer);
   if (own != nullptr && own->model.contains(train::kInitialWeightsFact))
@@ -201,6 +225,7 @@ train::MemoryPlan TrainCommand::fit_in_memory(const dist::Communicator& communic
                              .seq_len = seq_len_,
                              .device = communicator.device(),
                              .recompute = recompute_};
+  if (model_.lora) request.lora = model_.lora->config;
   const int64_t share = ceil_div(options_.batch, communicator.size());
   const int64_t memory = usable_memory(request.device, machine_.ranks.value_or(1));
   // A step's ids and targets, of which the prefetcher holds nine copies.
@@ -220,6 +245,7 @@ int TrainCommand::run(Flags& flags) {
       {"widegrad train --data book.txt --out runs/book",
        "widegrad train --data shards/ --model gpt2 --batch 512 --steps 19000 --ranks 8 --out runs/gpt2",
        "widegrad train --data chat.jsonl --model SmolLM2-135M/ --seq-len 512 --steps 200 --out runs/chat",
+       "widegrad train --data chat.jsonl --model SmolLM2-135M-Instruct/ --lora-rank 16 --out runs/lora",
        "widegrad train --data web/ code/ --mix 3 1 --epochs 2 --out runs/mixed",
        "widegrad train --config run.toml --precision bf16-stochastic"});
   resolve();
@@ -250,8 +276,16 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
   if (epochs_) set_length(data.steps_for(*epochs_, options_.batch));
 
   manual_seed(options_.seed);
-  const auto model =
-      model_.build({.device = communicator->device(), .dropout = dropout_, .recompute = recompute_});
+  if (model_.lora) train::record_lora(options_, model_);
+  // LoRA's base is loaded in the dtype that it keeps. Other weights go unrounded to the optimizer.
+  const auto model = model_.build({.dtype = model_.lora ? options_.optimizer.recipe.param_dtype : DType::fp32,
+                                   .device = communicator->device(),
+                                   .dropout = dropout_,
+                                   .recompute = recompute_});
+  if (model_.lora) {
+    if (first_rank) log_lora(model_, *model);
+    model_.lora->weights.clear();
+  }
   options_.model_facts.emplace(train::kInitialWeightsFact,
                                model_.has_weights() ? weights_fingerprint(*model) : train::kRandomWeights);
   model_.checkpoint.reset();  // its maps would keep the files on the disk

@@ -2,13 +2,19 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/apps/train/lora_run.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/model_source.h>
 #include <widegrad/apps/train/run_folder.h>
+#include <widegrad/autograd/modes.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/peft.h>
+#include <widegrad/nn/vocabulary.h>
 #include <widegrad/optim/saved_state.h>
 
 namespace wg::train {
@@ -32,6 +38,59 @@ void load_run_weights(nn::Module& model, const OpenCheckpoint& checkpoint) {
   }
 }
 
+std::map<std::string, Tensor> saved_weights(const optim::SavedState& state) {
+  std::map<std::string, Tensor> weights;
+  for (const dist::ParameterSpec& saved : state.header().parameters)
+    weights[saved.name] = state.weight(saved.name);
+  return weights;
+}
+
+/// Loads the weights that `stored` has in its own files into a model that may have more tokens.
+void load_stored_weights(nn::LanguageModel& model, const ModelSource& stored) {
+  const nn::ModelSpec spec =
+      stored.stored_vocab_size > 0 ? stored.spec.with("vocab_size", stored.stored_vocab_size) : stored.spec;
+  const auto load = [&](nn::LanguageModel& into) {
+    stored.checkpoint ? load_run_weights(into, *stored.checkpoint)
+                      : nn::load_hf_weights(into, spec, stored.folder);
+  };
+  spec.vocab_size() < model.vocab_size() ? nn::load_with_new_tokens(model, spec, load) : load(model);
+}
+
+/// An adapter's folder has no config.json, and may lack generation settings. The model's then name the ends.
+TokenizerSource adapter_tokenizer(const ModelSource& source) {
+  const fs::path own = source.checkpoint ? run_folder_of(source.folder) / "tokenizer" : source.folder;
+  data::TokenizerFiles files;
+  for (const std::string_view name : nn::detail::kHfCompanions) {
+    fs::path file = source.adapter_folder / name;
+    const bool shared = name == nn::detail::kHfConfig || name == nn::detail::kHfGenerationConfig;
+    if (shared && !own.empty() && !path_exists(file)) file = own / name;
+    if (!path_exists(file)) continue;
+    files.emplace(name,
+                  name.ends_with(".json") ? read_text(file, kMaxJsonBytes) : read_file(file, kMaxJsonBytes));
+  }
+  return {data::Tokenizer::parse(files, source.adapter_folder, data::Rules::current), source.adapter_folder,
+          files};
+}
+
+/// The model without its adapter.
+std::unique_ptr<nn::LanguageModel> build_base(const ModelSource& source, nn::ModelOptions options) {
+  options.initialize = !source.has_weights();
+  std::optional<RandomScope> same_draws;
+  std::optional<ModelSource> base;
+  if (source.is_lora_run()) {
+    if (const std::optional<uint64_t> seed = detail::base_seed(*source.checkpoint)) {
+      same_draws.emplace(RandomState{.seed = *seed});
+      options.initialize = true;
+    } else {
+      base = detail::open_base(source);
+    }
+  }
+  std::unique_ptr<nn::LanguageModel> model = source.spec.build(options);
+  if (!options.initialize) load_stored_weights(*model, base ? *base : source);
+  if (source.is_lora_run()) load_buffers(*model, *source.checkpoint);
+  return model;
+}
+
 }  // namespace
 
 ModelSource ModelSource::open(const std::string& name) {
@@ -48,11 +107,18 @@ ModelSource ModelSource::open(const std::string& name) {
 
 ModelSource ModelSource::open_folder(const fs::path& path) {
   if (!is_run_folder(path) && !is_checkpoint_folder(path)) {
+    WG_REQUIRE(!path_exists(path / nn::kPeftConfig) || path_exists(path / "config.json"),
+               "{0} holds only a LoRA adapter; name its base as the model, and pass --adapter {0}",
+               path.string());
     return {nn::read_hf_spec(path), nn::resolve_hf_folder(path)};
   }
   OpenCheckpoint checkpoint = read_run(path);
-  return {detail::model_spec_of(checkpoint.manifest.model, checkpoint.folder / "manifest.json"), path,
-          std::move(checkpoint)};
+  ModelSource source{detail::model_spec_of(checkpoint.manifest.model, checkpoint.folder / "manifest.json"),
+                     path};
+  if (auto config = detail::lora_config_of(checkpoint))
+    source.lora = {*config, saved_weights(checkpoint.state)};
+  source.checkpoint = std::move(checkpoint);
+  return source;
 }
 
 ModelSource ModelSource::open_trained(const fs::path& path) {
@@ -72,8 +138,42 @@ void ModelSource::agree_on_checkpoint(dist::Communicator& communicator) {
     WG_REQUIRE(attempt < kAttempts,
                "the ranks keep finding different checkpoints in {}; name the folder of one", folder.string());
     checkpoint = read_run(folder);
+    if (lora && is_lora_run()) lora->weights = saved_weights(checkpoint->state);
   }
 }
+
+void ModelSource::use_adapter(const fs::path& path) {
+  WG_REQUIRE(!lora, "{} has a LoRA adapter of its own; leave --adapter out, or name its base as the model",
+             folder.string());
+  WG_REQUIRE(!is_run_folder(path) && !is_checkpoint_folder(path),
+             "--adapter {} is a run; give a LoRA run as the model, and it finds its base", path.string());
+  nn::PeftFolder read = nn::read_peft_folder(path, spec);
+  if (!read.base.empty() && read.base != LoraBase::of(*this).fingerprint)
+    logging::warning("the adapter {} was trained on other weights than this model's", path.string());
+  grow_vocabulary(read.vocab_size);
+  lora = std::move(read.adapter);
+  adapter_folder = nn::resolve_hf_folder(path);
+}
+
+void ModelSource::grow_vocabulary(int64_t size) {
+  if (size <= spec.vocab_size()) return;
+  WG_REQUIRE(!is_lora_run() || !detail::base_seed(*checkpoint),
+             "cannot add tokens to {}, whose base is random; merge it with `widegrad export` first",
+             folder.string());
+  if (stored_vocab_size == 0) stored_vocab_size = spec.vocab_size();
+  spec = spec.with("vocab_size", size);
+  train_token_tables();
+}
+
+void ModelSource::train_token_tables() {
+  if (!lora) return;
+  std::vector<std::string>& trained = lora->config.trained;
+  for (std::string& name : nn::token_tables(spec)) {
+    if (std::ranges::count(trained, name) == 0) trained.push_back(std::move(name));
+  }
+}
+
+bool ModelSource::is_lora_run() const { return checkpoint && !detail::recorded_base(*checkpoint).empty(); }
 
 bool ModelSource::has_weights() const { return checkpoint || (!is_preset() && nn::has_hf_weights(folder)); }
 
@@ -97,6 +197,8 @@ std::string ModelSource::trained_tokenizer() const {
 
 TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice) const {
   if (choice) return TokenizerSource::open(*choice);
+  if (!adapter_folder.empty() && path_exists(adapter_folder / "tokenizer.json"))
+    return adapter_tokenizer(*this);
   if (!checkpoint) {
     // A tokenizer in a form that cannot be read is refused, because bytes in its place would be wrong.
     for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
@@ -115,13 +217,16 @@ TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice) co
 }
 
 std::unique_ptr<nn::LanguageModel> ModelSource::build(nn::ModelOptions options) const {
-  options.initialize = !has_weights();
-  std::unique_ptr<nn::LanguageModel> model = spec.build(options);
-  if (checkpoint) {
-    load_run_weights(*model, *checkpoint);
-  } else if (!options.initialize) {
-    nn::load_hf_weights(*model, spec, folder);
-  }
+  std::unique_ptr<nn::LanguageModel> model = build_base(*this, options);
+  if (!lora) return model;
+  nn::add_lora(*model, lora->config, nn::peft_sites(spec));
+  nn::load_adapter(*model, *lora);
+  return model;
+}
+
+std::unique_ptr<nn::LanguageModel> ModelSource::build_merged(nn::ModelOptions options) const {
+  std::unique_ptr<nn::LanguageModel> model = build_base(*this, options);
+  if (lora) nn::merge_adapter(*model, *lora, nn::peft_sites(spec));
   return model;
 }
 

@@ -8,6 +8,7 @@
 #include <widegrad/apps/train/options.h>
 #include <widegrad/apps/train/tokenizer_source.h>
 #include <widegrad/nn/architecture.h>
+#include <widegrad/nn/lora.h>
 
 namespace wg::train {
 
@@ -19,6 +20,12 @@ struct ModelSource {
   std::filesystem::path folder;              ///< Empty for a preset.
   std::optional<OpenCheckpoint> checkpoint;  ///< For a run: its newest intact one.
 
+  /// Makes the rest a frozen base. It comes from a LoRA run or use_adapter(), or has no weights and is new.
+  std::optional<nn::Adapter> lora = {};
+  std::filesystem::path adapter_folder = {};  ///< What use_adapter() read.
+  std::filesystem::path base_folder = {};     ///< Overrides where a LoRA run says that its base is.
+  int64_t stored_vocab_size = 0;              ///< Of the weights, once grow_vocabulary() has gone beyond it.
+
   /// A Hugging Face folder wins over the preset of the same name.
   static ModelSource open(const std::string& name);
   static ModelSource open_folder(const std::filesystem::path& path);
@@ -28,6 +35,16 @@ struct ModelSource {
   /// Ranks that open a live run at different moments find different checkpoints. Collective.
   void agree_on_checkpoint(dist::Communicator& communicator);
 
+  /// Puts the PEFT adapter in `path` on the model. Its tokenizer, if it has one, becomes the model's.
+  void use_adapter(const std::filesystem::path& path);
+  /// Makes the vocabulary at least this large. build() gives each new token the mean of the old ones. With
+  /// LoRA, which has to be set before, growing implies train_token_tables().
+  void grow_vocabulary(int64_t size);
+  /// With LoRA, lets the token embedding and the head train in full.
+  void train_token_tables();
+
+  /// True for a run whose checkpoints hold only an adapter.
+  bool is_lora_run() const;
   bool is_preset() const { return folder.empty(); }
   bool has_weights() const;
   /// True for a run that `widegrad train` started from random weights.
@@ -39,8 +56,11 @@ struct ModelSource {
 
   /// `choice` if given, otherwise the model's own, otherwise bytes.
   TokenizerSource tokenizer(const std::optional<std::filesystem::path>& choice) const;
-  /// The model, with its weights if it has any. Refuses one too large for the device before allocating it.
+  /// The model, with its weights and its adapter if it has any. Refuses one too large for the device before
+  /// allocating it.
   std::unique_ptr<nn::LanguageModel> build(nn::ModelOptions options) const;
+  /// The same with the adapter added to the weights, which makes it the architecture's plain model.
+  std::unique_ptr<nn::LanguageModel> build_merged(nn::ModelOptions options) const;
 };
 
 }  // namespace wg::train

@@ -67,6 +67,12 @@ struct Options {
   /// Called on every rank before each update, with the whole gradient of the step's mean loss. It may change
   /// the gradients: see optim::GradientHook. Set it on all ranks or none, and not with cuda_graph.
   std::function<void(int64_t step, const optim::Gradients&)> on_gradients;
+
+  /// Leaves frozen parameters out of the optimizer and of checkpoints. They keep their dtype and their
+  /// memory, and every rank has to load them itself, on a resume too.
+  bool trained_only = false;
+  /// More to record of where the run goes on. Resuming with others logs the difference, without a warning.
+  Facts layout = {};
 };
 
 }  // namespace wg::train

@@ -1,9 +1,12 @@
 #include <algorithm>
 
 #include <widegrad/apps/train/plan.h>
+#include <widegrad/autograd/modes.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/nn/cost.h>
+#include <widegrad/nn/peft.h>
 
 namespace wg::train {
 namespace {
@@ -13,9 +16,18 @@ constexpr int64_t kAmpleCpuTokens = 4096, kAmpleGpuTokens = 65536;
 /// The share of memory to plan for. The rest is for libraries' workspaces and the allocator's cache.
 constexpr double kPlannedMemoryShare = 0.75;
 
+std::vector<NamedParameter> planned_parameters(const PlanRequest& request) {
+  const ShapesOnly shapes;
+  const RandomScope unseen({});
+  const std::unique_ptr<nn::LanguageModel> model = request.model.outline();
+  if (request.lora) nn::add_lora(*model, *request.lora, nn::peft_sites(request.model));
+  return model->parameters();
+}
+
 int64_t planned_activations(const PlanRequest& request) {
-  return nn::measure_cost(request.model, {request.micro_batch, request.seq_len, request.recipe.param_dtype,
-                                          request.device, request.recompute})
+  return nn::measure_cost(request.model,
+                          {request.micro_batch, request.seq_len, request.recipe.param_dtype, request.device,
+                           request.recompute, 0, request.lora ? &*request.lora : nullptr})
       .activation_bytes;
 }
 
@@ -30,21 +42,30 @@ std::vector<std::pair<const char*, int64_t>> plan_rows(const MemoryPlan& plan) {
 MemoryPlan plan_memory(const PlanRequest& request) {
   request.recipe.validate();
   std::vector<dist::ParameterSpec> specs;
-  for (const auto& [name, variable] : request.model.outline()->parameters()) {
+  int64_t trained = 0, base = 0;  // LoRA's base is outside the optimizer
+  for (const auto& [name, variable] : planned_parameters(request)) {
+    if (variable.requires_grad()) {
+      trained += variable.numel();
+    } else if (request.lora) {
+      base += variable.numel();
+      continue;
+    }
     const DType grad_dtype =
         variable.has_own_grad_dtype() ? variable.grad_dtype() : request.recipe.grad_dtype;
     specs.push_back({name, variable.shape(), grad_dtype, !variable.requires_grad()});
   }
   const dist::Layout layout(std::move(specs), request.ranks);
-  return {request, layout.elements(), optim::state_bytes(layout, request.recipe, request.moments),
-          planned_activations(request)};
+  optim::StateBytes state = optim::state_bytes(layout, request.recipe, request.moments);
+  state.weights += base * size_of(request.recipe.param_dtype);
+  return {request, base + layout.elements(), state, planned_activations(request), trained};
 }
 
 std::string to_string(const MemoryPlan& plan) {
   const PlanRequest& request = plan.request;
   std::string text = fmt::format(
-      "{} parameters in {}, on {}; micro-batch of {} x {} tokens{}\n\n{:<14}{:>14}{:>18}\n",
-      format_count(plan.parameters), request.recipe,
+      "{} parameters{} in {}, on {}; micro-batch of {} x {} tokens{}\n\n{:<14}{:>14}{:>18}\n",
+      format_count(plan.parameters),
+      request.lora ? fmt::format(", {} of them trained,", format_count(plan.trained)) : "", request.recipe,
       format_count(request.ranks, request.device.is_cuda() ? "GPU rank" : "CPU rank"), request.micro_batch,
       request.seq_len, request.recompute ? ", recomputed" : "", "", "per rank", "bytes/parameter");
   for (const auto& [name, bytes] : plan_rows(plan)) {
@@ -60,6 +81,7 @@ std::string to_json(const MemoryPlan& plan) {
   const PlanRequest& request = plan.request;
   Json::Members members = {
       {"parameters", plan.parameters},
+      {"trained_parameters", plan.trained},
       {"state_bytes_per_parameter", double(plan.state.total()) / double(plan.parameters)},
       {"precision", to_string(request.recipe)},
       {"ranks", request.ranks},

@@ -4,6 +4,7 @@
 #include <string>
 
 #include <widegrad/nn/architecture.h>
+#include <widegrad/nn/lora.h>
 #include <widegrad/optim/recipe.h>
 
 namespace wg::train {
@@ -17,6 +18,7 @@ struct PlanRequest {
   int64_t seq_len = 1;
   Device device;  ///< Only its kind matters, so the GPU need not exist.
   bool recompute = false;
+  std::optional<nn::LoraConfig> lora = {};
 };
 
 struct MemoryPlan {
@@ -24,6 +26,7 @@ struct MemoryPlan {
   int64_t parameters = 0;
   optim::StateBytes state;  ///< Exact.
   int64_t activations = 0;  ///< Their peak, with the model's buffers.
+  int64_t trained = 0;      ///< Of the parameters, those that are not frozen.
 
   int64_t total() const { return state.total() + activations; }
 };

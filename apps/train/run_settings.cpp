@@ -86,6 +86,7 @@ Manifest describe_run(const Options& options, const data::Dataset& data, const d
                                {"device", communicator.device().is_cuda() ? "cuda" : "cpu"},
                                {"threads", fmt::to_string(num_threads())}}};
   manifest.settings.insert(options.settings.begin(), options.settings.end());
+  manifest.layout.insert(options.layout.begin(), options.layout.end());
   return manifest;
 }
 

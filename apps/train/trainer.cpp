@@ -111,7 +111,10 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
     buffers.require_like(model_);
   }
   model_.to(device);
-  optimizer.emplace(model_.parameters(), options_.rule, options_.optimizer, communicator_);
+  std::vector<NamedParameter> parameters = model_.parameters();
+  if (options_.trained_only)
+    std::erase_if(parameters, [](const NamedParameter& each) { return !each.variable.requires_grad(); });
+  optimizer.emplace(parameters, options_.rule, options_.optimizer, communicator_);
   if (checkpoint) resume(*checkpoint, buffers);
   if (folder_) folder_->continue_after(steps_done, options_.tensorboard);
   // The memory in which the model was built has no further use.

@@ -1,0 +1,87 @@
+// LoRA: a frozen projection W learns the change scale * B A, where A and B have a low rank.
+//
+//   nn::add_lora(model, {.rank = 16, .alpha = 32});
+//   train::Trainer(model, loss, data, nullptr, {.folder = "run", .trained_only = true}).run();
+#pragma once
+
+#include <map>
+
+#include <widegrad/nn/layers.h>
+
+namespace wg::nn {
+
+struct LoraConfig {
+  static constexpr int64_t kMaxRank = 1 << 16;
+
+  int64_t rank = 8;
+  double alpha = 16;
+  float dropout = 0;  ///< On each pair's input.
+  /// The sites to adapt, each by the end of its dotted name. Empty for all.
+  std::vector<std::string> targets = {};
+  bool rank_stabilized = false;  ///< The scale is alpha / sqrt(rank), not alpha / rank.
+  /// The model's own parameters that train in full, such as an embedding with new tokens.
+  std::vector<std::string> trained = {};
+
+  float scale() const;
+};
+
+/// Rows of a projection that can take a pair A and B.
+struct LoraSite {
+  std::string name;    ///< What targets and PEFT's files call it.
+  std::string linear;  ///< The Linear's dotted name in the model.
+  std::string part;    ///< Empty for all its rows.
+  int64_t begin = 0, end = 0;
+
+  /// The dotted names of its A [rank, in] and its B [rows, rank].
+  std::string a() const;
+  std::string b() const;
+};
+
+/// One for each plain Linear but a language model's head, or for each of its row parts, as "blocks.0.qkv.q".
+std::vector<LoraSite> lora_sites(const Module& model);
+
+/// Whether `target` is the end of the dotted `name`, from one of its dots on, or all of it.
+bool matches_target(std::string_view name, std::string_view target);
+/// Those of `sites` that the targets name. Refuses a target that names none.
+std::vector<LoraSite> select_sites(const std::vector<LoraSite>& sites,
+                                   const std::vector<std::string>& targets);
+/// Targets for exactly the `chosen` among `sites`: the last words of their names where that is enough.
+std::vector<std::string> targets_for(const std::vector<LoraSite>& chosen, const std::vector<LoraSite>& sites);
+
+/// Ties the weight and bias of `base`, and adds "lora_a" and "lora_b" for each site, after its part's name.
+/// They start in fp32, with A uniform within 1 / sqrt(in) and B zero, and multiply in the input's dtype.
+class LoraLinear : public Linear {
+ public:
+  LoraLinear(const Linear& base, const LoraConfig& config, const std::vector<LoraSite>& sites);
+
+  Variable forward(const Variable& x) override;
+  std::string details() const override;
+
+ private:
+  struct Pair {
+    Variable a, b;
+    int64_t first_row;
+  };
+  std::vector<Pair> pairs_;
+  float scale_, dropout_;
+};
+
+/// Freezes the model, except for `config.trained`, and puts a LoraLinear at each target. `sites` are
+/// lora_sites(model) unless they are given. Do it before making an optimizer.
+void add_lora(Module& model, const LoraConfig& config, const std::vector<LoraSite>& sites = {});
+
+/// All that LoRA has learned, apart from its base.
+struct Adapter {
+  LoraConfig config;
+  /// By the names of the parameters, as optim::load_weights() gives them.
+  std::map<std::string, Tensor> weights = {};
+};
+
+/// Writes the weights into a model that add_lora() has prepared. A table may have fewer rows than the
+/// model's.
+void load_adapter(Module& model, const Adapter& adapter);
+/// Adds the adapter to the weights of a model without LoRA, which then computes the same. Each sum is
+/// rounded once, to the weight's dtype.
+void merge_adapter(Module& model, const Adapter& adapter, const std::vector<LoraSite>& sites = {});
+
+}  // namespace wg::nn

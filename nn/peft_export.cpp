@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <set>
+
+#include <widegrad/core/safetensors.h>
+#include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/elementwise.h>
+#include <widegrad/nn/hf_layout.h>
+#include <widegrad/nn/peft_names.h>
+
+namespace wg::nn {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// In the weights' metadata, each other file of the export is this and its name, with its checksum.
+constexpr std::string_view kPeftFileKey = "widegrad_file:";
+constexpr const char* kPeftOriginKey = "widegrad_origin";
+
+/// The metadata of an earlier export to this folder. Refuses weights from anywhere else.
+Metadata earlier_adapter(const fs::path& folder, const PeftOptions& options) {
+  for (const char* name : {detail::kHfConfig, detail::kHfWeights, detail::kHfIndex}) {
+    WG_REQUIRE(!path_exists(folder / name), "{} holds a model's {}; give the adapter a folder of its own",
+               folder.string(), name);
+  }
+  if (!path_exists(folder / kPeftWeights)) return {};
+  Metadata metadata = SafetensorsReader(folder / kPeftWeights).metadata();
+  WG_REQUIRE(metadata.contains(kPeftOriginKey),
+             "{} holds an adapter that Widegrad did not export; choose another folder", folder.string());
+  const bool own = !options.origin.empty() && metadata[kPeftOriginKey] == options.origin;
+  WG_REQUIRE(own || options.overwrite,
+             "{} holds the adapter of another run; choose another folder, or pass --overwrite",
+             folder.string());
+  return metadata;
+}
+
+}  // namespace
+
+void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::path& folder,
+                       const PeftOptions& options) {
+  const LoraConfig& config = adapter.config;
+  const detail::PeftNames names(spec);
+  std::map<std::string, Tensor> tensors;
+  const auto add = [&](const std::string& key, const std::string& parameter) {
+    WG_REQUIRE(adapter.weights.contains(parameter), "the adapter lacks '{}'", parameter);
+    tensors[key] = kernels::contiguous(kernels::cast(adapter.weights.at(parameter), options.dtype));
+    WG_REQUIRE(kernels::count_non_finite(tensors[key]) == 0,
+               "cannot export '{}': in {} it holds a NaN or an infinity", parameter, options.dtype);
+  };
+  const std::vector<LoraSite> chosen = select_sites(names.sites, config.targets);
+  for (const LoraSite& site : chosen) {
+    add(detail::peft_key(site.name, "lora_A.weight"), site.a());
+    add(detail::peft_key(site.name, "lora_B.weight"), site.b());
+  }
+  std::set<std::string> saved;
+  for (const std::string& name : config.trained) {
+    const size_t before = tensors.size();
+    for (const auto& [module, kind, parameter] : names.wholes) {
+      if (parameter != name) continue;
+      add(detail::peft_key(module, kind), name);
+      saved.insert(module);
+    }
+    WG_REQUIRE(tensors.size() > before, "PEFT's files have no place for the whole of '{}'; merge the adapter",
+               name);
+  }
+
+  std::map<std::string, std::string> files = options.files;
+  files.erase(detail::kHfConfig);
+  files[kPeftConfig] =
+      Json::object(
+          {{"peft_type", "LORA"},
+           {"task_type", "CAUSAL_LM"},
+           {"base_model_name_or_path", options.base_name.empty() ? Json() : Json(options.base_name)},
+           {"r", config.rank},
+           {"lora_alpha", Json::parse(fmt::to_string(config.alpha), "alpha")},
+           {"lora_dropout", Json::parse(fmt::to_string(config.dropout), "dropout")},
+           {"use_rslora", config.rank_stabilized},
+           {"target_modules", targets_for(chosen, names.sites)},
+           {"modules_to_save", saved.empty() ? Json() : Json(std::vector(saved.begin(), saved.end()))},
+           {"fan_in_fan_out", names.transposed},
+           {"bias", "none"},
+           {"inference_mode", true}})
+          .dump(2) +
+      "\n";
+
+  Metadata earlier = earlier_adapter(folder, options);
+  Metadata metadata = {
+      {"format", "pt"}, {kPeftOriginKey, options.origin}, {detail::kPeftBaseKey, options.base}};
+  const auto key_of = [](const std::string& name) { return std::string(kPeftFileKey) + name; };
+  const auto as_exported = [&](const std::string& name) {
+    return path_exists(folder / name) && file_checksum(folder / name) == earlier[key_of(name)];
+  };
+  for (const auto& [name, bytes] : files) {
+    const std::string sum = metadata[key_of(name)] = checksum(as_bytes(bytes));
+    WG_REQUIRE(!path_exists(folder / name) || as_exported(name) || file_checksum(folder / name) == sum,
+               "{} is not from an export, and would be lost; move it away or choose another folder",
+               (folder / name).string());
+  }
+  make_folder(folder);
+  save_safetensors(folder / kPeftWeights, tensors, metadata);
+  for (const auto& [name, bytes] : files) write_file(folder / name, bytes);
+  for (const char* name : detail::kHfCompanions) {
+    if (!files.contains(name) && as_exported(name)) fs::remove(folder / name);
+  }
+}
+
+}  // namespace wg::nn

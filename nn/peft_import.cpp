@@ -1,0 +1,190 @@
+#include <algorithm>
+#include <regex>
+#include <set>
+
+#include <widegrad/core/text.h>
+#include <widegrad/kernels/elementwise.h>
+#include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/peft_names.h>
+#include <widegrad/nn/stored_weight.h>
+
+namespace wg::nn {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The settings that are read below, and those that leave a trained adapter's results alone. Any other has to
+/// be off, so that what a later PEFT adds is refused too.
+constexpr std::string_view kKnownPeftSettings[] = {
+    "peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias", "init_lora_weights",
+    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save",
+    // No effect.
+    "auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "fan_in_fan_out",
+    "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying", "runtime_config"};
+
+/// Refuses any value of `key` but these, which are JSON.
+void require_peft_value(const Json& json, const char* key, std::initializer_list<std::string_view> allowed) {
+  if (!json.has(key) || std::ranges::count(allowed, json[key].dump()) > 0) return;
+  json[key].reject(fmt::format(
+      "is {}, which Widegrad does not implement; use the model that PEFT's merge_and_unload() makes of it",
+      excerpt(json[key].dump())));
+}
+
+std::vector<Json> one_or_many(const Json& value) {
+  return value.is_array() ? value.elements() : std::vector{value};
+}
+
+/// A list names the ends of modules' names, and a string is a pattern for a whole name.
+std::function<bool(const std::string&)> module_matcher(const Json& json, const char* key) {
+  if (json.has(key) && json[key].is_string()) {
+    const auto pattern = json.get<std::string>(key);
+    if (pattern == "all-linear") return [](const std::string&) { return true; };
+    if (pattern.size() > 4096) json[key].reject("is too long for a pattern; list the modules");
+    try {
+      return [regex = std::regex(pattern)](const std::string& name) { return std::regex_match(name, regex); };
+    } catch (const std::regex_error&) {
+      json[key].reject("is a pattern that Widegrad cannot read; list the modules");
+    }
+  }
+  return [ends = json.has(key) ? json[key].elements() : std::vector<Json>()](const std::string& name) {
+    return std::ranges::any_of(ends,
+                               [&](const Json& end) { return matches_target(name, end.as<std::string>()); });
+  };
+}
+
+/// Whether layers_to_transform lets a module in.
+bool in_chosen_layer(const Json& json, const std::string& name) {
+  if (!json.has("layers_to_transform") || json["layers_to_transform"].dump() == "[]") return true;
+  std::vector<Json> lists =
+      json.has("layers_pattern") ? one_or_many(json["layers_pattern"]) : std::vector<Json>();
+  if (lists.empty()) lists.emplace_back("");
+  for (const Json& layer : one_or_many(json["layers_to_transform"])) {
+    for (const Json& list : lists) {
+      if (name.find(fmt::format("{}.{}.", list.as<std::string>(), layer.as<int64_t>())) != std::string::npos)
+        return true;
+    }
+  }
+  return false;
+}
+
+LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names) {
+  if (json.get<std::string>("peft_type") != "LORA") require_peft_value(json, "peft_type", {});
+  require_peft_value(json, "task_type", {"\"CAUSAL_LM\""});
+  require_peft_value(json, "bias", {"\"none\""});
+  // The others change the base's weights.
+  require_peft_value(json, "init_lora_weights",
+                     {"true", "false", "\"gaussian\"", "\"eva\"", "\"orthogonal\""});
+  for (const auto& setting : json.members()) {
+    if (std::ranges::count(kKnownPeftSettings, setting.first) == 0)
+      require_peft_value(json, setting.first.c_str(), {"false", "{}", "[]"});
+  }
+
+  LoraConfig config{.rank = json.has("r") ? json["r"].as_integer(1, LoraConfig::kMaxRank) : 8,
+                    .alpha = json.get<double>("lora_alpha", 8),
+                    .dropout = json.get<float>("lora_dropout", 0),
+                    .rank_stabilized = json.get<bool>("use_rslora", false)};
+  if (!(config.scale() > 0 && std::isfinite(config.scale()))) json["lora_alpha"].reject("must be positive");
+  if (config.dropout < 0 || config.dropout >= 1)
+    json["lora_dropout"].reject("must be at least 0 and below 1");
+
+  const Json defaults = Json::object({{"target_modules", std::vector{"q_proj", "v_proj", "c_attn"}}});
+  const Json& listed = json.has("target_modules") ? json : defaults;
+  const auto targeted = module_matcher(listed, "target_modules"),
+             excluded = module_matcher(json, "exclude_modules");
+  std::vector<LoraSite> chosen;
+  for (const LoraSite& site : names.sites) {
+    // A module that is listed by its whole name is in, whatever its layer.
+    const bool spelled_out = listed["target_modules"].dump().find('"' + site.name + '"') != std::string::npos;
+    if (targeted(site.name) && !excluded(site.name) && (spelled_out || in_chosen_layer(json, site.name)))
+      chosen.push_back(site);
+  }
+  WG_REQUIRE(!chosen.empty(),
+             "{}: target_modules names none of this model's projections; is it another model's adapter?",
+             json.source());
+  config.targets = targets_for(chosen, names.sites);
+  if (!json.has("modules_to_save")) return config;
+  const std::vector<Json> saved = json["modules_to_save"].elements();
+  for (const auto& whole : names.wholes) {
+    // Here PEFT takes any end of a name, so "norm" has "input_layernorm" too.
+    const auto names_it = [&](const Json& end) { return whole.module.ends_with(end.as<std::string>()); };
+    if (std::ranges::any_of(saved, names_it) && std::ranges::count(config.trained, whole.parameter) == 0)
+      config.trained.push_back(whole.parameter);
+  }
+  return config;
+}
+
+}  // namespace
+
+PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
+  WG_REQUIRE(path_exists(path), "{}: there is no such folder; give one that holds {}", path.string(),
+             kPeftConfig);
+  const fs::path folder = resolve_hf_folder(path);
+  WG_REQUIRE(path_exists(folder / kPeftConfig), "{} is not a PEFT adapter: it lacks {}", path.string(),
+             kPeftConfig);
+  WG_REQUIRE(path_exists(folder / kPeftWeights),
+             "{} lacks {}, and Widegrad reads only safetensors; save it again with PEFT's save_pretrained()",
+             path.string(), kPeftWeights);
+  const detail::PeftNames names(spec);
+  const Json json = Json::read(folder / kPeftConfig);
+  PeftFolder result{{read_peft_config(json, names)}, spec.vocab_size()};
+  auto& [config, weights] = result.adapter;
+  const SafetensorsReader file(folder / kPeftWeights);
+  const std::string source = file.file().path().string();
+  if (file.metadata().contains(detail::kPeftBaseKey)) result.base = file.metadata().at(detail::kPeftBaseKey);
+
+  std::set<std::string> used;
+  const auto read = [&](const std::string& key, const Shape& shape) {
+    WG_REQUIRE(file.contains(key), "{} lacks '{}', which {} calls for; is it another model's adapter?",
+               source, key, kPeftConfig);
+    const detail::StoredWeight stored{&file, key};
+    Tensor value = Tensor::empty(shape);
+    stored.require_like(value);
+    stored.read_into(value);
+    WG_REQUIRE(kernels::count_non_finite(value) == 0, "{}: '{}' holds a NaN or an infinity", source, key);
+    used.insert(key);
+    return value;
+  };
+
+  std::unique_ptr<LanguageModel> model = spec.outline();
+  for (const LoraSite& site : select_sites(names.sites, config.targets)) {
+    const int64_t in = model->parameter(site.linear + ".weight").size(1);
+    weights[site.a()] = read(detail::peft_key(site.name, "lora_A.weight"), {config.rank, in});
+    weights[site.b()] =
+        read(detail::peft_key(site.name, "lora_B.weight"), {site.end - site.begin, config.rank});
+  }
+  for (const auto& [module, kind, parameter] : names.wholes) {
+    if (std::ranges::count(config.trained, parameter) == 0) continue;
+    const std::string key = detail::peft_key(module, kind);
+    const bool tied = weights.contains(parameter);
+    if (file.contains(key) && file.at(key).shape.rank() == 2 && file.at(key).shape[0] > result.vocab_size &&
+        model->parameter(parameter).size(0) == result.vocab_size) {
+      result.vocab_size = file.at(key).shape[0];
+      model = spec.with("vocab_size", result.vocab_size).outline();
+    }
+    if (tied && !file.contains(key) && json.get<bool>("ensure_weight_tying", false)) continue;
+    const auto refuse_untied = [&] {
+      json["modules_to_save"].reject(
+          "trains the head apart from the embedding, which this model ties; use the model that PEFT's "
+          "merge_and_unload() makes of it, with tie_word_embeddings set to false");
+    };
+    if (!file.contains(key) &&
+        std::ranges::count(names.wholes, parameter, &detail::PeftNames::Whole::parameter) > 1)
+      refuse_untied();
+    const Tensor value = read(key, model->parameter(parameter).shape());
+    if (tied && memcmp(value.bytes(), weights[parameter].bytes(), value.nbytes()) != 0) refuse_untied();
+    weights[parameter] = value;
+    // For a resized embedding PEFT also saves a second copy, and the one that this replaces.
+    for (const char* unread : {"modules_to_save.", "original_module."})
+      used.insert(detail::peft_key(module, unread + kind));
+  }
+  for (const auto& stored : file.tensors()) {
+    WG_REQUIRE(
+        used.contains(stored.first),
+        "{}: there is no place for '{}'. Either this is another model's adapter, or its target_modules or "
+        "modules_to_save go beyond the blocks' projections and whole embeddings, heads and norms",
+        source, excerpt(stored.first, 160));
+  }
+  return result;
+}
+
+}  // namespace wg::nn

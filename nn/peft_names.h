@@ -1,0 +1,29 @@
+// What PEFT calls a model's parameters and an adapter's. Internal: it is not part of the stable API.
+#pragma once
+
+#include <widegrad/nn/peft.h>
+
+namespace wg::nn::detail {
+
+/// In the metadata of an adapter's weights.
+inline constexpr const char* kPeftBaseKey = "widegrad_base";
+
+struct PeftNames {
+  struct Whole {
+    std::string module, kind;  ///< Such as "model.embed_tokens" and "weight".
+    std::string parameter;     ///< Its name here. A tied one is listed for each module that has it.
+  };
+
+  explicit PeftNames(const ModelSpec& spec);
+
+  std::vector<LoraSite> sites;
+  /// The parameters outside the sites that are one tensor there too, which an adapter may hold in full.
+  std::vector<Whole> wholes;
+  bool transposed = false;  ///< The sites' weights are stored as [in, out].
+};
+
+inline std::string peft_key(const std::string& module, std::string_view kind) {
+  return fmt::format("base_model.model.{}.{}", module, kind);
+}
+
+}  // namespace wg::nn::detail
