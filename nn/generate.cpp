@@ -59,6 +59,20 @@ int32_t sample_token(std::span<const float> logits, const Sampling& sampling, do
 
 std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> prompt,
                               const GenerateOptions& options) {
+  return Generator(model).generate(prompt, options);
+}
+
+void Generator::start_from(std::span<const int32_t> prompt, int64_t capacity, int64_t window) {
+  // A cache that has to grow starts again, so it grows by a lot.
+  if (!cache_ || cache_->capacity() < capacity)
+    cache_.emplace(std::min(window, cache_ ? 2 * capacity : capacity));
+  const int64_t shared = std::ranges::mismatch(prompt, seen_).in1 - prompt.begin();
+  reused_ = std::min({shared, cache_->length(), std::ssize(prompt) - 1});
+  cache_->truncate(reused_);
+  seen_.assign(prompt.begin(), prompt.end());
+}
+
+std::vector<int32_t> Generator::generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
   check_sampling(options.sampling);
   WG_REQUIRE(options.max_tokens >= 0 && options.window >= 0 && options.vocab_size >= 0,
              "generate: max_tokens, window and vocab_size have to be 0 or more, got {}, {} and {}",
@@ -66,39 +80,41 @@ std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> pro
   WG_REQUIRE(!prompt.empty(), "generate: the prompt needs at least one token");
   for (const int32_t id : prompt) {
     WG_REQUIRE(
-        id >= 0 && id < model.vocab_size(),
+        id >= 0 && id < model_.vocab_size(),
         "generate: the prompt holds id {}, outside the model's vocabulary of {}; use its own tokenizer", id,
-        model.vocab_size());
+        model_.vocab_size());
   }
   const auto capped = [](int64_t wish, int64_t most) { return wish == 0 ? most : std::min(wish, most); };
-  const int64_t window = capped(options.window, model.context_length());
-  const int64_t choices = capped(options.vocab_size, model.vocab_size());
+  const int64_t window = capped(options.window, model_.context_length());
+  const int64_t choices = capped(options.vocab_size, model_.vocab_size());
 
   const NoGrad no_grad;
-  const EvalScope eval(model);
+  const EvalScope eval(model_);
   // A loss function may generate, and what the layers report meanwhile is no part of its step.
   const auto unlogged = wg::detail::pause_metrics();
   const AuxiliaryLoss unused;
   const kernels::detail::FleetingShapes every_pass_has_a_new_length;
-  std::vector<int32_t> seen(prompt.end() - std::min(std::ssize(prompt), window), prompt.end()), made;
+  prompt = prompt.last(std::min(std::ssize(prompt), window));
+  start_from(prompt, std::min(window, std::ssize(prompt) + std::min(options.max_tokens, window)), window);
   // A cache that stays empty makes every pass take the whole window.
-  KvCache cache(std::min(window, std::ssize(seen) + std::min(options.max_tokens, window)));
-  KvCache* const used_cache = options.use_cache && model.supports_cache() ? &cache : nullptr;
+  KvCache* const used_cache = options.use_cache && model_.supports_cache() ? &*cache_ : nullptr;
+  if (used_cache == nullptr) cache_->truncate(reused_ = 0);
+  std::vector<int32_t> made;
   const RandomKey key = RandomKey(options.seed).fork("generate");
 
   while (std::ssize(made) < options.max_tokens) {
-    if (std::ssize(seen) > window) {
+    if (std::ssize(seen_) > window) {
       // Cached keys are bound to their positions. Dropping half at once pays for a new pass only now and
       // then.
-      seen.erase(seen.begin(), seen.end() - (window + 1) / 2);
-      cache.clear();
+      seen_.erase(seen_.begin(), seen_.end() - (window + 1) / 2);
+      cache_->clear();
     }
     const std::vector<float> logits =
-        next_token_logits(model, std::span(seen).subspan(cache.length()), used_cache);
+        next_token_logits(model_, std::span(seen_).subspan(cache_->length()), used_cache);
     const int32_t token = sample_token(std::span(logits).first(choices), options.sampling,
                                        key.bits(std::ssize(made)).word[0] * 0x1p-32);
     if (std::find(options.stop_ids.begin(), options.stop_ids.end(), token) != options.stop_ids.end()) break;
-    seen.push_back(token);
+    seen_.push_back(token);
     made.push_back(token);
     if (options.on_token && !options.on_token(token)) break;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -39,5 +40,26 @@ struct GenerateOptions {
 /// half.
 std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> prompt,
                               const GenerateOptions& options = {});
+
+/// generate() again and again with one KV cache, as in a chat. What a prompt has in common with the start of
+/// the last prompt and its answer is not run again. The model outlives this, and its weights stay as they
+/// are.
+class Generator {
+ public:
+  explicit Generator(LanguageModel& model) : model_(model) {}
+
+  std::vector<int32_t> generate(std::span<const int32_t> prompt, const GenerateOptions& options = {});
+  /// How many tokens of the last prompt were in the cache already.
+  int64_t reused() const { return reused_; }
+
+ private:
+  /// Makes `prompt` the text so far, with room for `capacity` tokens.
+  void start_from(std::span<const int32_t> prompt, int64_t capacity, int64_t window);
+
+  LanguageModel& model_;
+  std::optional<KvCache> cache_;
+  std::vector<int32_t> seen_;  // the cache holds the first of these
+  int64_t reused_ = 0;
+};
 
 }  // namespace wg::nn

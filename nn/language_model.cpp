@@ -20,6 +20,11 @@ KvCache::KvCache(int64_t capacity) : capacity_(capacity) {
   WG_REQUIRE(capacity > 0, "KvCache: the capacity has to be positive, got {}", capacity);
 }
 
+void KvCache::truncate(int64_t length) {
+  WG_REQUIRE(length >= 0 && length <= length_, "KvCache: cannot keep {} of its {} tokens", length, length_);
+  length_ = length;
+}
+
 Pass::Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model)
     : tokens_(std::move(tokens)),
       cache_(cache),

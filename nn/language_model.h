@@ -21,6 +21,8 @@ class KvCache {
   int64_t length() const { return length_; }
   /// Forgets the tokens and keeps the memory.
   void clear() { length_ = 0; }
+  /// Forgets all but the first `length` tokens.
+  void truncate(int64_t length);
 
  private:
   friend class Pass;

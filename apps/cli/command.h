@@ -11,6 +11,7 @@ namespace wg::cli {
 int run_train(Flags& flags);
 int run_eval(Flags& flags);
 int run_sample(Flags& flags);
+int run_chat(Flags& flags);
 int run_export(Flags& flags);
 int run_tokenize(Flags& flags);
 int run_inspect(Flags& flags);

@@ -1,4 +1,5 @@
 #include <widegrad/apps/cli/data_flags.h>
+#include <widegrad/apps/train/chat_setup.h>
 
 namespace wg::cli {
 
@@ -8,11 +9,22 @@ void DataFlags::declare(Flags& flags) {
   flags.add("--text-field NAME", options_.text_field, "The key or column that holds a record's text");
   flags.add("--prompt-field NAME", options_.prompt_field, "The one that holds its prompt");
   flags.add("--completion-field NAME", options_.completion_field, "The one that holds its completion");
+  flags.add("--messages-field NAME", options_.messages_field, "The one that holds its conversation");
+  flags.add("--chat-format NAME|FILE", chat_format_, kChatFormatHelp);
   flags.add("--skip-bad-records", options_.skip_bad_records,
             "Go on past records that cannot be used, and say how many and where");
 }
 
+train::TokenizerSource DataFlags::set_up_chat(train::TokenizerSource tokenizer) {
+  options_.chat = train::set_up_chat(tokenizer, chat_format_);
+  options_.prefers_chats = !chat_format_.empty();
+  return tokenizer;
+}
+
 data::ReadOptions DataFlags::options() const {
+  WG_REQUIRE(options_.messages_field.empty() ||
+                 (options_.text_field + options_.prompt_field + options_.completion_field).empty(),
+             "--messages-field goes with no other field flag");
   WG_REQUIRE(options_.text_field.empty() || (options_.prompt_field + options_.completion_field).empty(),
              "give either --text-field, or --prompt-field and --completion-field");
   const auto key = [](const std::string& given, const char* usual) { return given.empty() ? usual : given; };

@@ -3,18 +3,25 @@
 
 #include <widegrad/apps/cli/flags.h>
 #include <widegrad/apps/data/read_options.h>
+#include <widegrad/apps/train/tokenizer_source.h>
 
 namespace wg::cli {
 
-/// --format, the field flags and --skip-bad-records.
+inline constexpr const char* kChatFormatHelp =
+    "A built-in format or a JSON file (default: the one that the model's template is known to match)";
+
+/// --format, the field flags, --chat-format and --skip-bad-records.
 class DataFlags {
  public:
   void declare(Flags& flags);
+  /// Settles the chat format, and returns the tokenizer as that format needs it. Call it before options().
+  train::TokenizerSource set_up_chat(train::TokenizerSource tokenizer);
   /// Under the current rules. Refuses flags that contradict each other.
   data::ReadOptions options() const;
 
  private:
   data::ReadOptions options_;
+  std::string chat_format_;
 };
 
 }  // namespace wg::cli

@@ -28,6 +28,7 @@ constexpr Command kCommands[] = {
     {"train", run_train, "Train a model, or resume a run"},
     {"eval", run_eval, "Measure a model's loss and perplexity on data"},
     {"sample", run_sample, "Continue a prompt"},
+    {"chat", run_chat, "Talk with a model, a line at a time"},
     {"export", run_export, "Write a run as a Hugging Face folder"},
     {"tokenize", run_tokenize, "Turn text into token ids"},
     {"inspect", run_inspect, "Describe a run, a model folder or data"},

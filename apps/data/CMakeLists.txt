@@ -1,5 +1,6 @@
-wg_layer(data FOLDERS readers LIBRARIES wg::pcre2 wg::utf8proc wg::archive wg::zlib wg::rapidjson OpenMP::OpenMP_CXX
-                                        Threads::Threads ${CMAKE_DL_LIBS})
+wg_layer(data FOLDERS chat readers
+              LIBRARIES wg::pcre2 wg::utf8proc wg::archive wg::zlib wg::rapidjson OpenMP::OpenMP_CXX Threads::Threads
+                        ${CMAKE_DL_LIBS})
 
 # Arrow is large, so only a process that reads a table loads it. readers/tables.cpp looks in this folder.
 if(TARGET wg::arrow)

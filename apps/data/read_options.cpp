@@ -1,7 +1,10 @@
+#include <widegrad/apps/data/chat/format.h>
 #include <widegrad/apps/data/read_options.h>
 #include <widegrad/core/json.h>
 
 namespace wg::data {
+
+constexpr const char* kChatDateSetting = "chat-date";
 
 std::map<std::string, std::string> settings_of(const ReadOptions& options) {
   std::map<std::string, std::string> settings = {
@@ -11,12 +14,26 @@ std::map<std::string, std::string> settings_of(const ReadOptions& options) {
       {"completion-field", options.completion_field},
       {"messages-field", options.messages_field},
       {"skip-bad-records", options.skip_bad_records ? "true" : ""}};
+  if (options.chat && options.rules != Rules::first) {
+    settings["chat-format"] = options.chat->name;
+    if (options.chat->uses_date()) settings[kChatDateSetting] = options.chat->date;
+  }
   std::erase_if(settings, [](const auto& setting) { return setting.second.empty(); });
   return settings;
 }
 
+ReadOptions resumed_with(ReadOptions options, const std::map<std::string, std::string>& settings) {
+  if (!options.chat || !settings.contains(kChatDateSetting)) return options;
+  const auto chat = std::make_shared<ChatFormat>(*options.chat);
+  chat->date = settings.at(kChatDateSetting);
+  options.chat = chat;
+  return options;
+}
+
 std::string cache_key(const ReadOptions& options) {
-  return Json::array({settings_of(options), static_cast<int>(options.rules)}).dump();
+  return Json::array({settings_of(options), static_cast<int>(options.rules), options.prefers_chats,
+                      options.chat ? options.chat->to_json() : Json()})
+      .dump();
 }
 
 }  // namespace wg::data

@@ -8,6 +8,8 @@
 
 namespace wg::data {
 
+struct ChatFormat;
+
 /// A run keeps the rules that it began with, since other rules may give it other tokens.
 enum class Rules {
   first = 1,    ///< Text and JSON Lines only. Any file of an unknown name is text, in a folder too.
@@ -21,12 +23,16 @@ struct ReadOptions {
   bool skip_bad_records = false;
   Rules rules = Rules::current;
   std::string messages_field = {};
+  std::shared_ptr<const ChatFormat> chat = {};  ///< Without one, conversations are refused.
+  bool prefers_chats = false;  ///< For a record that has a conversation as well as a text or a prompt.
   /// Internal: more keys whose values a RecordReader fills in.
   std::vector<std::string> extra_keys = {};
 };
 
 /// The flags that were given, by name, for a run to record.
 std::map<std::string, std::string> settings_of(const ReadOptions& options);
+/// `options` as a run with these settings goes on with them: a chat format keeps its date.
+ReadOptions resumed_with(ReadOptions options, const std::map<std::string, std::string>& settings);
 /// Differs between any two options that may give other documents.
 std::string cache_key(const ReadOptions& options);
 

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/apps/data/chat/conversation.h>
+#include <widegrad/apps/data/chat/templates.h>
 #include <widegrad/apps/data/readers/fields.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
@@ -16,27 +18,6 @@ constexpr std::string_view kPromptParts[] = {"instruction", "input", "context", 
 
 bool is_prompt_part(std::string_view key) {
   return std::ranges::any_of(kPromptParts, [&](std::string_view part) { return same_key(key, part); });
-}
-
-/// The keys to look for. The flags of one form turn the other off, which leaves its keys empty.
-struct WantedKeys {
-  std::string_view text, prompt, completion;
-
-  explicit WantedKeys(const ReadOptions& options) : text(options.text_field) {
-    if (!text.empty()) return;
-    if (!has_field_flags(options)) text = "text";
-    prompt = options.prompt_field.empty() ? std::string_view("prompt") : options.prompt_field;
-    completion = options.completion_field.empty() ? std::string_view("completion") : options.completion_field;
-  }
-};
-
-/// The fields called `name`: exactly that if there are any, or else in another case.
-std::vector<const Field*> fields_called(const std::vector<Field>& fields, std::string_view name) {
-  std::vector<const Field*> exact, loose;
-  for (const Field& field : fields) {
-    if (!name.empty() && same_key(field.key, name)) (field.key == name ? exact : loose).push_back(&field);
-  }
-  return exact.empty() ? loose : exact;
 }
 
 /// A key as a shell takes it.
@@ -64,48 +45,28 @@ std::string suggest_flags(const std::vector<Field>& fields) {
       first_of({"text", "content", "body", "document", "article", "story", "code", "sentence"});
   if (text.empty() && fields.size() == 1) text = first_of({fields[0].key});
   if (!text.empty()) return "give --text-field " + text;
-  const bool nested = std::ranges::any_of(fields, [](const Field& field) { return field.value == "a list"; });
-  return fmt::format("name the keys to use with --text-field, or --prompt-field and --completion-field{}",
-                     nested ? "; a list has to be made into records of text first" : "");
+  for (const Field& field : fields) {
+    if (field.value == "a list")
+      return "if it holds a conversation, give --messages-field " + as_argument(field.key);
+  }
+  return "name the keys to use with --text-field, or --prompt-field and --completion-field";
 }
 
-/// Moves the document out of the record, or sets the record's fault.
-Document take_document(Record& record, const ReadOptions& options) {
+/// The text, or the prompt and its completion, if the record has them as strings.
+std::optional<Document> read_plain(const std::vector<Field>& fields, const ReadOptions& options) {
   const WantedKeys keys(options);
-  const auto find = [&](std::string_view name) -> Field* {
-    const std::vector<const Field*> found = fields_called(record.fields, name);
-    const bool absent = found.empty() || (found.size() == 1 && found[0]->kind == Field::Kind::null);
-    return absent ? nullptr : &record.fields[found[0] - record.fields.data()];
-  };
-  const auto take = [&](Field& field, std::string_view name) {
-    const std::string_view text = field.value;
-    if (fields_called(record.fields, name).size() > 1) {
-      record.fault = fmt::format("has \"{}\" twice; keep one", excerpt(name));
-    } else if (field.kind != Field::Kind::text) {
-      record.fault = fmt::format("\"{}\" must be a string, not {}", excerpt(field.key), field.value);
-    } else if (const auto at = find_invalid_utf8(text)) {
-      // The JSON reader leaves the first of these for a high surrogate, and the second for a low one.
-      const bool half = text.substr(*at).starts_with("\xFF\xFF") || text[*at] == '\xED';
-      record.fault =
-          fmt::format("\"{}\" {}", excerpt(field.key),
-                      half ? "has half of a surrogate pair, as when an emoji is cut in two"
-                           : "is not valid UTF-8; convert the file, as with `iconv -f CP1252 -t UTF-8`");
-    }
-    return std::exchange(field.value, {});
-  };
-  Field *text = find(keys.text), *prompt = find(keys.prompt), *completion = find(keys.completion);
+  const Field *const text = find_field(fields, keys.text), *const prompt = find_field(fields, keys.prompt),
+                     *const completion = find_field(fields, keys.completion);
   // A table that holds both forms has empty cells for the one that a row does not use.
   const bool has_text = text != nullptr && !text->value.empty();
   if (prompt != nullptr && completion != nullptr && !(has_text && completion->value.empty())) {
-    if (!has_text) return {take(*prompt, keys.prompt), take(*completion, keys.completion)};
-    record.fault = R"(has "text" as well as "prompt" and "completion"; choose with --text-field text, or )"
-                   "--prompt-field prompt --completion-field completion";
-  } else if (text != nullptr) {
-    return {"", take(*text, keys.text)};
-  } else {
-    record.fault = explain_missing(record.fields, options);
+    if (prompt->json.starts_with('[') && completion->json.starts_with('[') && !has_text) return std::nullopt;
+    WG_REQUIRE(!has_text,
+               R"(has "text" as well as "prompt" and "completion"; choose with --text-field text, or )"
+               "--prompt-field prompt --completion-field completion");
+    return Document{require_text(*prompt), require_text(*completion)};
   }
-  return {};
+  return text != nullptr ? std::optional(Document{"", require_text(*text)}) : std::nullopt;
 }
 
 }  // namespace
@@ -118,13 +79,52 @@ bool same_key(std::string_view key, std::string_view name) {
                             [](uint8_t a, uint8_t b) { return std::tolower(a) == std::tolower(b); });
 }
 
+WantedKeys::WantedKeys(const ReadOptions& options) : text(options.text_field) {
+  if (!text.empty() || !options.messages_field.empty()) return;
+  if (!has_field_flags(options)) text = "text";
+  prompt = options.prompt_field.empty() ? std::string_view("prompt") : options.prompt_field;
+  completion = options.completion_field.empty() ? std::string_view("completion") : options.completion_field;
+}
+
+std::vector<const Field*> fields_called(const std::vector<Field>& fields, std::string_view name) {
+  std::vector<const Field*> exact, loose;
+  for (const Field& field : fields) {
+    if (!name.empty() && same_key(field.key, name)) (field.key == name ? exact : loose).push_back(&field);
+  }
+  return exact.empty() ? loose : exact;
+}
+
+const Field* find_field(const std::vector<Field>& fields, std::string_view name) {
+  const std::vector<const Field*> found = fields_called(fields, name);
+  WG_REQUIRE(found.size() < 2, "has \"{}\" twice; keep one", excerpt(name));
+  return found.empty() || found[0]->kind == Field::Kind::null ? nullptr : found[0];
+}
+
+void require_unicode(std::string_view key, std::string_view text) {
+  const auto at = find_invalid_utf8(text);
+  if (!at) return;
+  // The JSON reader leaves the first of these for a high surrogate, and the second for a low one.
+  const bool half = text.substr(*at).starts_with("\xFF\xFF") || text[*at] == '\xED';
+  refuse("\"{}\" {}", excerpt(key),
+         half ? "has half of a surrogate pair, as when an emoji is cut in two"
+              : "is not valid UTF-8; convert the file, as with `iconv -f CP1252 -t UTF-8`");
+}
+
+const std::string& require_text(const Field& field) {
+  WG_REQUIRE(field.kind == Field::Kind::text, "\"{}\" must be a string, not {}", excerpt(field.key),
+             field.value);
+  require_unicode(field.key, field.value);
+  return field.value;
+}
+
 bool has_field_flags(const ReadOptions& options) {
-  return !options.text_field.empty() || !options.prompt_field.empty() || !options.completion_field.empty();
+  return !options.messages_field.empty() || !options.text_field.empty() || !options.prompt_field.empty() ||
+         !options.completion_field.empty();
 }
 
 bool is_wanted(std::string_view key, const ReadOptions& options) {
   const WantedKeys keys(options);
-  return is_prompt_part(key) ||
+  return is_prompt_part(key) || is_chat_key(key, options) ||
          std::ranges::any_of(options.extra_keys,
                              [&](std::string_view name) { return same_key(key, name); }) ||
          std::ranges::any_of(std::array{keys.text, keys.prompt, keys.completion},
@@ -134,7 +134,8 @@ bool is_wanted(std::string_view key, const ReadOptions& options) {
 bool names_a_document(const std::vector<Field>& fields, const ReadOptions& options) {
   const WantedKeys keys(options);
   const auto has = [&](std::string_view name) { return !fields_called(fields, name).empty(); };
-  return has(keys.text) || (has(keys.prompt) && has(keys.completion));
+  return has(keys.text) || (has(keys.prompt) && has(keys.completion)) ||
+         names_a_conversation(fields, options);
 }
 
 std::string explain_missing(const std::vector<Field>& fields, const ReadOptions& options) {
@@ -143,6 +144,9 @@ std::string explain_missing(const std::vector<Field>& fields, const ReadOptions&
   if (!keys.text.empty()) needed.push_back(fmt::format("\"{}\"", excerpt(keys.text)));
   if (!keys.prompt.empty())
     needed.push_back(fmt::format(R"("{}" and "{}")", excerpt(keys.prompt), excerpt(keys.completion)));
+  if (!has_field_flags(options)) needed.emplace_back(R"("messages")");
+  if (!options.messages_field.empty())
+    needed.push_back(fmt::format("\"{}\"", excerpt(options.messages_field)));
   for (const Field& field : std::span(fields).first(std::min<size_t>(fields.size(), 30))) {
     found.push_back(fmt::format("\"{}\"{}", excerpt(field.key, 40),
                                 field.kind == Field::Kind::text ? "" : " (" + field.value + ")"));
@@ -156,22 +160,55 @@ std::string explain_missing(const std::vector<Field>& fields, const ReadOptions&
 std::optional<Document> DocumentReader::next() {
   while (std::optional<Record> record = records_->next()) {
     ++count_;
-    Document document = record->fault.empty() ? take_document(*record, options_) : Document{};
+    std::optional<Document> document;
+    try {
+      if (record->fault.empty()) document = read(*record);
+    } catch (const InputError& fault) {
+      record->fault = fault.what();
+    }
     if (!record->fault.empty()) {
       note_bad(*record);
       continue;
     }
-    if (!document.prompt.empty() || has_field_flags(options_)) note_unused(*record, document);
-    if (!document.prompt.empty() || !document.text.empty()) return document;
+    WG_REQUIRE(document, "{}: {} {} is a conversation, and {}", name_, records_->unit(), record->place,
+               no_chat_format());
+    if (!document->prompt.empty() || !document->answers.empty() || has_field_flags(options_))
+      note_unused(*record, *document);
+    if (!document->prompt.empty() || !document->text.empty()) return document;
   }
   finish();
   return std::nullopt;
 }
 
+std::optional<Document> DocumentReader::read(const Record& record) {
+  const bool chat_keys = names_a_conversation(record.fields, options_);
+  const bool chat_first = chat_keys && options_.prefers_chats;
+  std::optional<Document> plain = chat_first ? std::nullopt : read_plain(record.fields, options_);
+  if (!plain || (chat_keys && plain->prompt.empty() && plain->text.empty())) {
+    if (const auto messages = read_conversation(record.fields, options_))
+      return options_.chat ? std::optional(options_.chat->render(*messages)) : std::nullopt;
+    if (chat_first) plain = read_plain(record.fields, options_);
+  }
+  WG_REQUIRE(plain, "{}", explain_missing(record.fields, options_));
+  if (!warned_of_form_ && chat_keys && !chat_first) {
+    warned_of_form_ = true;
+    logging::warning(
+        "{}: {} {} also has a conversation's keys, which are left out; give --chat-format to use those",
+        name_, records_->unit(), record.place);
+  } else if (!warned_of_form_ && options_.prefers_chats && !plain->prompt.empty()) {
+    warned_of_form_ = true;
+    logging::warning(
+        "{}: {} {} has a prompt and a completion as strings, to which --chat-format does not apply", name_,
+        records_->unit(), record.place);
+  }
+  return plain;
+}
+
 void DocumentReader::note_unused(const Record& record, const Document& document) {
   for (const Field& field : record.fields) {
     if (field.kind != Field::Kind::text || field.value.empty() || !is_prompt_part(field.key)) continue;
-    const std::string_view start = std::string_view(field.value).substr(0, 200);
+    // A chat format may trim the text.
+    const std::string_view start = trimmed(field.value).substr(0, 200);
     if (unused_.contains(field.key) || document.prompt.find(start) != start.npos ||
         (document.prompt.empty() && document.text.find(start) != start.npos)) {
       continue;

@@ -10,6 +10,22 @@ namespace wg::data {
 
 /// Whether `key` is `name` in any case, or with spaces around it.
 bool same_key(std::string_view key, std::string_view name);
+/// The fields called `name`: exactly that if there are any, or else in another case.
+std::vector<const Field*> fields_called(const std::vector<Field>& fields, std::string_view name);
+
+// The refusals of these three read on from a record's place.
+/// Null if the key is missing or its value is null. Refuses a key that is there twice.
+const Field* find_field(const std::vector<Field>& fields, std::string_view name);
+void require_unicode(std::string_view key, std::string_view text);
+const std::string& require_text(const Field& field);
+
+/// The keys of a text, and of a prompt with its completion. The flags of one form turn the others off, which
+/// leaves their keys empty.
+struct WantedKeys {
+  std::string_view text, prompt, completion;
+  explicit WantedKeys(const ReadOptions& options);
+};
+
 bool has_field_flags(const ReadOptions& options);
 /// Whether a reader has to fill in this key's text. Keys match in any case, and with spaces around them.
 bool is_wanted(std::string_view key, const ReadOptions& options);
@@ -31,6 +47,8 @@ class DocumentReader {
   int64_t position() const { return records_->position(); }
 
  private:
+  /// Refuses a bad record. None for a conversation, where there is no chat format.
+  std::optional<Document> read(const Record& record);
   void note_unused(const Record& record, const Document& document);
   void note_bad(const Record& record);
   void finish() const;
@@ -42,6 +60,7 @@ class DocumentReader {
   std::vector<std::string> bad_places_;  // the first few
   std::string first_fault_;
   std::set<std::string> unused_;  // keys that were warned of
+  bool warned_of_form_ = false;
 };
 
 }  // namespace wg::data

@@ -1,0 +1,19 @@
+// The conversation in a record, whether it is laid out as `messages`, as ShareGPT or as Alpaca. Internal.
+#pragma once
+
+#include <widegrad/apps/data/chat/format.h>
+#include <widegrad/apps/data/readers/records.h>
+
+namespace wg::data {
+
+/// Whether a conversation may be made of this key's value, or be refused for it.
+bool is_chat_key(std::string_view key, const ReadOptions& options);
+/// Whether these keys are those of a conversation, whatever their values.
+bool names_a_conversation(const std::vector<Field>& fields, const ReadOptions& options);
+
+/// None if the record has no conversation. Refuses one that is malformed, or has a key that would change its
+/// text and cannot be honoured. The message reads on from the record's place.
+std::optional<std::vector<Message>> read_conversation(const std::vector<Field>& fields,
+                                                      const ReadOptions& options);
+
+}  // namespace wg::data

@@ -1,0 +1,20 @@
+// The built-in chat formats, and the way between formats and transformers' Jinja templates. No template is
+// interpreted: one is known by its checksum, or because Widegrad wrote it.
+#pragma once
+
+#include <widegrad/apps/data/chat/format.h>
+
+namespace wg::data {
+
+std::vector<std::string> chat_format_names();
+/// Says that a model has no known format, and how to give one.
+std::string no_chat_format();
+/// For ChatFormat::from_json(). None if no built-in format has that name.
+std::optional<Json> built_in_chat_format(std::string_view name);
+
+/// The format that is known to give the same text as this template, for ChatFormat::from_json().
+std::optional<Json> chat_format_of(std::string_view jinja);
+/// A template that gives the text of `format`.
+std::string chat_template_of(const ChatFormat& format);
+
+}  // namespace wg::data
