@@ -6,14 +6,17 @@
 #include <widegrad/apps/data/dataset.h>
 #include <widegrad/apps/data/mixed_dataset.h>
 #include <widegrad/apps/data/order.h>
+#include <widegrad/apps/data/packing.h>
 #include <widegrad/apps/data/read_options.h>
 #include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/train/chat_setup.h>
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/gpt_facts.h>
 #include <widegrad/apps/train/metrics.h>
 #include <widegrad/apps/train/options.h>
+#include <widegrad/apps/train/token_loss.h>
 #include <widegrad/apps/train/tokenizer_source.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/attention_ops.h>
@@ -58,7 +61,9 @@
 #include <widegrad/nn/language_model.h>
 #include <widegrad/nn/layers.h>
 #include <widegrad/nn/linear.h>
+#include <widegrad/nn/lora.h>
 #include <widegrad/nn/module.h>
+#include <widegrad/nn/peft.h>
 #include <widegrad/optim/adamw.h>
 #include <widegrad/optim/optimizer.h>
 #include <widegrad/optim/recipe.h>

@@ -192,6 +192,7 @@ using HfFields = std::map<std::string, Json>;
 
 HfFields gpt2_fields(const GptConfig& c) {
   return {{"n_positions", c.context_length},
+          {"n_ctx", c.context_length},  // llama.cpp's converter reads this one
           {"n_layer", c.layers},
           {"n_embd", c.width},
           {"n_head", c.heads},

@@ -34,6 +34,7 @@ std::string hf_config_text(const Json& own, DType dtype, const NamedFiles& files
                                        : Json::read(source / detail::kHfConfig);
   // An id that the source lacks is written as null, or transformers would fill in that of its own tokenizer.
   for (const char* key : detail::kHfTokenIds) fields.emplace(key, config.has(key) ? config[key] : Json());
+  if (source.empty() && config.has(detail::kHfRunKey)) fields[detail::kHfRunKey] = config[detail::kHfRunKey];
   return Json(fields).dump(2) + "\n";
 }
 

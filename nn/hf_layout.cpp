@@ -45,8 +45,8 @@ HfFamily hf_family(const GptConfig& c) {
   }
   refuse(
       "none of Hugging Face's gpt2, llama, mistral, qwen2 and qwen3 has this model's mix of norm, "
-      "activation, "
-      "positions, heads, biases and window; use save_weights() and load_weights(). Its config: {}",
+      "activation, positions, heads, biases and window; use save_weights() and load_weights(). Its config: "
+      "{}",
       c.to_json());
 }
 

@@ -15,6 +15,9 @@ inline constexpr const char* kHfWeights = "model.safetensors";
 inline constexpr const char* kHfIndex = "model.safetensors.index.json";
 inline constexpr const char* kHfHead = "lm_head.weight";
 
+/// A key of config.json that goes along from ExportOptions::files.
+inline constexpr const char* kHfRunKey = "widegrad_run";
+
 inline constexpr std::array kHfTokenIds = {"bos_token_id", "eos_token_id", "pad_token_id"};
 
 /// The files beside the weights that go wherever a model goes.
@@ -27,7 +30,6 @@ inline constexpr std::array kHfCompanions = {"tokenizer.json",
                                              "tokenizer.model",
                                              "chat_template.jinja",
                                              "chat_template.json",
-                                             "widegrad_chat_format.json",
                                              kHfGenerationConfig,
                                              kHfConfig};
 

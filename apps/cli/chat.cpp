@@ -5,8 +5,8 @@
 
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/data_flags.h>
+#include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/prompt.h>
-#include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/data/chat/templates.h>
 #include <widegrad/apps/data/readers/records.h>
 #include <widegrad/apps/train/chat_setup.h>
@@ -134,14 +134,14 @@ class Chat {
 }  // namespace
 
 int run_chat(Flags& flags) {
-  std::filesystem::path folder;
+  ModelFlags model_flags;
   std::optional<std::filesystem::path> tokenizer_path;
   std::optional<std::string> system;
   std::string format_name;
   GenerateFlags generate{.options = {.max_tokens = 1024, .sampling = {.temperature = 0.7}}};
   MachineFlags machine;
   bool json = false;
-  flags.add("--model DIR|RUN", folder, "A Hugging Face folder or a run")->required();
+  model_flags.declare(flags);
   flags.add("--system TEXT", system, "The system message (default: the chat format's, if it has one)");
   flags.add("--chat-format NAME|FILE", format_name, kChatFormatHelp);
   flags.add("--tokenizer DIR", tokenizer_path, kTokenizerHelp);
@@ -151,13 +151,19 @@ int run_chat(Flags& flags) {
   flags.parse({"widegrad chat --model runs/chat",
                R"(echo "Who are you?" | widegrad chat --model SmolLM2-135M-Instruct/ --temperature 0)"});
 
-  train::ModelSource source = train::ModelSource::open_trained(folder);
+  train::ModelSource source = model_flags.open();
   train::TokenizerSource tokenizer = source.tokenizer(tokenizer_path);
-  const std::shared_ptr<const data::ChatFormat> format = train::set_up_chat(tokenizer, format_name);
-  WG_REQUIRE(format, "{}: {}", folder.string(), data::no_chat_format());
+  warn_of_wrong_tokenizer(source, tokenizer);
+  const int64_t known_ids = tokenizer.tokenizer.vocab_size();
+  const std::shared_ptr<const data::ChatFormat> format = train::set_up_chat(source, tokenizer, format_name);
+  WG_REQUIRE(format, "{}: {}", source.folder.string(), data::no_chat_format());
+  if (tokenizer.tokenizer.vocab_size() > known_ids) {
+    logging::warning("the model has never seen the tokens of the chat format {}; train it on chats first",
+                     excerpt(format->name));
+  }
   WG_REQUIRE(!system || format->system, "--system: the chat format {} has no system message", format->name);
   require_utf8(system.value_or(""), "--system");
-  const nn::GenerateOptions options = fit_generation(source, tokenizer, generate.options);
+  const nn::GenerateOptions options = fit_generation(source, tokenizer, generate.asked());
   const auto model = generate.build(source, machine.select());
 
   Chat chat(*model, tokenizer.tokenizer, *format, options, system);

@@ -1,5 +1,6 @@
 #include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/train/chat_setup.h>
+#include <widegrad/nn/hugging_face.h>
 
 namespace wg::cli {
 
@@ -15,10 +16,18 @@ void DataFlags::declare(Flags& flags) {
             "Go on past records that cannot be used, and say how many and where");
 }
 
-train::TokenizerSource DataFlags::set_up_chat(train::TokenizerSource tokenizer) {
-  options_.chat = train::set_up_chat(tokenizer, chat_format_);
-  options_.prefers_chats = !chat_format_.empty();
-  return tokenizer;
+void DataFlags::set_up_chat(train::ModelSource& model, train::TokenizerSource& tokenizer) {
+  options_.chat = train::set_up_chat(model, tokenizer, chat_format_);
+  options_.prefers_chats = has_chat_format();
+}
+
+data::Tokenizer DataFlags::load_tokenizer(const std::optional<std::filesystem::path>& path) {
+  train::TokenizerSource source = {train::load_tokenizer(path.value_or("bytes"), data::Rules::current)};
+  if (!source.tokenizer.is_bytes())
+    source.folder = is_directory(*path) ? nn::resolve_hf_folder(*path) : absolute(*path).parent_path();
+  options_.chat = train::set_up_chat(source, chat_format_);
+  options_.prefers_chats = has_chat_format();
+  return source.tokenizer;
 }
 
 data::ReadOptions DataFlags::options() const {

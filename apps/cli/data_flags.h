@@ -3,7 +3,7 @@
 
 #include <widegrad/apps/cli/flags.h>
 #include <widegrad/apps/data/read_options.h>
-#include <widegrad/apps/train/tokenizer_source.h>
+#include <widegrad/apps/train/model_source.h>
 
 namespace wg::cli {
 
@@ -14,8 +14,11 @@ inline constexpr const char* kChatFormatHelp =
 class DataFlags {
  public:
   void declare(Flags& flags);
-  /// Settles the chat format, and returns the tokenizer as that format needs it. Call it before options().
-  train::TokenizerSource set_up_chat(train::TokenizerSource tokenizer);
+  /// Settles the chat format, and fits the tokenizer and the model to it. Call it before options().
+  void set_up_chat(train::ModelSource& model, train::TokenizerSource& tokenizer);
+  /// The same for a command with no model: the tokenizer that `path` names, or bytes.
+  data::Tokenizer load_tokenizer(const std::optional<std::filesystem::path>& path);
+  bool has_chat_format() const { return !chat_format_.empty(); }
   /// Under the current rules. Refuses flags that contradict each other.
   data::ReadOptions options() const;
 

@@ -3,6 +3,7 @@
 
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/data_flags.h>
+#include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/cli/train_data.h>
 #include <widegrad/apps/data/source_files.h>
@@ -44,7 +45,7 @@ void print_loss(double loss, int64_t targets, bool as_json, Json::Members more) 
 }  // namespace
 
 int run_eval(Flags& flags) {
-  std::filesystem::path folder;
+  ModelFlags model_flags;
   std::vector<std::filesystem::path> paths;
   std::optional<std::filesystem::path> tokenizer_path;
   std::optional<int64_t> asked_seq_len, micro_batch;
@@ -53,7 +54,7 @@ int run_eval(Flags& flags) {
   PackingFlag packing;
   MachineFlags machine;
   bool as_json = false;
-  flags.add("--model DIR|RUN", folder, "A Hugging Face folder or a run")->required();
+  model_flags.declare(flags);
   flags
       .add("--data PATH...", paths,
            "Text, records, token files, multiple-choice questions, or folders of them")
@@ -73,9 +74,11 @@ int run_eval(Flags& flags) {
                "widegrad eval --model gpt2/ --data hellaswag_val.jsonl",
                "widegrad eval --model gpt2/ --data val.bin --seq-len 1024 --ranks 4 --json"});
 
-  train::ModelSource source = train::ModelSource::open_trained(folder);
+  train::ModelSource source = model_flags.open();
   const int64_t seq_len = fit_seq_len(source, asked_seq_len);
-  const train::TokenizerSource tokenizer = source.tokenizer(tokenizer_path);
+  train::TokenizerSource tokenizer = source.tokenizer(tokenizer_path);
+  const train::TokenizerSource own_tokenizer = tokenizer;
+  reading.set_up_chat(source, tokenizer);
   const optim::Recipe recipe = !precision && source.checkpoint
                                    ? source.checkpoint->state.header().recipe
                                    : RecipeFlags{precision.value_or("fp32")}.recipe();
@@ -83,7 +86,7 @@ int run_eval(Flags& flags) {
   const std::shared_ptr<dist::Communicator> communicator = machine.join();
   const Device device = communicator->device();
   source.agree_on_checkpoint(*communicator);
-  if (communicator->rank() == 0) warn_of_wrong_tokenizer(source, tokenizer);
+  if (communicator->rank() == 0) warn_of_wrong_tokenizer(source, own_tokenizer);
 
   const std::vector<data::DataFile> files =
       data::find_data_files(paths, {}, reading.options(), data::Split::validation);

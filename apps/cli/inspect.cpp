@@ -86,8 +86,7 @@ void print_model(const std::filesystem::path& path, bool json) {
   std::string tokenizer;
   try {
     const data::Tokenizer loaded = source.tokenizer({}).tokenizer;
-    tokenizer =
-        loaded.is_bytes() ? "none, so bytes" : fmt::format("byte-level BPE with {} ids", loaded.vocab_size());
+    tokenizer = loaded.is_bytes() ? "none, so bytes" : fmt::format("BPE with {} ids", loaded.vocab_size());
   } catch (const InputError& error) {
     tokenizer = fmt::format("unusable: {}", error.what());
   }
@@ -147,8 +146,8 @@ int run_inspect(Flags& flags) {
   } else if (is_directory(path, ignored) && exists(nn::resolve_hf_folder(path) / nn::kPeftConfig, ignored)) {
     print_adapter(nn::resolve_hf_folder(path), json);
   } else {
-    const data::DataDescription description =
-        data::describe_data(path, train::load_tokenizer(tokenizer.value_or("bytes")), data_flags.options());
+    const data::Tokenizer loaded = data_flags.load_tokenizer(tokenizer);
+    const data::DataDescription description = data::describe_data(path, loaded, data_flags.options());
     print(json ? to_json(description) + "\n" : to_string(description));
   }
   return 0;

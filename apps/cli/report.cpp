@@ -32,7 +32,7 @@ std::optional<std::string> sample(const std::filesystem::path& folder, const std
     const Prompt prompt =
         prepare_prompt(source, {}, text, {.max_tokens = tokens, .sampling = {.temperature = 0.8}});
     const auto model = source.build({.device = device});
-    return text + prompt.tokenizer.decode(nn::generate(*model, prompt.ids, prompt.options));
+    return text + prompt.tokenizer.decode(nn::generate(*model, prompt.ids, prompt.options), prompt.place);
   } catch (const Error& error) {
     logging::warning("no sample from {}: {}", folder.string(), error.what());
     return std::nullopt;

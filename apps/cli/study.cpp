@@ -53,7 +53,9 @@ int run_study(Flags& flags) {
     for (const optim::NamedRecipe& preset : optim::recipe_presets()) options.recipes.push_back(preset.recipe);
   }
   options.model = nn::GptConfig::preset(model, seq_len);
-  const data::Sources sources(paths, {}, {.seq_len = seq_len, .vocab_size = options.model.vocab_size},
+  const data::Tokenizer tokenizer = reading.load_tokenizer({});
+  options.model.vocab_size = std::max(options.model.vocab_size, tokenizer.vocab_size());
+  const data::Sources sources(paths, {}, {seq_len, options.model.vocab_size, tokenizer},
                               {.reading = reading.options()});
   WG_REQUIRE(sources.validation() != nullptr, "--data: is too small to hold out a tenth; add data");
   sources.log();

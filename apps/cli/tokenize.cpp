@@ -72,10 +72,10 @@ void write_shards(const Inputs& inputs, const data::Tokenizer& tokenizer, const 
   data::ShardWriter writer(out, tokenizer.vocab_size(), shard_tokens);
   int64_t tokens = 0, documents = 0;
   const auto emit = [&](const data::DataFile& file, const data::TextChunk& chunk) {
-    WG_REQUIRE(
-        chunk.prompts.empty(),
-        "{}: has prompts, which a shard cannot mask; give this file to `widegrad train --data` as it is",
-        file.path.string());
+    WG_REQUIRE(chunk.prompts.empty(),
+               "{}: has prompts or chats, which a shard cannot mask; give this file to `widegrad train "
+               "--data` as it is",
+               file.path.string());
     WG_ENSURE(!train::StopSignals::received(), "interrupted");
     writer.write(chunk.ids);
     tokens += std::ssize(chunk.ids);
@@ -111,10 +111,9 @@ int run_tokenize(Flags& flags) {
                "cat part-*.jsonl.zst | widegrad tokenize --tokenizer gpt2 - --out tokens/train.bin"});
 
   WG_REQUIRE(out.has_value() != json, "tokenize: give either --out FILE or --json");
-  inputs.options = data_flags.options();
   use_threads(threads);
-  const data::Tokenizer tokenizer =
-      train::load_tokenizer(tokenizer_path.value_or("bytes"), data::Rules::current);
+  const data::Tokenizer tokenizer = data_flags.load_tokenizer(tokenizer_path);
+  inputs.options = data_flags.options();
   out ? write_shards(inputs, tokenizer, *out, shard_tokens) : print_ids(inputs, tokenizer);
   return 0;
 }

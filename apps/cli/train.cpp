@@ -8,6 +8,8 @@
 #include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/cli/train_data.h>
+#include <widegrad/apps/data/chat/format.h>
+#include <widegrad/apps/train/data_rules.h>
 #include <widegrad/apps/train/lora_run.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/plan.h>
@@ -77,7 +79,7 @@ class TrainCommand {
 
   // What resolve() makes of the flags.
   train::ModelSource model_;
-  train::TokenizerSource tokenizer_;
+  train::TokenizerSource own_tokenizer_, tokenizer_;  // without and with what a chat format adds
   int64_t seq_len_ = 0;
 };
 
@@ -171,7 +173,12 @@ void TrainCommand::resolve() {
     lr_ = Json::parse(own->settings.at("lr"), "lr").as<double>();
 
   lora_.apply(model_);
-  tokenizer_ = model_.tokenizer(tokenizer_path_);
+  const data::Rules rules = train::rules_of(train::find_manifest(options_.folder));
+  own_tokenizer_ = tokenizer_ = model_.tokenizer(tokenizer_path_, rules);
+  WG_REQUIRE(
+      rules != data::Rules::first || !data_.reading.has_chat_format(),
+      "--chat-format: this run began before chats could be read; leave the flag out, or start a new run");
+  if (rules != data::Rules::first) data_.reading.set_up_chat(model_, tokenizer_);
   seq_len_ = fit_seq_len(model_, seq_len_flag_);
   nn::ModelSpec& spec = model_.spec;
   WG_REQUIRE(!vocab_size_ || model_.is_preset(), "--vocab-size is for presets; {} has its own", model_name_);
@@ -268,9 +275,10 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
   const bool first_rank = communicator->rank() == 0;
   set_deterministic(deterministic_);
   kernels::set_autotune(autotune_);
-  if (first_rank) warn_of_wrong_tokenizer(model_, tokenizer_);
+  if (first_rank) warn_of_wrong_tokenizer(model_, own_tokenizer_);
   TrainData data(data_, options_.folder, {seq_len_, model_.spec.vocab_size(), tokenizer_.tokenizer},
-                 tokenizer_, *communicator, machine_.threads_for_one_rank());
+                 tokenizer_, *communicator, machine_.threads_for_one_rank(),
+                 model_.spec.outline()->supports_documents());
   const data::Dataset& examples = data.sources().train();
   options_.settings.merge(data.settings());
   if (epochs_) set_length(data.steps_for(*epochs_, options_.batch));
@@ -284,6 +292,13 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
                                    .recompute = recompute_});
   if (model_.lora) {
     if (first_rank) log_lora(model_, *model);
+    if (first_rank && model_.lora->config.trained.empty() &&
+        tokenizer_.chat_template() != own_tokenizer_.chat_template()) {
+      logging::warning(
+          "the model is given a new chat format, and LoRA leaves the embeddings of its tokens as they are; "
+          "if "
+          "answers do not stop, give --lora-embeddings");
+    }
     model_.lora->weights.clear();
   }
   options_.model_facts.emplace(train::kInitialWeightsFact,
@@ -294,6 +309,7 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
     logging::info("model {}: {}; {} parameters in {}", model_name_, describe(model_.spec),
                   format_count(model->parameter_count()), options_.optimizer.recipe);
     data.sources().log(taken);
+    if (const auto chat = data_.reading.options().chat) logging::info("chat format: {}", excerpt(chat->name));
     logging::info("{} of {} x {} tokens ({:.3g} epochs), micro-batch {}, peak lr {:.3g}",
                   format_count(options_.schedule.steps, "step"), options_.batch,
                   examples.layout().input_shape[0], double(taken) / double(examples.size()),

@@ -2,13 +2,12 @@
 #include <cmath>
 
 #include <widegrad/apps/cli/train_data.h>
+#include <widegrad/apps/train/data_rules.h>
 #include <widegrad/apps/train/together.h>
 #include <widegrad/core/log.h>
 
 namespace wg::cli {
 namespace {
-
-constexpr const char* kRulesSetting = "data-rules";
 
 /// Rank 0's view, so that all ranks take the same rules.
 std::optional<train::Manifest> newest_manifest(const train::RunFolder& folder,
@@ -21,16 +20,8 @@ std::optional<train::Manifest> newest_manifest(const train::RunFolder& folder,
 }
 
 data::ReadOptions under_rules_of(const std::optional<train::Manifest>& saved, data::ReadOptions options) {
-  if (!saved) return options;
-  const auto rules = saved->settings.find(kRulesSetting);
-  const std::string current = std::to_string(static_cast<int>(data::Rules::current));
-  if (rules == saved->settings.end()) {
-    options.rules = data::Rules::first;
-  } else if (rules->second != current) {
-    refuse("the run reads its data by rules of version {}, and this release knows up to {}; use a newer one",
-           rules->second, current);
-  }
-  return options;
+  options.rules = train::rules_of(saved);
+  return saved ? data::resumed_with(options, saved->settings) : options;
 }
 
 /// A shell's `data/*` also names a run that lies in that folder, from its second start on.
@@ -78,9 +69,8 @@ TrainData::TrainData(const TrainDataFlags& flags, const std::filesystem::path& r
 
 train::Facts TrainData::settings() const {
   train::Facts facts = data::settings_of(reading_);
-  // A run of the first rules is known by recording none, on each of its resumes.
   if (reading_.rules == data::Rules::first) return facts;
-  facts[kRulesSetting] = std::to_string(static_cast<int>(reading_.rules));
+  facts[train::kRulesSetting] = std::to_string(static_cast<int>(reading_.rules));
   facts["packing"] = sources_.records() ? "records" : "stream";
   return facts;
 }

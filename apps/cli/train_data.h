@@ -35,7 +35,7 @@ class TrainData {
   /// Records share rows if the model `supports_documents`.
   TrainData(const TrainDataFlags& flags, const std::filesystem::path& run, const data::TokenOptions& tokens,
             const train::TokenizerSource& tokenizer, dist::Communicator& communicator, int threads,
-            bool supports_documents = true);
+            bool supports_documents);
 
   const data::Sources& sources() const { return sources_; }
   const std::shared_ptr<train::RunFolder>& folder() const { return folder_; }

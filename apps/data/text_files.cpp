@@ -31,7 +31,7 @@ size_t TextEncoder::read_piece(TextReader& reader, std::string& text, const std:
   constexpr size_t kLookahead = 1024;
   bool ended = false;
   for (size_t from = kPieceBytes;; ended = !reader.append_to(text)) {
-    size_t end = tokenizer_.next_cut(text, from);
+    size_t end = tokenizer_.next_cut(text, from, Place::inside);
     // Bytes can be cut anywhere, but each piece is checked as UTF-8.
     for (int i = 0; i < 3 && end < text.size() && (text[end] & 0xC0) == 0x80; ++i) ++end;
     if (ended || end + kLookahead < text.size()) return end;
@@ -50,7 +50,8 @@ void TextEncoder::start_document(TextChunk& chunk) const {
 void TextEncoder::encode_text(Piece& piece) const {
   if (!tokenizer_.is_bytes()) require_utf8(piece.text, piece.name, piece.first_line, piece.first_byte);
   if (piece.first_byte == 0) start_document(piece.chunk);
-  const std::vector<int32_t> ids = tokenizer_.encode(piece.text);
+  const std::vector<int32_t> ids =
+      tokenizer_.encode(piece.text, piece.first_byte == 0 ? Place::start : Place::inside);
   const std::optional<int32_t> begin = tokenizer_.begin_of_text();
   if (marks_ && begin && piece.first_byte == 0 && (ids.empty() || ids[0] != *begin))
     piece.chunk.ids.push_back(*begin);

@@ -10,6 +10,10 @@
 
 namespace wg::data {
 
+inline constexpr std::string_view kQwen2Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
+    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 class WordSplitter {
  public:
   using Emit = std::function<void(std::string_view word)>;

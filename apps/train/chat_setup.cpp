@@ -42,9 +42,6 @@ std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, con
   const data::Tokenizer& tokenizer = source.tokenizer;
   const bool can_end = tokenizer.special_token(format.end_of_turn) && !tokenizer.splits_special_tokens();
   if (choice.empty() && !can_end) return nullptr;
-  WG_REQUIRE(!tokenizer.splits_special_tokens(),
-             "--chat-format: the tokenizer has split_special_tokens, so no turn could end; turn that off in "
-             "tokenizer_config.json");
 
   ChatSetup setup = {.end_of_turn = format.end_of_turn};
   const bool own = matched && chat_format_for(source, *matched).to_json().dump() == format.to_json().dump();
@@ -55,6 +52,17 @@ std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, con
   }
   source = source.with_chat(setup);
   return std::make_shared<data::ChatFormat>(format);
+}
+
+std::shared_ptr<const data::ChatFormat> set_up_chat(ModelSource& model, TokenizerSource& source,
+                                                    const std::string& choice) {
+  const int64_t before = source.tokenizer.vocab_size();
+  std::shared_ptr<const data::ChatFormat> format = set_up_chat(source, choice);
+  if (source.tokenizer.vocab_size() == before) return format;
+  model.grow_vocabulary(source.tokenizer.vocab_size());
+  // An embedding may have had rows to spare, which mean nothing yet.
+  model.train_token_tables();
+  return format;
 }
 
 }  // namespace wg::train

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <widegrad/apps/data/chat/format.h>
-#include <widegrad/apps/train/tokenizer_source.h>
+#include <widegrad/apps/train/model_source.h>
 
 namespace wg::train {
 
@@ -12,5 +12,9 @@ namespace wg::train {
 /// `source` then stops at the format's end of turn. If its template is another, it gets the format's, and any
 /// special tokens that it lacks.
 std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice = "");
+
+/// The same, and `model` gets room for the tokens that were added. Give it its LoRA adapter first.
+std::shared_ptr<const data::ChatFormat> set_up_chat(ModelSource& model, TokenizerSource& source,
+                                                    const std::string& choice = "");
 
 }  // namespace wg::train

@@ -10,4 +10,12 @@ namespace wg::train {
 void export_model(const nn::LanguageModel& model, const ModelSource& source, const TokenizerSource& tokenizer,
                   const std::filesystem::path& folder, nn::ExportOptions options = {});
 
+/// What an export remembers of its run, in config.json.
+struct ExportedRun {
+  std::optional<int64_t> seq_len;
+  bool from_scratch = false;
+};
+/// Empty for any other folder.
+ExportedRun exported_run(const std::filesystem::path& folder);
+
 }  // namespace wg::train

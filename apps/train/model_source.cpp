@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/apps/train/data_rules.h>
+#include <widegrad/apps/train/export_model.h>
 #include <widegrad/apps/train/lora_run.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/model_source.h>
@@ -178,13 +180,17 @@ bool ModelSource::is_lora_run() const { return checkpoint && !detail::recorded_b
 bool ModelSource::has_weights() const { return checkpoint || (!is_preset() && nn::has_hf_weights(folder)); }
 
 bool ModelSource::trained_from_scratch() const {
-  if (!checkpoint) return false;
+  if (!checkpoint) return exported_run(folder).from_scratch;
   const Facts& facts = checkpoint->manifest.model;
   return facts.contains(kInitialWeightsFact) && facts.at(kInitialWeightsFact) == kRandomWeights;
 }
 
 std::optional<int64_t> ModelSource::trained_seq_len() const {
-  if (!checkpoint || !checkpoint->manifest.settings.contains("seq-len")) return {};
+  if (!checkpoint) {
+    const std::optional<int64_t> length = exported_run(folder).seq_len;
+    return length ? std::min(*length, spec.context_length()) : length;
+  }
+  if (!checkpoint->manifest.settings.contains("seq-len")) return {};
   return Json::parse(checkpoint->manifest.settings.at("seq-len"), "seq-len")
       .as_integer(1, spec.context_length());
 }
@@ -195,21 +201,25 @@ std::string ModelSource::trained_tokenizer() const {
   return fingerprint == data::Tokenizer().fingerprint() ? "" : fingerprint;
 }
 
-TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice) const {
-  if (choice) return TokenizerSource::open(*choice);
+TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice, data::Rules rules) const {
+  if (checkpoint && rules_of(checkpoint->manifest) == data::Rules::first) rules = data::Rules::first;
+  if (choice) return TokenizerSource::open(*choice, rules);
   if (!adapter_folder.empty() && path_exists(adapter_folder / "tokenizer.json"))
     return adapter_tokenizer(*this);
   if (!checkpoint) {
     // A tokenizer in a form that cannot be read is refused, because bytes in its place would be wrong.
     for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
-      if (!is_preset() && path_exists(folder / name)) return TokenizerSource::open(folder);
+      if (!is_preset() && path_exists(folder / name)) return TokenizerSource::open(folder, rules);
     }
     return {};
   }
   const fs::path saved = run_folder_of(folder) / "tokenizer";
   if (trained_tokenizer().empty()) return {{}, path_exists(saved) ? saved : fs::path()};
   WG_REQUIRE(path_exists(saved), "{} is missing; pass the run's tokenizer with --tokenizer", saved.string());
-  TokenizerSource source = TokenizerSource::open(saved);
+  TokenizerSource source = TokenizerSource::open(saved, rules);
+  // A program's own run records no rules, whichever it follows.
+  if (source.tokenizer.fingerprint() != trained_tokenizer() && rules == data::Rules::first)
+    source = TokenizerSource::open(saved, data::Rules::current);
   WG_REQUIRE(source.tokenizer.fingerprint() == trained_tokenizer(),
              "{} is not the tokenizer that the run was trained with; pass that one with --tokenizer",
              saved.string());

@@ -47,15 +47,16 @@ struct ModelSource {
   bool is_lora_run() const;
   bool is_preset() const { return folder.empty(); }
   bool has_weights() const;
-  /// True for a run that `widegrad train` started from random weights.
+  /// True for a run that `widegrad train` started from random weights, and for its export.
   bool trained_from_scratch() const;
-  /// The sequence length that a run was trained on, if `widegrad train` made it.
+  /// The sequence length that such a run or export was trained on, whatever it started from.
   std::optional<int64_t> trained_seq_len() const;
   /// The fingerprint of a run's tokenizer. Empty if it had none, or this is no run.
   std::string trained_tokenizer() const;
 
-  /// `choice` if given, otherwise the model's own, otherwise bytes.
-  TokenizerSource tokenizer(const std::optional<std::filesystem::path>& choice) const;
+  /// `choice` if given, otherwise the model's own, otherwise bytes. A run's own rules outweigh `rules`.
+  TokenizerSource tokenizer(const std::optional<std::filesystem::path>& choice,
+                            data::Rules rules = data::Rules::current) const;
   /// The model, with its weights and its adapter if it has any. Refuses one too large for the device before
   /// allocating it.
   std::unique_ptr<nn::LanguageModel> build(nn::ModelOptions options) const;

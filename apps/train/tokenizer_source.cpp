@@ -150,10 +150,8 @@ TokenizerSource TokenizerSource::with_chat(const ChatSetup& chat) const {
   if (!chat.chat_template.empty()) {
     config.erase("chat_template");
     copy.held.erase("chat_template.json");
-    copy.held.erase(kChatFormatFile);
     copy.held[kChatTemplateFile] = chat.chat_template;
   }
-  if (!chat.format_json.empty()) copy.held[kChatFormatFile] = chat.format_json;
   copy.held[data::kTokenizerConfig] = Json(config).dump(2) + "\n";
   copy.tokenizer = data::Tokenizer::parse(copy.held, folder, data::Rules::current);
 

@@ -7,9 +7,6 @@
 
 namespace wg::train {
 
-/// The file among a tokenizer's that holds ChatSetup::format_json.
-inline constexpr const char* kChatFormatFile = "widegrad_chat_format.json";
-
 /// `path` is a folder, which may be one of the hub's cache, a JSON file, or the word "bytes". The commands
 /// pass Rules::current, under which the folder's settings count.
 data::Tokenizer load_tokenizer(const std::filesystem::path& path, data::Rules rules = data::Rules::first);
@@ -18,8 +15,7 @@ data::Tokenizer load_tokenizer(const std::filesystem::path& path, data::Rules ru
 struct ChatSetup {
   std::vector<std::string> special_tokens;  ///< Those that are lacking get the ids after the last.
   std::string end_of_turn;                  ///< The text of a token at which generation stops.
-  std::string chat_template;                ///< Jinja. It replaces the folder's, and its kChatFormatFile.
-  std::string format_json;                  ///< Kept as kChatFormatFile.
+  std::string chat_template;                ///< Jinja. It replaces the folder's.
 };
 
 /// A tokenizer, with the folder that holds its files.

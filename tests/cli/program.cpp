@@ -30,12 +30,14 @@ Process::Process(const fs::path& folder, const Words& arguments, const ProcessOp
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);
   const fs::path out = streams_.write("out", ""), err = streams_.write("err", "");
+  const fs::path in = streams_.write("in", options.input.value_or(""));
   id_ = fork();
   WG_ENSURE(id_ >= 0, "cannot fork");
   if (id_ > 0) return;
 
   dup2(open(out.c_str(), O_WRONLY | O_APPEND), STDOUT_FILENO);
   dup2(open(err.c_str(), O_WRONLY | O_APPEND), STDERR_FILENO);
+  if (options.input) dup2(open(in.c_str(), O_RDONLY), STDIN_FILENO);
   if (int ends[2]; options.closed_output && pipe(ends) == 0) {
     dup2(ends[1], STDOUT_FILENO);
     close(ends[0]);

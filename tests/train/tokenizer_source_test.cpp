@@ -12,7 +12,7 @@ namespace {
 using train::TokenizerSource;
 using StopIds = std::vector<int32_t>;
 
-const train::ChatSetup kTurnMarks = {{"<start>", "<|endoftext|>", "<end>"}, "<end>", "{{ new }}", "{}"};
+const train::ChatSetup kTurnMarks = {{"<start>", "<|endoftext|>", "<end>"}, "<end>", "{{ new }}"};
 
 /// What a run that saved `source` finds later.
 TokenizerSource saved_and_opened(const TokenizerSource& source, const ScratchDir& run) {
@@ -54,8 +54,6 @@ TEST(TokenizerSource, TakesAChatsTokensAndKeepsThemInTheRun) {
   }
   EXPECT_EQ(nn::read_hf_stop_ids(run / "tokenizer"), (StopIds{256, 259}));
   EXPECT_FALSE(Json::read(run / "tokenizer/tokenizer_config.json").has("chat_template"));
-  EXPECT_EQ(chat.files().at(train::kChatFormatFile), "{}");
-  EXPECT_FALSE(chat.with_chat({.chat_template = "other"}).files().contains(train::kChatFormatFile));
 }
 
 TEST(TokenizerSource, GivesBytesAChatsTokensAndNoEndOfText) {

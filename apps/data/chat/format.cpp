@@ -159,6 +159,9 @@ Document ChatFormat::render(std::span<const Message> messages) const {
   const std::optional<std::string> opening = own_system ? messages[0].content : default_system;
   const std::span<const Message> turns = messages.subspan(own_system ? 1 : 0);
   require_expressible(*this, turns, opening.has_value());
+  // The templates that such a format matches disagree on this.
+  WG_REQUIRE(!system_in_user_turn || opening != "",
+             "has an empty system message, which the chat format {} cannot express", excerpt(name));
   const auto inside = [](const Turn& turn, std::string_view content) {
     return turn.trim ? trimmed(content) : content;
   };
