@@ -62,10 +62,9 @@ std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> pro
   return Generator(model).generate(prompt, options);
 }
 
-void Generator::start_from(std::span<const int32_t> prompt, int64_t capacity, int64_t window) {
-  // A cache that has to grow starts again, so it grows by a lot.
-  if (!cache_ || cache_->capacity() < capacity)
-    cache_.emplace(std::min(window, cache_ ? 2 * capacity : capacity));
+void Generator::start_from(std::span<const int32_t> prompt, int64_t capacity) {
+  if (!cache_) cache_.emplace(capacity);
+  cache_->reserve(capacity);
   const int64_t shared = std::ranges::mismatch(prompt, seen_).in1 - prompt.begin();
   reused_ = std::min({shared, cache_->length(), std::ssize(prompt) - 1});
   cache_->truncate(reused_);
@@ -95,7 +94,7 @@ std::vector<int32_t> Generator::generate(std::span<const int32_t> prompt, const 
   const AuxiliaryLoss unused;
   const kernels::detail::FleetingShapes every_pass_has_a_new_length;
   prompt = prompt.last(std::min(std::ssize(prompt), window));
-  start_from(prompt, std::min(window, std::ssize(prompt) + std::min(options.max_tokens, window)), window);
+  start_from(prompt, std::min(window, std::ssize(prompt) + std::min(options.max_tokens, window)));
   // A cache that stays empty makes every pass take the whole window.
   KvCache* const used_cache = options.use_cache && model_.supports_cache() ? &*cache_ : nullptr;
   if (used_cache == nullptr) cache_->truncate(reused_ = 0);

@@ -54,7 +54,7 @@ class Generator {
 
  private:
   /// Makes `prompt` the text so far, with room for `capacity` tokens.
-  void start_from(std::span<const int32_t> prompt, int64_t capacity, int64_t window);
+  void start_from(std::span<const int32_t> prompt, int64_t capacity);
 
   LanguageModel& model_;
   std::optional<KvCache> cache_;

@@ -3,6 +3,7 @@
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
+#include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/embedding.h>
 #include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/language_model.h>
@@ -18,6 +19,18 @@ Variable soft_capped(const Variable& logits, float cap) {
 
 KvCache::KvCache(int64_t capacity) : capacity_(capacity) {
   WG_REQUIRE(capacity > 0, "KvCache: the capacity has to be positive, got {}", capacity);
+}
+
+void KvCache::reserve(int64_t capacity) {
+  if (capacity <= capacity_) return;
+  const auto grown = [&](const Tensor& old) {
+    if (!old.defined()) return old;
+    Tensor room = Tensor::empty(old.shape().with(1, capacity), old.dtype(), old.device());
+    kernels::copy_into(room.slice(1, 0, length_), old.slice(1, 0, length_));
+    return room;
+  };
+  for (LayerCache& layer : layers_) layer = {capacity, grown(layer.keys), grown(layer.values)};
+  capacity_ = capacity;
 }
 
 void KvCache::truncate(int64_t length) {

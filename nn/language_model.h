@@ -23,6 +23,8 @@ class KvCache {
   void clear() { length_ = 0; }
   /// Forgets all but the first `length` tokens.
   void truncate(int64_t length);
+  /// Raises the capacity to at least this, and keeps the tokens.
+  void reserve(int64_t capacity);
 
  private:
   friend class Pass;

@@ -75,4 +75,21 @@ inline std::string tokenizer_json(const std::vector<std::pair<std::string, std::
       vocab.size(), vocab.size() + 1, normalizer, splitter, fmt::join(pairs, ","), fmt::join(vocab, ","));
 }
 
+/// How Llama 2, Mistral and Gemma mark spaces.
+inline const std::string kLegacySpaces =
+    R"("normalizer":{"type":"Sequence","normalizers":[{"type":"Prepend","prepend":"▁"},)"
+    R"({"type":"Replace","pattern":{"String":" "},"content":"▁"}]})";
+inline const std::string kMetaspace =
+    R"("pre_tokenizer":{"type":"Metaspace","replacement":"▁","prepend_scheme":"first","split":false})";
+inline const std::string kReplacedSpaces =
+    R"("normalizer":{"type":"Replace","pattern":{"String":" "},"content":"▁"})";
+
+/// A SentencePiece-style tokenizer.json in one of those styles. Of the bytes, it has only those of "é".
+inline std::string sentencepiece_json(const std::string& spaces) {
+  return "{" + spaces + R"(,"added_tokens":[{"id":1,"content":"<s>","special":true},
+      {"id":2,"content":"</s>","special":true}],
+    "model":{"type":"BPE","byte_fallback":true,"fuse_unk":true,"unk_token":"<unk>","merges":["▁ a","b ▁","b▁ b"],
+      "vocab":{"<unk>":0,"<s>":1,"</s>":2,"<0xC3>":3,"<0xA9>":4,"▁":5,"a":6,"b":7,"▁a":8,"b▁":9,"b▁b":10}}})";
+}
+
 }  // namespace wg::testing

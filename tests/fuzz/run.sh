@@ -10,7 +10,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 seconds=${1:-20}
 targets=("${@:2}")
-[ ${#targets[@]} -gt 0 ] || targets=(safetensors manifest state shard index text records tokenizer config weight_map)
+[ ${#targets[@]} -gt 0 ] || targets=(safetensors manifest state shard index text records chat tokenizer config weight_map)
 
 mkdir -p "$root/build/fuzz/include/widegrad"
 cd "$root/build/fuzz"
@@ -24,7 +24,7 @@ ln -sfn ../lib/widegrad widegrad
 # Only the parsers and what they call are built. The linker drops the functions that would need the rest.
 make --silent --jobs="$(nproc)" --file=- <<'MAKEFILE'
 sources := $(wildcard source/core/*.cpp source/apps/data/*.cpp source/apps/data/readers/*.cpp) \
-           source/tests/fuzz/targets.cpp \
+           $(wildcard source/apps/data/chat/*.cpp) source/tests/fuzz/targets.cpp \
            $(addprefix source/,apps/train/manifest.cpp optim/saved_state.cpp optim/recipe.cpp dist/buckets.cpp \
              nn/gpt_config.cpp nn/hf_config.cpp nn/hf_import.cpp)
 objects := $(sources:source/%.cpp=objects/%.o)

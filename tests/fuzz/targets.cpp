@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include <widegrad/apps/data/chat/templates.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/train/manifest.h>
@@ -173,6 +174,35 @@ void fuzz_records(std::string_view input) {
       });
 }
 
+Seeds chat_seeds() {
+  const std::string format = data::built_in_chat_format("qwen3")->line() + "\n";
+  return {
+      format + R"({"messages":[{"role":"user","content":[{"type":"text","text":"a b"}]},
+              {"role":"assistant","content":"<think>a</think> b","weight":1}],"tools":[]})",
+      format + R"({"conversations":[{"from":"human","value":"é"},{"from":"gpt","value":"ab"}],"system":"s"})",
+      format + R"([{"instruction":"a","input":"","output":"b","history":[["c","d"]]}])"};
+}
+
+/// A line with a chat format, and then records.
+void fuzz_chat(std::string_view input) {
+  static const data::Tokenizer kTokenizer =
+      data::Tokenizer::load(as_file("spaces.json", sentencepiece_json(kLegacySpaces)));
+  const std::string_view line = input.substr(0, input.find('\n'));
+  const data::ReadOptions options = {.chat = std::make_shared<data::ChatFormat>(data::ChatFormat::from_json(
+                                         Json::parse(line, "format"), "<s>", "</s>"))};
+  data::TextEncoder::for_training(kTokenizer, options)
+      .encode(data::find_data_files({as_file("chats.json", input.substr(line.size()))}, {}, options),
+              [](const data::DataFile& /*file*/, const data::TextChunk& chunk) {
+                int64_t done = 0;
+                for (const data::TokenRange range : chunk.prompts) {
+                  WG_ENSURE(
+                      done <= range.begin && range.begin < range.end && range.end <= std::ssize(chunk.ids),
+                      "a prompt is out of place");
+                  done = range.end;
+                }
+              });
+}
+
 Seeds tokenizer_seeds() {
   const auto small = [](const std::string& splitter) {
     return R"({"normalizer":{"type":"Sequence","normalizers":[{"type":"NFC"}]},"pre_tokenizer":)" + splitter +
@@ -183,19 +213,35 @@ Seeds tokenizer_seeds() {
            "model":{"type":"BPE","unk_token":"c","fuse_unk":false,"ignore_merges":true,"merges":["a b",["Ġ","ab"]],
                     "vocab":{"a":0,"b":1,"c":2,"ab":3,"Ġ":4,"Ġab":5}}})";
   };
-  return {small(kGpt2Splitter), small(kSmolLmSplitter), small(llama_splitter())};
+  return {small(kGpt2Splitter),
+          small(kSmolLmSplitter),
+          small(llama_splitter()),
+          sentencepiece_json(kLegacySpaces),
+          sentencepiece_json(kMetaspace),
+          sentencepiece_json(kReplacedSpaces),
+          sentencepiece_json(kLegacySpaces) + '\0' +
+              R"({"tokenizer_class":"LlamaTokenizer","legacy":true,"add_prefix_space":true,"pad_token":"<p>",
+                  "split_special_tokens":false,"added_tokens_decoder":{"11":{"content":"a b","normalized":true}}})"};
 }
 
+/// A tokenizer.json and, after a zero, a tokenizer_config.json.
 void fuzz_tokenizer(std::string_view input) {
-  const data::Tokenizer tokenizer = data::Tokenizer::load(as_file("tokenizer.json", input));
+  const size_t zero = input.find('\0');
+  as_file("tokenizer_config.json", zero == input.npos ? "{}" : input.substr(zero + 1));
+  const data::Tokenizer tokenizer =
+      data::Tokenizer::load(as_file("tokenizer.json", input.substr(0, zero)), data::Rules::current);
   // The file's own text has every added token in it.
   const std::string text = replace_invalid_utf8(input) + " ab  <s> abc\r\n12 e\u0301\u0323\nI'M";
   const std::vector<int32_t> ids = tokenizer.encode(text);
   std::vector<int32_t> pieces;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end) {
-    end = tokenizer.next_cut(text, begin + 1);
-    for (const int32_t id : tokenizer.encode(text.substr(begin, end - begin))) pieces.push_back(id);
+    end = tokenizer.next_cut(text, begin + 1, data::Place::inside);
+    const data::Place place = begin == 0 ? data::Place::start : data::Place::inside;
+    for (const int32_t id : tokenizer.encode(text.substr(begin, end - begin), place)) pieces.push_back(id);
   }
+  const auto exported =
+      must_accept([&] { return data::Tokenizer::parse(tokenizer.files(), "", data::Rules::current); });
+  WG_ENSURE(exported.encode(text) == ids, "its own files give other ids");
   WG_ENSURE(pieces == ids, "cutting the text changed its ids");
   for (const int32_t id : ids) WG_ENSURE(id >= 0 && id < tokenizer.vocab_size(), "id {} is out of range", id);
   WG_ENSURE(!find_invalid_utf8(tokenizer.decode(ids)), "decoded text is not UTF-8");
@@ -213,6 +259,7 @@ Seeds config_seeds() {
       "{" + llama +
           R"("model_type":"llama","rope_theta":500000,"rope_scaling":{"rope_type":"llama3","factor":32,
               "low_freq_factor":1,"high_freq_factor":4,"original_max_position_embeddings":8192}})",
+      "{" + llama + R"("model_type":"mistral","sliding_window":8,"layer_types":["sliding_attention"]})",
       "{" + llama + R"("model_type":"qwen3","use_sliding_window":false,"layer_types":["full_attention"],
               "rope_parameters":{"rope_type":"default","rope_theta":1e6}})"};
 }
@@ -253,6 +300,7 @@ constexpr Target kTargets[] = {{"safetensors", safetensors_seeds, fuzz_safetenso
                                {"index", index_seeds, fuzz_index},
                                {"text", text_seeds, fuzz_text},
                                {"records", records_seeds, fuzz_records},
+                               {"chat", chat_seeds, fuzz_chat},
                                {"tokenizer", tokenizer_seeds, fuzz_tokenizer},
                                {"config", config_seeds, fuzz_config},
                                {"weight_map", weight_map_seeds, fuzz_weight_map}};

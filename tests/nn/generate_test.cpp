@@ -61,6 +61,22 @@ TEST_P(GenerateOnDevice, GreedyTokensAreTheArgmaxOfAWholePass) {
   }
 }
 
+TEST_P(GenerateOnDevice, AGeneratorRunsOnlyWhatIsNewInAPrompt) {
+  nn::Gpt model = random_gpt(tiny_mistral(), {.device = device()});
+  nn::Generator generator(model);
+  const auto next = [&](const TokenIds& prompt, int64_t max_tokens) {
+    nn::GenerateOptions options = {.max_tokens = max_tokens, .sampling = {.temperature = 0}};
+    const TokenIds made = generator.generate(prompt, options);
+    options.use_cache = false;
+    EXPECT_EQ(made, nn::generate(model, prompt, options));
+    return generator.reused();
+  };
+  EXPECT_EQ(next({1, 2, 3, 4, 5, 6}, 2), 0);
+  EXPECT_EQ(next({1, 2, 3, 4, 9, 9}, 2), 4);
+  EXPECT_EQ(next({1, 2, 3}, 1), 2);
+  EXPECT_EQ(next({1, 2, 3, 7, 7, 7, 7, 7, 7}, 1), 3);  // the cache grows, and keeps what it has
+}
+
 TEST_P(GenerateOnDevice, ABf16ModelsLogitsAreNotRounded) {
   nn::Gpt model(tiny_gpt2(), {.dtype = DType::bf16, .device = device()});
   const Tensor head = model.head().weight().value();

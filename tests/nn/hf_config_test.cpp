@@ -40,11 +40,13 @@ TEST(HfConfig, EachFamilyHasItsOwnDefaults) {
   const nn::GptConfig qwen2 = parse_hf_fields("qwen2", sizes), qwen3 = parse_hf_fields("qwen3", sizes);
   EXPECT_TRUE(qwen2.qkv_bias && !qwen2.out_bias);
   EXPECT_TRUE(qwen3.qk_norm && qwen3.head_dim == 128);
+  EXPECT_EQ(parse_hf_fields("mistral", sizes).sliding_window, 4096);
+  EXPECT_EQ(parse_hf_fields("mistral", R"("sliding_window": null)").sliding_window, 0);
 }
 
 TEST(HfConfig, RefusesByNameWhatChangesTheMathematics) {
   const std::vector<std::array<std::string, 3>> cases = {
-      {"mistral", R"("vocab_size": 8)", "mistral"},
+      {"gemma", R"("vocab_size": 8)", "gemma"},
       {"gpt2", R"("activation_function": "gelu")", "activation_function"},
       {"gpt2", R"("scale_attn_weights": false)", "scale_attn_weights"},
       {"gpt2", R"("scale_attn_by_inverse_layer_idx": true)", "scale_attn_by_inverse_layer_idx"},

@@ -47,8 +47,15 @@ inline nn::GptConfig tiny_qwen3() {
   return config;
 }
 
+inline nn::GptConfig tiny_mistral() {
+  nn::GptConfig config = tiny_llama();
+  config.rope_scaling.reset();
+  config.sliding_window = 3;
+  return config;
+}
+
 inline std::vector<nn::GptConfig> tiny_families() {
-  return {tiny_gpt2(), tiny_llama(), tiny_qwen2(), tiny_qwen3()};
+  return {tiny_gpt2(), tiny_llama(), tiny_qwen2(), tiny_qwen3(), tiny_mistral()};
 }
 
 /// Makes biases and gains random too, and weights large enough for each to matter.

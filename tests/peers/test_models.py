@@ -18,6 +18,8 @@ MODELS = {
                           attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)),
     "llama": ("llama", dict(SIZES, head_dim=16, rope_parameters=dict(LLAMA3_ROPE, rope_theta=5000.0))),
     "llama-biases": ("llama", dict(SIZES, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)),
+    "mistral": ("mistral", dict(SIZES, head_dim=16, sliding_window=5)),
+    "mistral-no-window": ("mistral", dict(SIZES, sliding_window=None)),
     "qwen2": ("qwen2", dict(SIZES, rms_norm_eps=1e-3, tie_word_embeddings=True)),
     "qwen3": ("qwen3", dict(SIZES, head_dim=16, rope_parameters=dict(rope_type="default", rope_theta=1e6))),
 }

@@ -6,7 +6,7 @@ import random
 import numpy
 import pytest
 from huggingface_hub import snapshot_download
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 LLAMA3_PATTERN = (r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
                   r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+")
@@ -50,8 +50,40 @@ PIPELINES = {
 }
 
 
-@pytest.fixture(scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", *PIPELINES])
+# The ways in which SentencePiece-style BPE marks spaces: Llama 2's, Mistral's, Gemma's, and one that splits.
+SPACE_MARKS = {
+    "legacy": lambda: (normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]), None),
+    "first": lambda: (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
+    "never": lambda: (normalizers.Replace(" ", "▁"), pre_tokenizers.Split(" ", "merged_with_previous")),
+    "always": lambda: (None, pre_tokenizers.Metaspace(prepend_scheme="always", split=True)),
+}
+
+
+def sentencepiece(style, texts, size):
+    """Rare characters are left to their bytes. Some merges span spaces."""
+    tokenizer = Tokenizer(models.BPE(byte_fallback=True, fuse_unk=True, unk_token="<unk>"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = SPACE_MARKS[style]()
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    specials = ["<unk>", "<s>", "</s>", "<|endoftext|>"]
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(
+        vocab_size=size, special_tokens=specials + [f"<0x{byte:02X}>" for byte in range(256)], limit_alphabet=120,
+        max_token_length=8, show_progress=False))
+    file = json.loads(tokenizer.to_str())
+    file["added_tokens"] = file["added_tokens"][:len(specials)]
+    return Tokenizer.from_str(json.dumps(file))
+
+
+@pytest.fixture(scope="module",
+                params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", *PIPELINES, *SPACE_MARKS])
 def folder(request, repository, tmp_path_factory):
+    if request.param in SPACE_MARKS:
+        lines = "".join(source_code(repository)).splitlines(keepends=True)
+        tokenizer = sentencepiece(request.param, [PROSE] * 20 + lines + random_texts(500, 60, seed=0), 4000)
+        tokenizer.add_special_tokens([AddedToken("<mask>", lstrip=True), AddedToken("<pad>", rstrip=True)])
+        tokenizer.add_tokens([AddedToken("caf\u00e9 noir")])
+        path = tmp_path_factory.mktemp(request.param)
+        tokenizer.save(str(path / "tokenizer.json"))
+        return path
     if request.param not in PIPELINES:
         return snapshot_download(request.param, allow_patterns=["tokenizer.json", "tokenizer_config.json"])
     normalizer, pre_tokenizer, options = PIPELINES[request.param]()

@@ -1,0 +1,92 @@
+// SentencePiece-style BPE, and the settings beside a tokenizer.json.
+#include <random>
+
+#include <widegrad/apps/data/text_files.h>
+
+#include "tests/data/samples.h"
+#include "tests/support/testing.h"
+
+namespace wg::testing {
+namespace {
+
+data::Tokenizer with_settings(const std::string& json, const std::string& config = "{}",
+                              data::Rules rules = data::Rules::current) {
+  return data::Tokenizer::parse({{"tokenizer.json", json}, {"tokenizer_config.json", config}}, "model",
+                                rules);
+}
+
+std::string spelled_tokens(const data::Tokenizer& tokenizer, std::string_view text) {
+  std::vector<std::string> tokens;
+  for (const int32_t id : tokenizer.encode(text)) tokens.push_back(tokenizer.spelling(id));
+  return fmt::to_string(fmt::join(tokens, " "));
+}
+
+TEST(SentencePiece, MarksSpacesInEachStyle) {
+  const auto spelled = [](const std::string& style) {
+    const data::Tokenizer tokenizer = with_settings(sentencepiece_json(style));
+    return spelled_tokens(tokenizer, "a<s>a") + " | " + spelled_tokens(tokenizer, " ab b");
+  };
+  EXPECT_EQ(spelled(kLegacySpaces), "▁a <s> ▁a | ▁ ▁a b▁b");
+  EXPECT_EQ(spelled(kMetaspace), "▁a <s> a | ▁a b▁b");
+  EXPECT_EQ(spelled(kReplacedSpaces), "a <s> a | ▁a b▁b");
+}
+
+TEST(SentencePiece, FallsBackToBytesAndThenToOneUnknown) {
+  const data::Tokenizer tokenizer = with_settings(sentencepiece_json(kMetaspace));
+  EXPECT_EQ(spelled_tokens(tokenizer, "é中中a"), "▁ <0xC3> <0xA9> <unk> a");
+  EXPECT_EQ(tokenizer.decode(tokenizer.encode("aé b")), "aé b");
+  EXPECT_EQ(tokenizer.decode(tokenizer.encode("a"), data::Place::inside), " a");
+  EXPECT_EQ(tokenizer.end_of_text(), 2);
+}
+
+TEST(SentencePiece, ALongFileHasTheIdsOfOneText) {
+  std::mt19937 random(1);
+  const char* const parts[] = {"a", "b", " ", "  ", "<s>", "é", "中"};
+  std::string unit = "a";
+  while (unit.size() < 1000) unit += parts[random() % std::size(parts)];
+  unit += "éa";
+  for (const std::string& style : {kLegacySpaces, kMetaspace, kReplacedSpaces}) {
+    const data::Tokenizer tokenizer = with_settings(sentencepiece_json(style));
+    // No merge joins two of these units.
+    std::vector<int32_t> expected = tokenizer.encode(unit), ids;
+    const std::vector<int32_t> twice = tokenizer.encode(unit + unit);
+    const std::vector<int32_t> later(twice.begin() + std::ssize(expected), twice.end());
+    std::string text = unit;
+    for (; text.size() < 600'000; text += unit) expected.insert(expected.end(), later.begin(), later.end());
+    const ScratchDir dir;
+    data::TextEncoder(tokenizer, {}, {})
+        .encode(data::find_data_files({dir.write("long.txt", text)}, {}, {}),
+                [&](const data::DataFile&, data::TextChunk& chunk) {
+                  ids.insert(ids.end(), chunk.ids.begin(), chunk.ids.end());
+                });
+    EXPECT_TRUE(ids == expected) << style;
+    EXPECT_TRUE(tokenizer.encode(text) == expected) << style;
+  }
+}
+
+TEST(TokenizerFolder, ItsSettingsChangeTheIdsAndSurviveItsOwnFiles) {
+  const std::string bytes = tokenizer_json(), legacy = sentencepiece_json(kLegacySpaces);
+  const std::array<std::string, 4> cases[] = {
+      {bytes, R"({"split_special_tokens": true})", "<|endoftext|>", "< | e n d o f t e x t | >"},
+      {bytes, R"({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true})", "a", "Ġ a"},
+      {bytes, R"({"additional_special_tokens": ["<x>"]})", "<x>", "<x>"},
+      {legacy, R"({"tokenizer_class": "LlamaTokenizer", "legacy": false})", "a<s>a", "▁a <s> a"},
+      {legacy, R"({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": false})", "a", "a"}};
+  for (const auto& [json, config, text, expected] : cases) {
+    const data::Tokenizer tokenizer = with_settings(json, config);
+    EXPECT_EQ(spelled_tokens(tokenizer, text), expected);
+    EXPECT_EQ(spelled_tokens(data::Tokenizer::parse(tokenizer.files(), "", data::Rules::current), text),
+              expected);
+    EXPECT_NE(tokenizer.checksum(), with_settings(json).checksum());
+    // A run of the first rules keeps the ids that it began with.
+    EXPECT_EQ(with_settings(json, config, data::Rules::first).encode(text), with_settings(json).encode(text));
+  }
+  EXPECT_TRUE(refuses([&] { with_settings(bytes, R"({"fix_mistral_regex": true})"); },
+                      {"tokenizer_config.json", "fix_mistral_regex"}));
+  EXPECT_TRUE(
+      refuses([&] { with_settings(bytes, R"({"added_tokens_decoder": {"300": {"content": "<x>"}}})"); },
+              {"tokenizer_config.json", "300", "258"}));
+}
+
+}  // namespace
+}  // namespace wg::testing
