@@ -29,9 +29,9 @@ TEST(Chat, ATunedModelAnswersStopsAndKeepsItsCache) {
   const Exit talk = shop.run(chat + Words{"--model", "run", "--json"}, {.input = "x\ny\nx\n"});
   EXPECT_TRUE(exited(talk, 0, {"forgets the oldest 1 round"}));
   EXPECT_TRUE(talk.out.starts_with(
-      R"({"text":"ok","ids":[111,107],"stopped":true,"prompt_tokens":3,"cached_tokens":0})"
+      R"({"text": "ok", "ids": [111, 107], "stopped": true, "prompt_tokens": 3, "cached_tokens": 0})"
       "\n"
-      R"({"text":"no","ids":[110,111],"stopped":true,"prompt_tokens":9,"cached_tokens":5})"))
+      R"({"text": "no", "ids": [110, 111], "stopped": true, "prompt_tokens": 9, "cached_tokens": 5})"))
       << talk.out;
   EXPECT_EQ(
       json_output(shop.run(Words{"eval", "--model", "export", "--data", "chats.json", "--json"} + kQuietCpu))

@@ -68,7 +68,8 @@ TEST(ChatFormats, GiveTheirModelsText) {
 TEST(ChatFormats, AreKnownAgainByTheirTemplatesAndByNoOther) {
   for (const std::string& name : data::chat_format_names()) {
     std::string jinja = data::chat_template_of(chat_format(name));
-    EXPECT_EQ(data::chat_format_of(jinja).value_or(Json()).dump(), chat_format(name).to_json().dump());
+    const ChatFormat known = ChatFormat::from_json(data::chat_format_of(jinja).value_or(Json()), "", "");
+    EXPECT_EQ(known.to_json().dump(), chat_format(name).to_json().dump());
     EXPECT_FALSE(data::chat_format_of(jinja.insert(jinja.size() - 1, "!")));
   }
   const auto parse = [](std::string_view text) {

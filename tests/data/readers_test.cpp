@@ -125,9 +125,9 @@ TEST(Readers, KeysThatAreNotUsedNeverStopAFile) {
 TEST(Readers, ARefusalNamesTheKeysAndTheFlagsThatUseThem) {
   const std::string alpaca = R"([{"instruction":"Add","input":"","output":"What?"},
                                  {"instruction":"Add","input":"1, 2","output":"3"}])";
-  expect_refusal(
-      "a.json", alpaca,
-      {R"("instruction", "input", "output")", "--prompt-field instruction --completion-field output"});
+  expect_refusal("a.json", alpaca, {"--chat-format", "--prompt-field instruction --completion-field output"});
+  expect_refusal("a.jsonl", R"({"question":"a","answer":"b"})",
+                 {R"("question", "answer")", "--prompt-field question --completion-field answer"});
   expect_refusal("a.jsonl", R"({"id":1,"content":"a"})", {"\"id\" (a number", "--text-field content"});
   expect_refusal("a.jsonl", R"({"it's $x":"a"})", {R"(--text-field 'it'\''s $x')"});
   expect_refusal("a.jsonl", R"({"text":"a"})", {"needs \"body\""}, {.text_field = "body"});

@@ -159,10 +159,10 @@ TEST(Tokenizer, RefusesOtherKindsByName) {
   const std::pair<std::string, std::string> cases[] = {
       {with_replaced(good, "BPE", "Unigram"), "Unigram"},
       {R"({"model":{"vocab":{"a":0}}})", "WordPiece"},
-      {with_replaced(good, R"("merges")", R"("byte_fallback":true,"merges")"), "Llama 2"},
+      {with_replaced(good, R"("merges")", R"("byte_fallback":true,"merges")"), "byte_fallback"},
       {with_replaced(good, R"("merges")", R"("dropout":0.1,"merges")"), "dropout"},
       {with_replaced(good, R"("merges")", R"("end_of_word_suffix":"</w>","merges")"), "end_of_word_suffix"},
-      {tokenizer_json({}, R"({"type":"Metaspace"})"), "Metaspace"},
+      {tokenizer_json({}, R"({"type":"Metaspace","replacement":"_"})"), "replacement"},
       {tokenizer_json({}, R"({"type":"Digits"})"), "no ByteLevel"},
       {tokenizer_json({}, with_replaced(llama_splitter(), "{1,3}", "{1,4}")), "pattern is not that of"},
       {tokenizer_json({}, kGpt2Splitter, R"({"type":"NFKC"})"), "NFKC"},

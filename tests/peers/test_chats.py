@@ -84,19 +84,20 @@ def test_a_published_template_is_recognised_and_gives_its_ids(widegrad, tmp_path
 
 
 def test_any_other_template_is_refused_or_gives_its_ids(binary, tmp_path):
-    path = write_chats(tmp_path / "chats.jsonl", CHATS[:2] + CHATS[3:])
-    refused = 0
+    chats = CHATS[:4]  # some templates refuse an empty answer
+    path, known = write_chats(tmp_path / "chats.jsonl", chats), []
     for file in sorted(shipped_templates().glob("*.jinja")):
         family = LLAMA3 if "llama" in file.name else SENTENCEPIECE if "mistral" in file.name else CHATML
         tokenizer = toy_tokenizer(family, file.read_text())
         tokenizer.save_pretrained(tmp_path)
         done = subprocess.run([binary, "tokenize", path, "--tokenizer", tmp_path, "--json"], capture_output=True)
         if done.returncode == 0:
-            assert json.loads(done.stdout)["ids"] == their_ids(tokenizer, CHATS[:2] + CHATS[3:]), file.name
+            assert json.loads(done.stdout)["ids"] == their_ids(tokenizer, chats), file.name
+            known.append(file.stem)
         else:
             assert done.returncode == 2 and b"--chat-format" in done.stderr, file.name
-            refused += 1
-    assert refused > 0
+    print(known)
+    assert set(known) >= set(TEMPLATES) and "gemma" not in known
 
 
 @pytest.mark.parametrize("name", SPECIAL_TOKENS)

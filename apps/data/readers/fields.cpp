@@ -170,8 +170,11 @@ std::optional<Document> DocumentReader::next() {
       note_bad(*record);
       continue;
     }
-    WG_REQUIRE(document, "{}: {} {} is a conversation, and {}", name_, records_->unit(), record->place,
-               no_chat_format());
+    WG_REQUIRE(document, "{}: {} {} is a conversation, and {}{}", name_, records_->unit(), record->place,
+               no_chat_format(),
+               fields_called(record->fields, "instruction").empty()
+                   ? ""
+                   : ". To train on bare text instead, " + suggest_flags(record->fields));
     if (!document->prompt.empty() || !document->answers.empty() || has_field_flags(options_))
       note_unused(*record, *document);
     if (!document->prompt.empty() || !document->text.empty()) return document;
