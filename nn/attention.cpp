@@ -82,7 +82,7 @@ bool CausalSelfAttention::supports_documents() const { return typeid(*this) == t
 std::string CausalSelfAttention::details() const {
   return fmt::format("{} heads of {}, {} for keys and values{}{}", config_.heads, config_.head_dim,
                      config_.kv_heads, config_.positions == Positions::rotary ? ", RoPE" : "",
-                     config_.sliding_window > 0 ? fmt::format(", window {}", config_.sliding_window) : "");
+                     config_.has_window() ? fmt::format(", window {}", config_.sliding_window) : "");
 }
 
 RotaryTable::RotaryTable(int64_t head_dim, double theta)

@@ -257,7 +257,7 @@ std::string describe(const GptConfig& config) {
   return fmt::format("{}, width {}, {}, vocabulary {}, context {}{}", format_count(config.layers, "layer"),
                      config.width, format_count(config.heads, "head"), config.vocab_size,
                      config.context_length,
-                     config.sliding_window > 0 ? fmt::format(", window {}", config.sliding_window) : "");
+                     config.has_window() ? fmt::format(", window {}", config.sliding_window) : "");
 }
 
 }  // namespace wg::nn

@@ -56,6 +56,10 @@ struct GptConfig {
   double init_stddev = 0.02;   ///< Of new weights.
   int64_t sliding_window = 0;  ///< A token attends to this many, itself included; 0 for all.
 
+  /// A window that hides nothing. It keeps a Mistral without one from being exported as a Llama.
+  static constexpr int64_t kWholeWindow = kMaxContextLength;
+  bool has_window() const { return sliding_window > 0 && sliding_window < kWholeWindow; }
+
   /// One of preset_names(), with its context raised to `min_context_length` if it is shorter.
   static GptConfig preset(std::string_view name, int64_t min_context_length = 0);
   static std::vector<std::string> preset_names();

@@ -147,13 +147,15 @@ GptConfig read_llama_fields(const Json& json, HfFamily family, std::string_view 
   GptConfig c{.norm = NormKind::rms, .activation = Activation::swiglu, .positions = Positions::rotary};
   if (!mistral) {
     require_hf_flag(json, "use_sliding_window", false);
-  } else if (!is_null_in(json, "sliding_window")) {
+  } else if (is_null_in(json, "sliding_window")) {
+    c.sliding_window = GptConfig::kWholeWindow;
+  } else {
     c.sliding_window = hf_size(json, "sliding_window", 4096, GptConfig::kMaxContextLength);
   }
   if (json.has("hidden_act")) require_hf_choice(json["hidden_act"], {"silu", "swish"});
   if (json.has("layer_types")) {
     for (const Json& type : json["layer_types"].elements())
-      require_hf_choice(type, {c.sliding_window > 0 ? "sliding_attention" : "full_attention"});
+      require_hf_choice(type, {c.has_window() ? "sliding_attention" : "full_attention"});
   }
 
   c.vocab_size = hf_size(json, "vocab_size", llama || mistral ? 32000 : 151936, GptConfig::kMaxVocabSize);
@@ -226,7 +228,7 @@ HfFields llama_fields(const GptConfig& c, HfFamily family) {
   rope["rope_theta"] = c.rope_theta;
   fields["rope_parameters"] = rope;
   if (family == HfFamily::mistral) {
-    fields["sliding_window"] = c.sliding_window > 0 ? Json(c.sliding_window) : Json();
+    fields["sliding_window"] = c.has_window() ? Json(c.sliding_window) : Json();
   } else if (family != HfFamily::qwen2) {
     fields["attention_bias"] = c.out_bias;
   }

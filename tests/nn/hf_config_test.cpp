@@ -41,7 +41,7 @@ TEST(HfConfig, EachFamilyHasItsOwnDefaults) {
   EXPECT_TRUE(qwen2.qkv_bias && !qwen2.out_bias);
   EXPECT_TRUE(qwen3.qk_norm && qwen3.head_dim == 128);
   EXPECT_EQ(parse_hf_fields("mistral", sizes).sliding_window, 4096);
-  EXPECT_EQ(parse_hf_fields("mistral", R"("sliding_window": null)").sliding_window, 0);
+  EXPECT_FALSE(parse_hf_fields("mistral", R"("sliding_window": null)").has_window());
 }
 
 TEST(HfConfig, RefusesByNameWhatChangesTheMathematics) {

@@ -1,5 +1,6 @@
 """LoRA through the `widegrad` command, beside PEFT."""
 
+import copy
 import json
 import subprocess
 
@@ -64,6 +65,28 @@ def one_window(folder, base):
     return torch.tensor([ids]), folder / "ids.bin"
 
 
+def peft_training(model, ids):
+    """The losses, and the adapter after them."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [{"params": [p for p in trained if (p.dim() > 1) == decays], "weight_decay": 0.1 * decays}
+              for decays in (True, False)]
+    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95))
+    losses = []
+    for _ in range(STEPS):
+        loss = torch.nn.functional.cross_entropy(model(ids[:, :-1]).logits[0], ids[0, 1:])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+
+
+def distance_of(adapter, expected):
+    difference = torch.cat([(adapter[key] - expected[key]).flatten() for key in expected])
+    return (difference.norm() / torch.cat([value.flatten() for value in expected.values()]).norm()).item()
+
+
 @torch.no_grad()
 def assert_same_logits(ours, theirs, ids):
     expected = theirs(ids).logits
@@ -97,34 +120,25 @@ def test_steps_and_exports_follow_peft(name, settings, base_folder, widegrad, tm
     )
     ours = [json.loads(line) for line in (tmp_path / "run" / "metrics.jsonl").read_text().splitlines()]
 
-    trained = [p for p in model.parameters() if p.requires_grad]
-    groups = [{"params": [p for p in trained if (p.dim() > 1) == decays], "weight_decay": 0.1 * decays}
-              for decays in (True, False)]
-    optimizer = torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95))
-    losses = []
-    for _ in range(STEPS):
-        loss = model(ids, labels=ids).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
+    losses, expected = peft_training(copy.deepcopy(model).double(), ids)
+    their_losses, theirs = peft_training(model, ids)
+    assert [step["loss"] for step in ours] == pytest.approx(their_losses, abs=1e-4)
     assert losses[-1] < losses[0] - 0.01
     assert [step["loss"] for step in ours] == pytest.approx(losses, abs=1e-4)
 
     widegrad("export", tmp_path / "run", "--out", tmp_path / "adapter", "--adapter-only")
     exported = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
-    expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     assert exported.keys() == expected.keys()
-    difference = torch.cat([(exported[key] - expected[key]).flatten() for key in expected])
-    distance = (difference.norm() / torch.cat([value.flatten() for value in expected.values()]).norm()).item()
-    assert distance < 1e-4
+    # AdamW magnifies the rounding of gradients near zero, so on real models PEFT in fp32 misses its own fp64 result.
+    distance, their_distance = distance_of(exported, expected), distance_of(theirs, expected)
+    assert distance < max(1e-4, their_distance)
 
     widegrad("export", tmp_path / "run", "--out", tmp_path / "merged")
     loaded = peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter")
     logits = assert_same_logits(load(tmp_path / "merged"), loaded, ids)
-    worst = max(abs(step["loss"] - loss) for step, loss in zip(ours, losses))
-    print(f"{name} {settings}: losses within {worst:.1e}, adapter {distance:.1e}, merged logits {logits:.1e}")
+    worst = max(abs(step["loss"] - loss) for step, loss in zip(ours, their_losses, strict=True))
+    print(f"{name} {settings}: losses within {worst:.1e}, merged logits {logits:.1e}, "
+          f"adapter {distance:.1e} from fp64, and PEFT's {their_distance:.1e}")
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
