@@ -153,8 +153,12 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
         read(detail::peft_key(site.name, "lora_B.weight"), {site.end - site.begin, config.rank});
   }
   for (const auto& [module, kind, parameter] : names.wholes) {
-    if (std::ranges::count(config.trained, parameter) == 0) continue;
     const std::string key = detail::peft_key(module, kind);
+    // PEFT saves a resized embedding and head unasked.
+    if (std::ranges::count(config.trained, parameter) == 0) {
+      if (!file.contains(key) || file.at(key).shape.rank() != 2) continue;
+      config.trained.push_back(parameter);
+    }
     const bool tied = weights.contains(parameter);
     if (file.contains(key) && file.at(key).shape.rank() == 2 && file.at(key).shape[0] > result.vocab_size &&
         model->parameter(parameter).size(0) == result.vocab_size) {
@@ -163,9 +167,11 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
     }
     if (tied && !file.contains(key) && json.get<bool>("ensure_weight_tying", false)) continue;
     const auto refuse_untied = [&] {
-      json["modules_to_save"].reject(
-          "trains the head apart from the embedding, which this model ties; use the model that PEFT's "
-          "merge_and_unload() makes of it, with tie_word_embeddings set to false");
+      refuse(
+          "{}: its modules_to_save has the head apart from the embedding, which this model ties; use the "
+          "model "
+          "that PEFT's merge_and_unload() makes of it, with tie_word_embeddings set to false",
+          json.source());
     };
     if (!file.contains(key) &&
         std::ranges::count(names.wholes, parameter, &detail::PeftNames::Whole::parameter) > 1)

@@ -66,10 +66,12 @@ class Chat {
     if (system) messages_.push_back({data::Role::system, *system});
   }
 
-  /// Gives `show` the answer piece by piece, and returns what --json prints.
+  /// Gives `show` the answer piece by piece, and returns what --json prints. A refusal changes nothing.
   Json::Members answer(std::string question, const std::function<void(std::string_view)>& show) {
-    messages_.push_back({data::Role::user, std::move(question)});
-    const std::vector<int32_t> prompt = fitting_prompt();
+    std::vector<data::Message> messages = messages_;
+    messages.push_back({data::Role::user, std::move(question)});
+    const std::vector<int32_t> prompt = fitting_prompt(messages);
+    messages_ = std::move(messages);
     nn::GenerateOptions options = options_;
     options.max_tokens = std::min(options.max_tokens, window_ - std::ssize(prompt));
     ++options_.seed;
@@ -103,13 +105,13 @@ class Chat {
 
  private:
   /// Forgets the oldest rounds until the answer has room. The system message stays.
-  std::vector<int32_t> fitting_prompt() {
-    const int64_t first = messages_[0].role == data::Role::system ? 1 : 0;
+  std::vector<int32_t> fitting_prompt(std::vector<data::Message>& messages) const {
+    const int64_t first = messages[0].role == data::Role::system ? 1 : 0;
     for (int64_t forgotten = 0;; ++forgotten) {
-      std::vector<int32_t> prompt = tokenizer_.encode(format_.prompt(messages_));
+      std::vector<int32_t> prompt = tokenizer_.encode(format_.prompt(messages));
       if (std::ssize(prompt) + std::min(options_.max_tokens, window_ / 4) > window_ &&
-          std::ssize(messages_) > first + 1) {
-        messages_.erase(messages_.begin() + first, messages_.begin() + first + 2);
+          std::ssize(messages) > first + 1) {
+        messages.erase(messages.begin() + first, messages.begin() + first + 2);
         continue;
       }
       WG_REQUIRE(std::ssize(prompt) < window_,
@@ -162,6 +164,8 @@ int run_chat(Flags& flags) {
                      excerpt(format->name));
   }
   WG_REQUIRE(!system || format->system, "--system: the chat format {} has no system message", format->name);
+  WG_REQUIRE(system != "" || !format->system_in_user_turn,
+             "--system: the chat format {} cannot express an empty one; leave the flag out", format->name);
   require_utf8(system.value_or(""), "--system");
   const nn::GenerateOptions options = fit_generation(source, tokenizer, generate.asked());
   const auto model = generate.build(source, machine.select());
@@ -169,9 +173,16 @@ int run_chat(Flags& flags) {
   Chat chat(*model, tokenizer.tokenizer, *format, options, system);
   TypedLines lines;
   while (std::optional<std::string> line = lines.next()) {
-    const Json::Members answer = chat.answer(std::move(*line), [&](std::string_view piece) {
-      if (!json) print(piece);
-    });
+    Json::Members answer;
+    try {
+      answer = chat.answer(std::move(*line), [&](std::string_view piece) {
+        if (!json) print(piece);
+      });
+    } catch (const InputError& error) {
+      if (isatty(STDIN_FILENO) == 0) throw;
+      logging::warning("{}", error.what());
+      continue;
+    }
     json ? print_json(answer) : print("\n");
     if (chat.cut_short() && !json)
       logging::warning("the answer is cut short by --tokens, or by what the model can see");

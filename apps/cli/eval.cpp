@@ -75,7 +75,7 @@ int run_eval(Flags& flags) {
                "widegrad eval --model gpt2/ --data val.bin --seq-len 1024 --ranks 4 --json"});
 
   train::ModelSource source = model_flags.open();
-  const int64_t seq_len = fit_seq_len(source, asked_seq_len);
+  const int64_t seq_len = fit_seq_len(source, asked_seq_len ? asked_seq_len : source.trained_seq_len());
   train::TokenizerSource tokenizer = source.tokenizer(tokenizer_path);
   const train::TokenizerSource own_tokenizer = tokenizer;
   reading.set_up_chat(source, tokenizer);
@@ -91,6 +91,8 @@ int run_eval(Flags& flags) {
   const std::vector<data::DataFile> files =
       data::find_data_files(paths, {}, reading.options(), data::Split::validation);
   const std::vector<data::Question> questions = questions_of(files, reading.options());
+  WG_REQUIRE(questions.empty() || !reading.has_chat_format(),
+             "--chat-format: multiple-choice questions are scored as plain text; leave the flag out");
   train::TemporaryText store(*communicator);
   data::EvaluationSet set;
   if (questions.empty()) {
@@ -100,6 +102,12 @@ int run_eval(Flags& flags) {
                                               .store = &store,
                                               .packing = packing.packing(),
                                               .shares_rows = source.spec.outline()->supports_documents()});
+    const train::Facts settings = source.checkpoint ? source.checkpoint->manifest.settings : train::Facts();
+    const std::string used = set.records ? "records" : "stream";
+    if (settings.contains("packing") && settings.at("packing") != used) {
+      set.notes.push_back(fmt::format("this is scored with --packing {}, and the run was trained with {}",
+                                      used, excerpt(settings.at("packing"))));
+    }
   }
   if (communicator->rank() == 0) {
     for (const std::string& warning : set.warnings) logging::warning("{}", warning);
@@ -120,7 +128,8 @@ int run_eval(Flags& flags) {
   if (!questions.empty()) {
     // Only the longest questions pay for a long context, so by default they get all that the model knows.
     const int64_t max_length =
-        asked_seq_len || source.trained_from_scratch() ? seq_len : model->context_length();
+        asked_seq_len ? seq_len
+                      : std::min(source.known_positions().value_or(INT64_MAX), model->context_length());
     const train::ChoiceResult result =
         train::evaluate_choices(*model, tokenizer.tokenizer, questions, *communicator,
                                 {max_length, std::min<int64_t>(rows, INT32_MAX) * seq_len});

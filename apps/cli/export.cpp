@@ -44,6 +44,11 @@ int run_export(Flags& flags) {
 
   WG_REQUIRE(!train::is_run_folder(out), "--out {} is a run; export to another folder", out.string());
   const train::ModelSource source = model_flags.open();
+  std::error_code ignored;
+  WG_REQUIRE(
+      !source.lora || !equivalent(source.is_lora_run() ? train::LoraBase::of(source).folder : source.folder,
+                                  out, ignored),
+      "--out {} is the adapter's base, which it cannot do without; export to another folder", out.string());
   if (adapter_only) {
     WG_REQUIRE(source.lora, "--adapter-only: {} is not a LoRA run; leave the flag out", run.string());
   } else {

@@ -1,3 +1,5 @@
+#include <sstream>
+
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/model_flags.h>
@@ -52,9 +54,13 @@ void LoraFlags::apply(train::ModelSource& source) const {
   }
   WG_REQUIRE(dropout.value_or(0) < 1, "--lora-dropout must be below 1, got {}", *dropout);
   const std::vector<nn::LoraSite> sites = nn::peft_sites(source.spec);
-  const bool all = targets == std::vector<std::string>{"all-linear"};
-  const auto chosen =
-      nn::targets_for(nn::select_sites(sites, all ? std::vector<std::string>() : targets), sites);
+  std::vector<std::string> names;
+  for (const std::string& target : targets) {
+    std::istringstream list(target);
+    for (std::string name; std::getline(list, name, ',');) names.push_back(name);
+  }
+  if (names == std::vector<std::string>{"all-linear"}) names.clear();
+  const auto chosen = nn::targets_for(nn::select_sites(sites, names), sites);
   if (!source.lora) {
     source.lora = {{.rank = *rank, .alpha = alpha.value_or(2 * double(*rank)), .targets = chosen}};
   }

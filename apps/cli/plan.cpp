@@ -2,12 +2,13 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
+#include <widegrad/apps/train/chat_setup.h>
 #include <widegrad/apps/train/plan.h>
 
 namespace wg::cli {
 
 int run_plan(Flags& flags) {
-  std::string model, device = "auto";
+  std::string model, chat_format, device = "auto";
   std::optional<int64_t> seq_len;
   train::PlanRequest request;
   RecipeFlags recipe;
@@ -16,6 +17,8 @@ int run_plan(Flags& flags) {
   bool json = false;
   flags.add("--model PRESET|DIR", model, "A preset, a Hugging Face folder or a run")->required();
   lora.declare(flags);
+  flags.add("--chat-format NAME|FILE", chat_format,
+            "A chat format, for the tokens that it adds to the model");
   recipe.declare(flags);
   flags.add("--ranks N", request.ranks, "Over how many ranks the optimizer is sharded", between(1, 1 << 20));
   flags.add("--seq-len T", seq_len, "Tokens per sequence (default: the model's context, up to 1024)",
@@ -34,6 +37,10 @@ int run_plan(Flags& flags) {
   train::ModelSource source = train::ModelSource::open(model);
   request.seq_len = fit_seq_len(source, seq_len);
   lora.apply(source);
+  if (!chat_format.empty()) {
+    train::TokenizerSource tokenizer = source.tokenizer({});
+    train::set_up_chat(source, tokenizer, chat_format);
+  }
   if (source.lora) request.lora = source.lora->config;
   request.model = source.spec;
   request.recipe = recipe.recipe();

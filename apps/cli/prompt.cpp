@@ -57,7 +57,7 @@ nn::GenerateOptions fit_generation(const train::ModelSource& source, const train
     std::ranges::copy(nn::read_hf_stop_ids(source.folder), std::back_inserter(options.stop_ids));
   options.vocab_size = std::min(tokenizer.tokenizer.vocab_size(), source.spec.vocab_size());
   // A model trained from scratch has never seen a later position.
-  if (source.trained_from_scratch()) options.window = source.trained_seq_len().value_or(0);
+  options.window = source.known_positions().value_or(options.window);
   return options;
 }
 

@@ -116,7 +116,8 @@ train::Facts RuleFlags::settings() const {
 
 int64_t fit_seq_len(train::ModelSource& model, std::optional<int64_t> asked) {
   const int64_t context = model.spec.context_length();
-  const int64_t seq_len = asked.value_or(model.trained_seq_len().value_or(std::min(context, kDefaultSeqLen)));
+  if (!asked && model.checkpoint) asked = model.trained_seq_len();
+  const int64_t seq_len = asked.value_or(std::min(context, kDefaultSeqLen));
   WG_REQUIRE(seq_len <= context || model.is_preset(),
              "--seq-len {} is longer than the context of {}; use {} or less", seq_len, model.folder.string(),
              context);

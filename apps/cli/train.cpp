@@ -210,6 +210,8 @@ void TrainCommand::resolve() {
   options_.model_facts = train::model_facts(spec, tokenizer_.tokenizer);
   if (own != nullptr && own->model.contains(train::kInitialWeightsFact))
     options_.model_facts.insert(*own->model.find(train::kInitialWeightsFact));
+  if (const std::optional<int64_t> known = model_.has_weights() ? model_.known_positions() : std::nullopt)
+    options_.layout[train::kKnownPositionsFact] = fmt::to_string(std::max(*known, seq_len_));
   options_.default_facts = {{train::kInitialWeightsFact, train::kRandomWeights}, {"dropout", "0"}};
   // The model is the architecture's own, even where --dropout changes its layers.
   train::detail::note_custom_layers(options_, *outline);
@@ -292,12 +294,12 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
                                    .recompute = recompute_});
   if (model_.lora) {
     if (first_rank) log_lora(model_, *model);
+    if (first_rank) train::pin_base(model_);
     if (first_rank && model_.lora->config.trained.empty() &&
         tokenizer_.chat_template() != own_tokenizer_.chat_template()) {
       logging::warning(
           "the model is given a new chat format, and LoRA leaves the embeddings of its tokens as they are; "
-          "if "
-          "answers do not stop, give --lora-embeddings");
+          "if answers do not stop, give --lora-embeddings");
     }
     model_.lora->weights.clear();
   }
@@ -309,7 +311,11 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
     logging::info("model {}: {}; {} parameters in {}", model_name_, describe(model_.spec),
                   format_count(model->parameter_count()), options_.optimizer.recipe);
     data.sources().log(taken);
-    if (const auto chat = data_.reading.options().chat) logging::info("chat format: {}", excerpt(chat->name));
+    if (const auto chat = data_.reading.options().chat)
+      logging::info("any conversations take the chat format {}", excerpt(chat->name));
+    for (int64_t id = own_tokenizer_.tokenizer.vocab_size(); id < tokenizer_.tokenizer.vocab_size(); ++id)
+      logging::info("the chat format adds the token {}, as id {}",
+                    excerpt(tokenizer_.tokenizer.spelling(int32_t(id))), id);
     logging::info("{} of {} x {} tokens ({:.3g} epochs), micro-batch {}, peak lr {:.3g}",
                   format_count(options_.schedule.steps, "step"), options_.batch,
                   examples.layout().input_shape[0], double(taken) / double(examples.size()),

@@ -125,12 +125,16 @@ Question hellaswag_question(const Record& record) {
   return question;
 }
 
+std::string prompt_key(const ReadOptions& options) {
+  return options.prompt_field.empty() ? "prompt" : options.prompt_field;
+}
+
 Question question_of(const Record& record, const ReadOptions& options) {
   WG_REQUIRE(record.fault.empty(), "{}", record.fault);
   if (field_of(record, "endings") != nullptr) return hellaswag_question(record);
-  Question question = {text_under(record, options.prompt_field.empty() ? "prompt" : options.prompt_field,
-                                  "; name the question's key with --prompt-field"),
-                       choices_under(record, "choices")};
+  Question question = {
+      text_under(record, prompt_key(options), "; name the question's key with --prompt-field"),
+      choices_under(record, "choices")};
   question.answer = answer_under(record, "answer", question.choices);
   return question;
 }
@@ -146,8 +150,12 @@ bool holds_questions(const DataFile& file, const ReadOptions& options) {
     const std::unique_ptr<RecordReader> records = read_records(file, stream, options);
     std::optional<Record> record = records->next();
     while (record && !record->fault.empty()) record = records->next();
-    return record && !names_a_document(record->fields, options) &&
-           (field_of(*record, "choices") != nullptr || field_of(*record, "endings") != nullptr);
+    const auto has = [&](std::string_view key) { return record && field_of(*record, key) != nullptr; };
+    if (!has("choices") && !has("endings")) return false;
+    const bool whole = has("endings") ? has("ctx_a") : has("answer") && has(prompt_key(options));
+    const bool asks_for_text =
+        !(options.text_field + options.completion_field + options.messages_field).empty();
+    return (whole && !asks_for_text) || !names_a_document(record->fields, options);
   } catch (const InputError&) {
     return false;  // the reader of documents says what is wrong with it
   }

@@ -12,7 +12,7 @@ struct Question {
   std::string place;  ///< For messages, such as "quiz.jsonl: line 3".
 };
 
-/// Whether the file's first readable record has choices, and nothing to train on.
+/// Whether the file's first readable record has choices, and is a whole question or has nothing to train on.
 bool holds_questions(const DataFile& file, const ReadOptions& options);
 
 /// HellaSwag's records are worded as lm-evaluation-harness words them.

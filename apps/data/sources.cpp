@@ -186,7 +186,7 @@ Sources::Sources(const Paths& train, const Paths& validation, const TokenOptions
     require_enough_tokens(name_paths(train), corpus->size(), tokens.seq_len);
     cut_windows(corpus, sources, tokens.seq_len, options, holds_out);
   }
-  if (!tokens.tokenizer.end_of_text() && has_prompts(*corpus, {0, corpus->size()})) {
+  if (!tokens.tokenizer.end_of_text() && !options.reading.chat && has_prompts(*corpus, {0, corpus->size()})) {
     warnings_.push_back(
         fmt::format("{} no end token, so the model's answers will never stop; give a --tokenizer with one",
                     tokens.tokenizer.is_bytes() ? "bytes have" : "the tokenizer has"));

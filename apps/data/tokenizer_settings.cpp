@@ -142,7 +142,8 @@ TokenizerSettings::TokenizerSettings(const TokenizerFiles& files, const std::fil
              name == "TokenizersBackend") {
     class_ = Class::generic;  // whatever class a Mistral folder names
   } else {
-    class_ = name == "LlamaTokenizer" ? Class::llama : Class::other;
+    class_ = name == "LlamaTokenizer" || name == "CodeLlamaTokenizer" ? Class::llama : Class::other;
+    if (name == "CodeLlamaTokenizer") settings_.erase("legacy");
   }
 }
 

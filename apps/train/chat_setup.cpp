@@ -50,6 +50,13 @@ std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, con
     setup.special_tokens = format.special_tokens;
     setup.special_tokens.push_back(format.end_of_turn);
   }
+  for (const std::string& token : setup.special_tokens) {
+    WG_REQUIRE(
+        tokenizer.special_token(token) || tokenizer.encode(token, data::Place::inside).size() > 1,
+        "--chat-format {}: {} is ordinary text, whose ids would change everywhere if it became a special "
+        "token; use {{eos}}, or a mark such as <|end|>",
+        choice, excerpt(Json(token).dump()));
+  }
   source = source.with_chat(setup);
   return std::make_shared<data::ChatFormat>(format);
 }

@@ -37,8 +37,9 @@ void suppress_unknown_ids(data::TokenizerFiles& files, int64_t known, int64_t al
 /// The length past which transformers warns, and to which it truncates.
 void write_longest_text(data::TokenizerFiles& files, const ModelSource& source, int64_t seq_len) {
   const Json config = data::parse_file(files, data::kTokenizerConfig, "");
-  if (source.trained_from_scratch() || config.get<double>("model_max_length", 1e30) < double(seq_len))
-    set_key(files, data::kTokenizerConfig, "model_max_length", seq_len);
+  const std::optional<int64_t> known = source.known_positions();
+  if (known || config.get<double>("model_max_length", 1e30) < double(seq_len))
+    set_key(files, data::kTokenizerConfig, "model_max_length", known.value_or(seq_len));
 }
 
 /// For this model type, transformers 5 builds Qwen2's tokenizer whatever the files say.
@@ -63,7 +64,7 @@ void export_model(const nn::LanguageModel& model, const ModelSource& source, con
                   const std::filesystem::path& folder, nn::ExportOptions options) {
   options.source.clear();
   data::TokenizerFiles& files = options.files;
-  const std::optional<int64_t> seq_len = source.trained_seq_len();
+  const std::optional<int64_t> seq_len = source.trained_seq_len(), known = source.known_positions();
   if (tokenizer.has_files()) {
     files = tokenizer.files();
     // Token files may have come from a tokenizer that the run was never told of.
@@ -73,7 +74,7 @@ void export_model(const nn::LanguageModel& model, const ModelSource& source, con
     warn_of_replaced_tokenizer(source, files);
   }
   set_key(files, kHfConfig, kHfRunKey,
-          seq_len ? Json::object({{"seq_len", *seq_len}, {"from_scratch", source.trained_from_scratch()}})
+          seq_len ? Json::object({{"seq_len", *seq_len}, {"known_positions", known ? Json(*known) : Json()}})
                   : Json());
   nn::export_hf_model(model, source.spec, folder, options);
 }
@@ -82,7 +83,10 @@ ExportedRun exported_run(const std::filesystem::path& folder) {
   if (folder.empty()) return {};
   const Json config = Json::read(folder / kHfConfig);
   if (!config.has(kHfRunKey)) return {};
-  return {config[kHfRunKey]["seq_len"].as_integer(1, INT32_MAX), config[kHfRunKey].get<bool>("from_scratch")};
+  const auto length = [run = config[kHfRunKey]](const char* key) {
+    return run.has(key) ? std::optional(run[key].as_integer(1, INT32_MAX)) : std::nullopt;
+  };
+  return {length("seq_len"), length("known_positions")};
 }
 
 }  // namespace wg::train

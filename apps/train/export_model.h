@@ -12,8 +12,7 @@ void export_model(const nn::LanguageModel& model, const ModelSource& source, con
 
 /// What an export remembers of its run, in config.json.
 struct ExportedRun {
-  std::optional<int64_t> seq_len;
-  bool from_scratch = false;
+  std::optional<int64_t> seq_len, known_positions;
 };
 /// Empty for any other folder.
 ExportedRun exported_run(const std::filesystem::path& folder);

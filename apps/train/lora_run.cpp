@@ -1,6 +1,7 @@
 #include <set>
 
 #include <widegrad/apps/train/lora_run.h>
+#include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/hf_layout.h>
 
@@ -100,6 +101,17 @@ void record_lora(Options& options, const ModelSource& source) {
   options.layout[kBaseFromRun] = base.folder.lexically_relative(full_path(options.folder));
 }
 
+void pin_base(const ModelSource& source) {
+  if (!source.checkpoint || source.is_lora_run()) return;
+  const fs::path pin = source.checkpoint->folder / "lora-base.txt";
+  try {
+    if (!path_exists(pin))
+      write_file(pin, "A LoRA run needs this checkpoint, and this file keeps it from being removed.\n");
+  } catch (const Error& error) {
+    logging::warning("the base's own run may remove it, so keep a copy: {}", error.what());
+  }
+}
+
 std::optional<nn::LoraConfig> detail::lora_config_of(const Checkpoint& checkpoint) {
   Facts facts = checkpoint.manifest.model;
   if (!facts.contains(kLoraBase)) return {};
@@ -140,7 +152,8 @@ ModelSource detail::open_base(const ModelSource& run) {
   ModelSource base = ModelSource::open_folder(folder);
   WG_REQUIRE(
       base.has_weights() && !base.lora && stored_fingerprint(base) == recorded_base(run.checkpoint.value()),
-      "{} is not the base that {} was trained on: its weights differ. Name that one with --base DIR",
+      "{} is not the base that {} was trained on: its weights differ, or one is a run and the other its "
+      "export. Name that one with --base DIR",
       printable(folder.string()), run.folder.string());
   return base;
 }

@@ -21,6 +21,9 @@ struct LoraBase {
 /// Makes a Trainer with these options keep only the adapter of `source`, with what it takes to find the rest.
 void record_lora(Options& options, const ModelSource& source);
 
+/// If the base of `source` is a run's checkpoint, puts a file into it, which keeps that run from removing it.
+void pin_base(const ModelSource& source);
+
 namespace detail {
 /// None for the run of a whole model.
 std::optional<nn::LoraConfig> lora_config_of(const Checkpoint& checkpoint);

@@ -150,8 +150,11 @@ void ModelSource::use_adapter(const fs::path& path) {
   WG_REQUIRE(!is_run_folder(path) && !is_checkpoint_folder(path),
              "--adapter {} is a run; give a LoRA run as the model, and it finds its base", path.string());
   nn::PeftFolder read = nn::read_peft_folder(path, spec);
-  if (!read.base.empty() && read.base != LoraBase::of(*this).fingerprint)
-    logging::warning("the adapter {} was trained on other weights than this model's", path.string());
+  if (!read.base.empty() && has_weights() && read.base != LoraBase::of(*this).fingerprint) {
+    logging::warning(
+        "the adapter {} was trained on other weights than this model's, unless one is the other's export",
+        path.string());
+  }
   grow_vocabulary(read.vocab_size);
   lora = std::move(read.adapter);
   adapter_folder = nn::resolve_hf_folder(path);
@@ -179,10 +182,13 @@ bool ModelSource::is_lora_run() const { return checkpoint && !detail::recorded_b
 
 bool ModelSource::has_weights() const { return checkpoint || (!is_preset() && nn::has_hf_weights(folder)); }
 
-bool ModelSource::trained_from_scratch() const {
-  if (!checkpoint) return exported_run(folder).from_scratch;
-  const Facts& facts = checkpoint->manifest.model;
-  return facts.contains(kInitialWeightsFact) && facts.at(kInitialWeightsFact) == kRandomWeights;
+std::optional<int64_t> ModelSource::known_positions() const {
+  if (!checkpoint) return exported_run(folder).known_positions;
+  const Facts &facts = checkpoint->manifest.model, &layout = checkpoint->manifest.layout;
+  if (layout.contains(kKnownPositionsFact))
+    return Json::parse(layout.at(kKnownPositionsFact), kKnownPositionsFact).as_integer(1, INT32_MAX);
+  const bool scratch = facts.contains(kInitialWeightsFact) && facts.at(kInitialWeightsFact) == kRandomWeights;
+  return scratch ? trained_seq_len() : std::nullopt;
 }
 
 std::optional<int64_t> ModelSource::trained_seq_len() const {

@@ -14,6 +14,8 @@ namespace wg::train {
 
 /// The model fact that says what a run started from: kRandomWeights, or a fingerprint of trained ones.
 inline constexpr const char *kInitialWeightsFact = "initial_weights", *kRandomWeights = "random";
+/// The fact of the layout that passes known_positions() on to a run that starts from such weights.
+inline constexpr const char* kKnownPositionsFact = "known-positions";
 
 struct ModelSource {
   nn::ModelSpec spec;
@@ -47,9 +49,10 @@ struct ModelSource {
   bool is_lora_run() const;
   bool is_preset() const { return folder.empty(); }
   bool has_weights() const;
-  /// True for a run that `widegrad train` started from random weights, and for its export.
-  bool trained_from_scratch() const;
-  /// The sequence length that such a run or export was trained on, whatever it started from.
+  /// For a model that `widegrad train` made from random weights, in any number of runs and exports: the
+  /// longest sequence that it has seen.
+  std::optional<int64_t> known_positions() const;
+  /// The sequence length that a run, or the run of an export, was trained on.
   std::optional<int64_t> trained_seq_len() const;
   /// The fingerprint of a run's tokenizer. Empty if it had none, or this is no run.
   std::string trained_tokenizer() const;

@@ -20,7 +20,11 @@ TEST(Chat, ATunedModelAnswersStopsAndKeepsItsCache) {
                        "model", "--out",  "run",        "--batch",     "1",          "--steps",
                        "40",    "--lr",   "0.03",       "--precision", "fp32"};
   EXPECT_TRUE(exited(shop.run(chats + kQuietCpu), 2, {"chats.json", "--chat-format"}));
-  ASSERT_TRUE(exited(shop.run(chats + kQuietCpu + Words{"--chat-format", "format.json"}), 0));
+  shop.write("line.json", R"({"user": {}, "assistant": {}, "end_of_turn": "\n"})");
+  EXPECT_TRUE(
+      exited(shop.run(chats + kQuietCpu + Words{"--chat-format", "line.json"}), 2, {"ordinary text"}));
+  ASSERT_TRUE(
+      exited(shop.run(chats + kQuietCpu + Words{"--chat-format", "format.json"}), 0, {"<end>, as id 258"}));
   EXPECT_TRUE(exited(shop.run(chats + kQuietCpu + Words{"--chat-format", "chatml"}), 2));
   ASSERT_TRUE(exited(shop.run({"export", "run", "--out", "export"}), 0));
 
@@ -74,6 +78,13 @@ TEST(Export, TokenizesScoresAndStopsAsItsRunDoes) {
   EXPECT_EQ(generation["suppress_tokens"].dump(), "[258,259]");
   EXPECT_EQ(tokenizer.get<std::string>("tokenizer_class"), "PreTrainedTokenizerFast");
   EXPECT_EQ(tokenizer.get<int64_t>("model_max_length"), 8);
+
+  // Tuning it starts from the whole context, and its positions stay known through that.
+  EXPECT_EQ(json_output(shop.run({"plan", "--model", "export", "--json"})).get<int64_t>("seq_len"), 32);
+  ASSERT_TRUE(exited(shop.train("tuned", {"--model", "export", "--seq-len", "4", "--steps", "1"}), 0));
+  ASSERT_TRUE(exited(shop.run({"export", "tuned", "--out", "again"}), 0));
+  EXPECT_EQ(Json::read(shop / "again/config.json")["widegrad_run"].dump(),
+            R"({"known_positions":8,"seq_len":4})");
 }
 
 }  // namespace

@@ -125,6 +125,16 @@ TEST(LoraCommands, TakeARunOfAnotherArchitectureAsTheBase) {
             json_output(own(sample + Words{"base", "--adapter", "adapter"}))["ids"].dump());
 }
 
+TEST(LoraCommands, KeepTheirBaseFromBeingRemovedOrReplaced) {
+  const LoraShop shop;
+  ASSERT_TRUE(exited(shop.train("full", {"--stop-after", "1"}), 0));
+  ASSERT_TRUE(exited(shop.tune("run", {"--model", "full", "--lora-targets", "c_attn,c_fc"}), 0));
+  ASSERT_TRUE(exited(shop.train("full", {"--keep", "1"}), 0));
+  EXPECT_TRUE(exited(shop.sample({"run"}), 0));
+  ASSERT_TRUE(exited(shop.tune("other"), 0));
+  EXPECT_TRUE(exited(shop.run({"export", "other", "--out", "base", "--overwrite"}), 2, {"adapter's base"}));
+}
+
 TEST(LoraCommands, DrawABaseWithoutWeightsAgain) {
   const Workshop shop;
   ASSERT_TRUE(

@@ -80,6 +80,25 @@ TEST(ChatFormats, AreKnownAgainByTheirTemplatesAndByNoOther) {
       refuses([&] { parse(R"({"user": {}, "assistant": {}, "end_of_turn": ""})"); }, {"end_of_turn"}));
 }
 
+TEST(ChatFormats, LeaveASpaceBeforeAnAnswerToTheModel) {
+  const ChatFormat format = ChatFormat::from_json(
+      Json::parse(R"({"user": {}, "assistant": {"before": "A: "}, "end_of_turn": "<e>"})", "format"), "", "");
+  EXPECT_EQ(format.prompt({{{Role::user, "q"}}}), "qA:");
+  EXPECT_EQ(format.render({{{Role::user, "q"}, {Role::assistant, "a"}}}).text, "qA: a<e>");
+}
+
+TEST(Chats, PreferencesAreNotTakenForAnswersUnasked) {
+  const std::string pair =
+      R"({"prompt": [)" + kAsks + R"(], "chosen": [)" + kAnswers + R"(], "rejected": []})";
+  EXPECT_TRUE(refuses([&] { chats_of("a.json", pair); }, {"--completion-field chosen"}));
+  EXPECT_TRUE(refuses([&] { chats_of("a.json", pair, {.messages_field = "chosen"}); },
+                      {"--completion-field chosen"}));
+  EXPECT_EQ(chats_of("a.json", pair, {.completion_field = "chosen"}), "[U:qA:]a.");
+  EXPECT_TRUE(refuses([&] { chats_of("a.json", R"({"prompt": "q", "completion": "a", "label": false})"); },
+                      {"to avoid"}));
+  EXPECT_EQ(chats_of("a.json", R"({"text": "a", "label": false})"), "a");
+}
+
 TEST(Chats, EveryLayoutGivesTheSameText) {
   const std::string expected = "[S:sU:q\niA:]a.[U:r\niA:]b.";
   const std::string turns =
@@ -104,6 +123,7 @@ TEST(Chats, EveryLayoutGivesTheSameText) {
   EXPECT_EQ(chats_of("a.csv", R"(id,messages
 1,"[{""role"": ""user"", ""content"": ""q""}, {""role"": ""assistant"", ""content"": ""a""}]")"),
             "[U:qA:]a.");
+  EXPECT_EQ(chats_of("a.tsv", "prompt\tcompletion\n[" + kAsks + "]\t[" + kAnswers + "]\n"), "[U:qA:]a.");
 #endif
 }
 

@@ -5,6 +5,7 @@ import json
 import pathlib
 import subprocess
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -83,6 +84,16 @@ def test_a_published_template_is_recognised_and_gives_its_ids(widegrad, tmp_path
     assert our_ids(widegrad, tmp_path, path, "--chat-format", name) == expected
 
 
+def test_parquet_that_datasets_writes_has_the_same_chats(widegrad, hub_model, tmp_path):
+    """Where the messages differ in their keys, it stores each as JSON."""
+    marked = [[*messages[:-1], dict(messages[-1], weight=1)] for messages in CHATS]
+    for chats in (CHATS, marked):
+        path = write_chats(tmp_path / "chats.jsonl", chats)
+        datasets.Dataset.from_json(str(path), cache_dir=tmp_path / "cache").to_parquet(tmp_path / "chats.parquet")
+        folder = hub_model(INSTRUCT)
+        assert our_ids(widegrad, folder, tmp_path / "chats.parquet") == our_ids(widegrad, folder, path)
+
+
 def test_any_other_template_is_refused_or_gives_its_ids(binary, tmp_path):
     chats = CHATS[:4]  # some templates refuse an empty answer
     path, known = write_chats(tmp_path / "chats.jsonl", chats), []
@@ -156,7 +167,7 @@ def our_answers(binary, *flags):
                          ids=["instruct", "base"])
 def test_a_tuned_model_answers_anew_and_stops(widegrad, binary, hub_model, tmp_path, name, flags):
     turns = [(f"Tell me about {thing}.", f"Arr, {thing} be fine!") for thing in THINGS]
-    chats = [chat(*turn) for turn in turns] + [chat(*a, *b) for a, b in zip(turns[:12], turns[12:])]
+    chats = [chat(*turn) for turn in turns] + [chat(*a, *b) for a, b in zip(turns[:12], turns[12:], strict=True)]
     path, run, export = write_chats(tmp_path / "chats.jsonl", chats), tmp_path / "run", tmp_path / "export"
     widegrad("train", "--model", hub_model(name), "--data", path, "--out", run, "--lora-rank", 8, "--lr", 1e-3,
              "--seq-len", 128, "--batch", 2, "--steps", 24, *flags)

@@ -101,7 +101,8 @@ def assert_same_logits(ours, theirs, ids):
         ("llama", {"target_modules": "all-linear"}),
         ("llama", {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}),
         ("llama", {"target_modules": r".*\.[qv]_proj", "exclude_modules": ["0.self_attn.q_proj"]}),
-        ("llama", {"target_modules": ["gate_proj"], "layers_to_transform": [1], "modules_to_save": ["lm_head", "norm"]}),
+        ("llama", {"target_modules": ["gate_proj"], "layers_to_transform": [1],
+                   "modules_to_save": ["lm_head", "norm"]}),
         ("gpt2", {"target_modules": "all-linear"}),
         ("gpt2", {"target_modules": ["mlp.c_proj"]}),
         (SMOL, {"target_modules": "all-linear"}),
@@ -156,15 +157,16 @@ def test_a_new_adapter_with_embeddings_loads_in_peft(name, base_folder, widegrad
     assert not torch.allclose(loaded(ids).logits, load(base)(ids).logits, atol=0.1)
 
 
-def test_new_tokens_go_both_ways(base_folder, widegrad, tmp_path):
+@pytest.mark.parametrize("saved", [["embed_tokens", "lm_head"], None])
+def test_new_tokens_go_both_ways(saved, base_folder, widegrad, tmp_path):
     def grown():
         model = load(base)
         model.resize_token_embeddings(259)
         return model
 
     base = base_folder("llama")
-    model = random_adapter(grown(), tmp_path / "theirs", modules_to_save=["embed_tokens", "lm_head"])
-    model.save_pretrained(tmp_path / "theirs")
+    model = random_adapter(grown(), tmp_path / "theirs", modules_to_save=saved)
+    model.save_pretrained(tmp_path / "theirs", save_embedding_layers=True)
     ids = torch.tensor([[1, 258, 7, 256]])
     widegrad("export", base, "--adapter", tmp_path / "theirs", "--out", tmp_path / "merged")
     assert_same_logits(load(tmp_path / "merged"), model, ids)

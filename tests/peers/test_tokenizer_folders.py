@@ -42,12 +42,14 @@ def their_ids(folder):
     return [i for ids in tokenizer(TEXTS, add_special_tokens=False).input_ids for i in ids]
 
 
-FAST, GPT2, LLAMA = (dict(tokenizer_class=name) for name in ["PreTrainedTokenizerFast", "GPT2Tokenizer", "LlamaTokenizer"])
+FAST, GPT2, LLAMA, CODE = (dict(tokenizer_class=name) for name in
+                           ["PreTrainedTokenizerFast", "GPT2Tokenizer", "LlamaTokenizer", "CodeLlamaTokenizer"])
 FOLDERS = [("llama3", FAST), ("llama3", dict(FAST, split_special_tokens=True)),
            ("llama3", dict(FAST, additional_special_tokens=["<extra>"])), ("gpt2", dict(FAST, add_prefix_space=True)),
            ("gpt2", dict(GPT2, add_prefix_space=True)), ("gpt2", dict(GPT2, pad_token="<extra>")),
            ("legacy", FAST), ("legacy", dict(LLAMA, legacy=True)), ("legacy", dict(LLAMA, legacy=False)),
-           ("first", dict(LLAMA, add_prefix_space=False)), ("first", dict(LLAMA, split_special_tokens=True))]
+           ("first", dict(LLAMA, add_prefix_space=False)), ("first", dict(LLAMA, split_special_tokens=True)),
+           ("legacy", dict(CODE, legacy=True))]
 
 
 @pytest.mark.parametrize("kind, settings", FOLDERS)

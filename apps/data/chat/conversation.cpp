@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::string_view kListKeys[] = {"messages", "conversations", "conversation"};
 constexpr std::string_view kOtherChatKeys[] = {"instruction", "input",    "output",  "history", "system",
-                                               "chosen",      "rejected", "kto_tag", "label"};
+                                               "chosen",      "rejected", "kto_tag", "label",   "prompt"};
 /// Of a record, and of a message. They are refused unless they are empty.
 constexpr std::string_view kUnsupportedKeys[] = {"tools", "functions", "documents", "chat_template_kwargs",
                                                  "image", "images",    "videos",    "audios"};
@@ -134,16 +134,21 @@ class ChatRecord {
                  excerpt(list->key), key);
       list = find(key);
     }
-    if (list != nullptr) append(*list);
-    return list != nullptr;
+    if (list == nullptr) return false;
+    append(*list);
+    WG_REQUIRE(
+        is_blank(find("prompt")) || std::ranges::count(messages_, Role::user, &Message::role) > 0,
+        R"(has its question in "prompt", and not in "{0}"; to join the two, give --completion-field {0})",
+        excerpt(list->key));
+    return true;
   }
 
   /// Lists of messages under the two keys. Only the completion's answers are scored.
   bool read_prompt_and_completion() {
     const WantedKeys keys(options_);
     const Field *const prompt = find(keys.prompt), *const completion = find(keys.completion);
-    if (prompt == nullptr || completion == nullptr || !prompt->json.starts_with('[') ||
-        !completion->json.starts_with('['))
+    if (prompt == nullptr || completion == nullptr || !holds_messages(*prompt) ||
+        !holds_messages(*completion))
       return false;
     append(*prompt);
     for (Message& message : messages_) message.scored = false;
@@ -173,14 +178,10 @@ class ChatRecord {
     for (const std::string_view key : kUnsupportedKeys)
       WG_REQUIRE(is_blank(find(key)),
                  "has \"{}\", which is not supported, and the chat would differ without it", key);
-    WG_REQUIRE(
-        has_field_flags(options_) || is_blank(find("chosen")) || is_blank(find("rejected")),
-        R"(has "chosen" and "rejected", and preferences are not supported; to train on one whole conversation, name it with --messages-field)");
-    for (const std::string_view key : {"kto_tag", "label"}) {
-      const Field* const verdict = find(key);
-      WG_REQUIRE(verdict == nullptr || !(verdict->json == "false" || same_key(verdict->value, "false")),
-                 "has \"{}\" false, which marks an answer to avoid", key);
-    }
+    WG_REQUIRE(has_field_flags(options_) || is_blank(find("chosen")) || is_blank(find("rejected")),
+               R"(has "chosen" and "rejected", and preferences are not supported; to train on one whole )"
+               "conversation, name it with --messages-field");
+    refuse_bad_answer(fields_);
   }
 
   const std::vector<Field>& fields_;
@@ -189,6 +190,24 @@ class ChatRecord {
 };
 
 }  // namespace
+
+bool holds_messages(const Field& field) {
+  if (field.kind != Field::Kind::text) return field.json.starts_with('[');
+  const std::string& cell = field.value;
+  const auto has = [&](const char* key) { return cell.find(key) != cell.npos; };
+  return cell.starts_with("[{") && cell.ends_with("}]") &&
+         (has("\"role\"") || has("'role'") || has("\"from\"") || has("'from'"));
+}
+
+void refuse_bad_answer(const std::vector<Field>& fields) {
+  for (const std::string_view key : {"kto_tag", "label"}) {
+    const Field* const verdict = find_field(fields, key);
+    // A "label" of 0 may be a class.
+    WG_REQUIRE(verdict == nullptr || !(verdict->json == "false" || same_key(verdict->value, "false") ||
+                                       (key == "kto_tag" && (verdict->json == "0" || verdict->value == "0"))),
+               "has \"{}\" false, which marks an answer to avoid", key);
+  }
+}
 
 bool is_chat_key(std::string_view key, const ReadOptions& options) {
   const auto is_key = [&](std::string_view name) { return !name.empty() && same_key(key, name); };

@@ -11,6 +11,11 @@ bool is_chat_key(std::string_view key, const ReadOptions& options);
 /// Whether these keys are those of a conversation, whatever their values.
 bool names_a_conversation(const std::vector<Field>& fields, const ReadOptions& options);
 
+/// Whether the value is a list, or a table's cell that spells a list of messages.
+bool holds_messages(const Field& field);
+/// Refuses a record of unpaired preferences whose answer is marked as bad.
+void refuse_bad_answer(const std::vector<Field>& fields);
+
 /// None if the record has no conversation. Refuses one that is malformed, or has a key that would change its
 /// text and cannot be honoured. The message reads on from the record's place.
 std::optional<std::vector<Message>> read_conversation(const std::vector<Field>& fields,

@@ -120,6 +120,11 @@ ChatFormat ChatFormat::from_json(const Json& json, std::string_view bos, std::st
                        .thinking = json.get("thinking", false),
                        .date = fmt::format("{:%d %b %Y}", fmt::localtime(std::time(nullptr)))};
   if (format.end_of_turn.empty()) json["end_of_turn"].reject("is empty, so no answer would end");
+  // A prompt that ended in a space would end in a token that training, where it joins the answer, never has.
+  std::string& opening = format.assistant.before;
+  const size_t spaces = opening.find_last_not_of(' ') + 1;
+  format.answer_start.insert(0, opening.substr(spaces));
+  opening.resize(spaces);
   if (json.has("system")) format.system = turn(json["system"]);
   if (json.has("default_system")) {
     if (!format.system) json["default_system"].reject(R"(needs "system", the text around it)");

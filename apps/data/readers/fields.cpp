@@ -36,6 +36,8 @@ std::string suggest_flags(const std::vector<Field>& fields) {
     }
     return "";
   };
+  if (!fields_called(fields, "chosen").empty() && !fields_called(fields, "prompt").empty())
+    return "to train on the preferred answers, give --completion-field chosen";
   const std::string prompt = first_of({"prompt", "instruction", "question", "query", "problem", "input"}),
                     completion =
                         first_of({"completion", "output", "response", "answer", "solution", "target"});
@@ -60,7 +62,10 @@ std::optional<Document> read_plain(const std::vector<Field>& fields, const ReadO
   // A table that holds both forms has empty cells for the one that a row does not use.
   const bool has_text = text != nullptr && !text->value.empty();
   if (prompt != nullptr && completion != nullptr && !(has_text && completion->value.empty())) {
-    if (prompt->json.starts_with('[') && completion->json.starts_with('[') && !has_text) return std::nullopt;
+    if (options.rules != Rules::first) {
+      if (holds_messages(*prompt) && holds_messages(*completion) && !has_text) return std::nullopt;
+      if (!has_field_flags(options)) refuse_bad_answer(fields);
+    }
     WG_REQUIRE(!has_text,
                R"(has "text" as well as "prompt" and "completion"; choose with --text-field text, or )"
                "--prompt-field prompt --completion-field completion");
@@ -198,10 +203,11 @@ std::optional<Document> DocumentReader::read(const Record& record) {
     logging::warning(
         "{}: {} {} also has a conversation's keys, which are left out; give --chat-format to use those",
         name_, records_->unit(), record.place);
-  } else if (!warned_of_form_ && options_.prefers_chats && !plain->prompt.empty()) {
+  } else if (!warned_of_form_ && options_.chat && !plain->prompt.empty() &&
+             plain->prompt.find(options_.chat->end_of_turn) == std::string::npos) {
     warned_of_form_ = true;
     logging::warning(
-        "{}: {} {} has a prompt and a completion as strings, to which --chat-format does not apply", name_,
+        "{}: {} {} has a prompt and a completion as strings, to which the chat format does not apply", name_,
         records_->unit(), record.place);
   }
   return plain;

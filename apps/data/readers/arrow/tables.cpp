@@ -70,7 +70,11 @@ void write_json(const arrow::Scalar& value, JsonWriter& out) {
     PARQUET_ASSIGN_OR_THROW(const auto plain, coded->GetEncodedValue());
     write_json(*plain, out);
   } else if (const auto* wrapped = dynamic_cast<const arrow::ExtensionScalar*>(&value)) {
-    write_json(*wrapped->value, out);
+    const auto* const text = dynamic_cast<const arrow::BaseBinaryScalar*>(wrapped->value.get());
+    if (text == nullptr ||
+        static_cast<const arrow::ExtensionType&>(*value.type).extension_name() != "arrow.json")
+      return write_json(*wrapped->value, out);
+    out.RawValue(text->view().data(), text->view().size(), rapidjson::kObjectType);
   } else if (const auto* bytes = dynamic_cast<const arrow::BaseBinaryScalar*>(&value)) {
     out.String(bytes->view().data(), bytes->view().size());
   } else if (const std::string text = value.ToString();
