@@ -70,7 +70,7 @@ struct HeadLoss {
   void run(const Tensor& dloss = {}, const Sink& dx = {}, Sink dweight = {}) const {
     const Device device = x.device();
     const int64_t rows = x.size(0), classes = weight.size(0),
-                  chunk = detail::loss_chunk_rows(rows, classes, planned_device(device), dx && !dweight);
+                  chunk = detail::loss_chunk_rows(rows, classes, planned_device(device));
     const Tensor scale = dloss.defined() ? reducer.row_scale(dloss) : Tensor();
     const Tensor losses = Tensor::empty({rows}, DType::fp32, device);
 
@@ -181,10 +181,9 @@ Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction 
   });
 }
 
-int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device, bool frozen) {
+int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device) {
   // Each chunk streams the weight and its gradient through memory once more, so chunks are few and equal.
-  // A frozen weight has no gradient, and so affords twice as many.
-  const int64_t budget = int64_t{frozen ? 1 : 2} << (planned_device(device).is_cuda() ? 28 : 24);
+  const int64_t budget = planned_device(device).is_cuda() ? int64_t{1} << 29 : int64_t{1} << 25;
   const int64_t chunks = std::max<int64_t>(ceil_div(rows * classes, budget), 1);
   return std::min(rows, round_up(ceil_div(rows, chunks), 64));
 }

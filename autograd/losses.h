@@ -41,7 +41,7 @@ Variable linear_log_probs(const Variable& x, const Variable& weight, const Tenso
 
 namespace detail {
 /// The rows that linear_cross_entropy() takes at a time.
-int64_t loss_chunk_rows(int64_t rows, int64_t classes, Device device, bool frozen = false);
+int64_t loss_chunk_rows(int64_t rows, int64_t classes, Device device);
 }  // namespace detail
 
 }  // namespace wg

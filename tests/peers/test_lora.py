@@ -174,19 +174,26 @@ def test_new_tokens_go_both_ways(saved, base_folder, widegrad, tmp_path):
     assert_same_logits(peft.PeftModel.from_pretrained(grown(), tmp_path / "ours"), model, ids)
 
 
-@pytest.mark.parametrize("flags", [[], ["--recompute"]])
-def test_peak_memory_is_as_planned(flags, binary, hub_model, widegrad, tmp_path):
-    def peak(*arguments):
-        command = ["/usr/bin/time", "-f", "%M", binary, "train", "--data", text, "--val", text, "--val-tokens", 1,
-                   "--steps", 2, "--tokenizer", "bytes", "--device", "cpu", *arguments]
-        done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=True)
-        return int(done.stderr.splitlines()[-1]) << 10
+@pytest.fixture(scope="module")
+def half_billion(tmp_path_factory):
+    """Random bf16 weights in the shape of Qwen2.5-0.5B."""
+    config = transformers.Qwen2Config(vocab_size=151936, hidden_size=896, intermediate_size=4864, num_hidden_layers=24,
+                                      num_attention_heads=14, num_key_value_heads=2, tie_word_embeddings=True)
+    folder = tmp_path_factory.mktemp("qwen")
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
 
+
+@pytest.mark.parametrize("flags", [[], ["--recompute"]])
+def test_peak_memory_is_as_planned(flags, binary, half_billion, widegrad, tmp_path):
+    """The whole process, from loading to saving."""
     text = tmp_path / "text.txt"
     text.write_bytes(TEXT * 50)
-    shared = ["--model", hub_model(SMOL), "--lora-rank", 16, "--seq-len", 1024, "--micro-batch", 1, *flags]
-    planned = json.loads(widegrad("plan", *shared, "--device", "cpu", "--json"))["total_bytes"]
-    program = peak("--model", "tiny", "--seq-len", 8, "--batch", 1, "--out", tmp_path / "idle")
-    measured = peak(*shared, "--batch", 1, "--out", tmp_path / "run")
-    print(f"{flags}: planned {planned >> 20} MiB, resident {measured >> 20} MiB, the program alone {program >> 20} MiB")
-    assert measured - program == pytest.approx(planned, rel=0.1)
+    shared = ["--model", half_billion, "--lora-rank", 16, "--seq-len", 1024, "--micro-batch", 1, "--device", "cpu"]
+    planned = json.loads(widegrad("plan", *shared, *flags, "--json"))["total_bytes"]
+    command = ["/usr/bin/time", "-f", "%M", binary, "train", *shared, *flags, "--data", text, "--val", text,
+               "--val-tokens", 1, "--steps", 2, "--batch", 1, "--out", tmp_path / "run"]
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=True)
+    measured = int(done.stderr.splitlines()[-1]) << 10
+    print(f"{flags}: planned {planned >> 20} MiB, resident {measured >> 20} MiB")
+    assert measured == pytest.approx(planned, rel=0.1)
