@@ -201,6 +201,7 @@ void merge_adapter(Module& model, const Adapter& adapter, const std::vector<Lora
   const std::vector<LoraSite> all = sites.empty() ? lora_sites(model) : sites;
   const std::vector<LoraSite> chosen = select_sites(all, adapter.config.targets);
   std::vector<std::pair<Variable, std::string>> users;
+  users.reserve(all.size());
   for (const LoraSite& site : all) users.emplace_back(model.parameter(site.linear + ".weight"), site.linear);
   for (const LoraSite& site : chosen) {
     WG_REQUIRE(adapter.weights.contains(site.a()) && adapter.weights.contains(site.b()),

@@ -68,9 +68,10 @@ void RecordDataset::add_records(TokenRange range) {
     piece->scored -= static_cast<int32_t>(tokens_in_both(prompt, {piece->first + 1, end}));
     counts_.lost_targets -= tokens_in_both(prompt, {end, range.end});
   });
-  const auto dropped = std::ranges::remove(pieces_.begin() + first, pieces_.end(), 0, &Piece::scored);
-  counts_.dropped += std::ssize(dropped);
-  pieces_.erase(dropped.begin(), dropped.end());
+  const auto dropped =
+      std::remove_if(pieces_.begin() + first, pieces_.end(), [](const Piece& p) { return p.scored == 0; });
+  counts_.dropped += pieces_.end() - dropped;
+  pieces_.erase(dropped, pieces_.end());
 }
 
 void RecordDataset::add_windows(TokenRange range) {

@@ -151,8 +151,7 @@ TEST(Chats, RefuseAKeyThatWouldChangeTheirText) {
       {R"({"role": "user", "content": [{"type": "image_url"}]})", "image_url"},
       {R"({"role": "user", "content": "\ud83d"})", "messages"}};
   for (const auto& [inside, word] : cases) {
-    const std::string good = R"({"messages": [)" + kRound + "]}\n",
-                      file = good + R"({"messages": [)" + inside + "]}\n";
+    const std::string file = fmt::format("{{\"messages\": [{}]}}\n{{\"messages\": [{}]}}\n", kRound, inside);
     EXPECT_TRUE(refuses([&] { chats_of("a.jsonl", file); }, {"a.jsonl", "line 2", word}));
     const CapturedLog log;
     EXPECT_EQ(chats_of("a.jsonl", file, {.skip_bad_records = true}), "[U:qA:]a.");
