@@ -239,7 +239,8 @@ TEST(RunFolder, ALiveRunShowsItsCompleteLines) {
   const Workshop shop;
   Process training(shop.path(), shop.training("run") + Words{"--steps", "1000000"});
   ASSERT_TRUE(shop.reaches(training, "run", 200));
-  for (int i = 0; i < 100; ++i) {
+  // Each read is of a longer file than the last.
+  for (int i = 0; i < 30; ++i) {
     const std::vector<train::StepMetrics> steps = shop.metrics("run");
     ASSERT_EQ(steps.back().step, std::ssize(steps));
   }

@@ -103,7 +103,7 @@ TEST(Usage, AStudyRefusesWhatCannotFitAndOutlivesADivergence) {
 
 TEST(Usage, AModelThatCannotFitIsRefusedWithThePlan) {
   const Workshop shop;
-  shop.write("huge/config.json", R"({"model_type": "gpt2", "n_embd": 65536, "n_layer": 1000, "n_head": 64})");
+  shop.write("huge/config.json", R"({"model_type": "gpt2", "n_embd": 65536, "n_layer": 40, "n_head": 64})");
   EXPECT_TRUE(
       exited(shop.train("run", {"--model", "huge"}), 2, {"moments", "TiB", "--precision bf16-split"}));
   const Words long_batch = {"--model", "tiny", "--batch", "16000000", "--seq-len", "1000000"};

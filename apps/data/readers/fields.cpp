@@ -71,7 +71,9 @@ std::optional<Document> read_plain(const std::vector<Field>& fields, const ReadO
                "--prompt-field prompt --completion-field completion");
     return Document{require_text(*prompt), require_text(*completion)};
   }
-  return text != nullptr ? std::optional(Document{"", require_text(*text)}) : std::nullopt;
+  // Inside a ?:, g++ 12 destroys a half-built aggregate after its scope when a member throws.
+  if (text == nullptr) return std::nullopt;
+  return Document{"", require_text(*text)};
 }
 
 }  // namespace
