@@ -168,7 +168,7 @@ def parse_arguments():
     parser.add_argument("--batch", type=positive, help="sequences per step, in place of the case's own")
     parser.add_argument("--precisions", nargs="+", metavar="NAME", help="default: bf16-master, and fp32 on the CPU")
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES), help="PyTorch's; default: both")
-    parser.add_argument("--peft-modes", nargs="*", choices=PEFT_MODES, default=list(PEFT_MODES), help="default: all")
+    parser.add_argument("--peft-modes", nargs="*", choices=PEFT_MODES, help="default: those that suit the device")
     parser.add_argument("--cuda-graph", action="store_true", help="let Widegrad capture its step")
     args = parser.parse_args()
 
@@ -185,6 +185,10 @@ def parse_arguments():
         parser.error("--device cuda needs nvidia-smi, and runs only the cases small, gpt2 and lora")
     if "ranks" in args.cases and (args.threads % 2 or (args.batch or 0) % 2):
         parser.error("the case ranks needs even --threads and --batch")
+    if args.peft_modes is None:
+        # Without instructions for bf16, PyTorch takes minutes for a step in it.
+        has_bf16 = args.device == "cuda" or "bf16" in Path("/proc/cpuinfo").read_text()
+        args.peft_modes = PEFT_MODES if has_bf16 else ("fp32", "compile")
     args.precisions = args.precisions or (["bf16-master", "fp32"] if args.device == "cpu" else ["bf16-master"])
     return args
 
