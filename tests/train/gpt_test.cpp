@@ -122,6 +122,30 @@ TEST(Plan, MatchesTheAllocator) {
   }
 }
 
+TEST(Plan, AgreesWithTheAllocatorUnderLora) {
+  const nn::GptConfig config = nn::GptConfig::preset("llama-tiny");
+  const nn::LoraConfig lora{.rank = 16};
+  const data::TensorDataset data = counting_tokens(config, 2);
+  for (const bool recompute : {false, true}) {
+    const MemoryPlan plan = plan_memory({.model = config,
+                                         .micro_batch = 2,
+                                         .seq_len = config.context_length,
+                                         .recompute = recompute,
+                                         .lora = lora});
+    const int64_t before = memory_stats({}).live_bytes;
+    reset_peak_memory({});
+    nn::Gpt model(config, {.dtype = DType::bf16, .recompute = recompute});
+    nn::add_lora(model, lora);
+    Trainer trainer(model, summed_loss(model), data, nullptr,
+                    {.schedule = {.steps = 1}, .batch = 2, .verbose = false, .trained_only = true});
+    EXPECT_NEAR(double(plan.state.total()) / double(memory_stats({}).live_bytes - before), 1, 0.01)
+        << to_string(plan);
+    trainer.run();
+    EXPECT_NEAR(double(plan.total()) / double(memory_stats({}).peak_bytes - before), 1, 0.1)
+        << to_string(plan);
+  }
+}
+
 TEST(Plan, TheDefaultMicroBatchFitsAndDividesTheWorkEvenly) {
   PlanRequest request{.model = nn::GptConfig::preset("gpt2"), .seq_len = 1024, .device = Device::cuda()};
   EXPECT_EQ(choose_micro_batch(request, 512, int64_t{80} << 30), 64);
