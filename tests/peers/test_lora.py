@@ -185,17 +185,19 @@ def half_billion(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("flags", [[], ["--recompute"]])
-def test_peak_memory_is_as_planned(flags, binary, half_billion, widegrad, tmp_path):
-    """The whole process, from loading to saving. A plan leaves out the allocator's idle blocks, so none are kept."""
+@pytest.mark.parametrize(("flags", "env"), [([], {}), (["--recompute"], {"WIDEGRAD_NO_CACHE": "1"})])
+def test_peak_memory_is_as_planned(flags, env, binary, half_billion, widegrad, tmp_path):
+    """The whole process, from loading to saving.
+
+    A plan leaves out the allocator's idle blocks. They take the smaller run past the bound, so it keeps none.
+    """
     text = tmp_path / "text.txt"
     text.write_bytes(TEXT * 50)
     shared = ["--model", half_billion, "--lora-rank", 16, "--seq-len", 1024, "--micro-batch", 1, "--device", "cpu"]
     planned = json.loads(widegrad("plan", *shared, *flags, "--json"))["total_bytes"]
     command = ["/usr/bin/time", "-f", "%M", binary, "train", *shared, *flags, "--data", text, "--val", text,
                "--val-tokens", 1, "--steps", 2, "--batch", 1, "--out", tmp_path / "run"]
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=True,
-                          env=os.environ | {"WIDEGRAD_NO_CACHE": "1"})
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=True, env=os.environ | env)
     measured = int(done.stderr.splitlines()[-1]) << 10
     print(f"{flags}: planned {planned >> 20} MiB, resident {measured >> 20} MiB")
     assert measured == pytest.approx(planned, rel=0.1)
