@@ -197,7 +197,8 @@ def test_peak_memory_is_as_planned(flags, env, binary, half_billion, widegrad, t
     planned = json.loads(widegrad("plan", *shared, *flags, "--json"))["total_bytes"]
     command = ["/usr/bin/time", "-f", "%M", binary, "train", *shared, *flags, "--data", text, "--val", text,
                "--val-tokens", 1, "--steps", 2, "--batch", 1, "--out", tmp_path / "run"]
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=True, env=os.environ | env)
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=True,
+                          env=os.environ | env)
     measured = int(done.stderr.splitlines()[-1]) << 10
     print(f"{flags}: planned {planned >> 20} MiB, resident {measured >> 20} MiB")
     assert measured == pytest.approx(planned, rel=0.1)
