@@ -35,9 +35,11 @@ void share_cores(Roster& roster) {
   }
 }
 
-void require_separate_devices(Roster& roster, Device device) {
+/// Whether some ranks are on one GPU. Refuses that unless it is `allowed`, and a mix of GPUs and CPUs.
+bool find_shared_gpu(Roster& roster, Device device, bool allowed) {
   const std::vector<std::string> gpus =
       roster.all_gather(device.is_cpu() ? "" : machine_identity() + " " + device_info(device).bus_id);
+  bool shared = false;
   for (auto gpu = gpus.begin() + 1; gpu != gpus.end(); ++gpu) {
     const auto rank = gpu - gpus.begin();
     WG_REQUIRE(
@@ -46,12 +48,16 @@ void require_separate_devices(Roster& roster, Device device) {
         "with --device cuda, to see why it has none",
         gpu->empty() ? 0 : rank, gpu->empty() ? rank : 0);
     const auto twin = std::find(gpus.begin(), gpu, *gpu);
+    if (gpu->empty() || twin == gpu) continue;
     WG_REQUIRE(
-        gpu->empty() || twin == gpu,
+        allowed,
         "rank {} and rank {} are on the same GPU (bus id {}), and NCCL needs one each; start no more ranks "
-        "on a machine than it has GPUs, and check CUDA_VISIBLE_DEVICES and --device",
+        "on a machine than it has GPUs, and check CUDA_VISIBLE_DEVICES and --device. For a test, give "
+        "--share-gpu",
         twin - gpus.begin(), rank, gpu->substr(gpu->rfind(' ') + 1));
+    shared = true;
   }
+  return shared;
 }
 
 }  // namespace
@@ -65,16 +71,18 @@ std::shared_ptr<Communicator> join(const JoinOptions& options) {
   const Placement placement = read_placement();
   const double timeout = read_timeout(options.timeout_seconds);
   if (placement.size > 1) logging::set_prefix(fmt::format("rank {}: ", placement.rank));
-  const Device device = select_device(options.device, placement.local_rank);
+  const bool wraps = options.share_gpu && options.device != "cpu" && cuda_device_count() > 0;
+  const Device device = select_device(
+      options.device, wraps ? placement.local_rank % cuda_device_count() : placement.local_rank);
   if (placement.size == 1) return Communicator::alone(device);
 
   logging::debug("joining run \"{}\" of {} ranks on {}", placement.run, placement.size, device);
   auto roster = std::make_unique<Roster>(placement, timeout);
   const std::string address = roster->find_own_address();
   share_cores(*roster);
-  require_separate_devices(*roster, device);
+  [[maybe_unused]] const bool shared = find_shared_gpu(*roster, device, options.share_gpu);
 #if WG_WITH_CUDA
-  if (device.is_cuda()) return connect_nccl(std::move(roster), address, device);
+  if (device.is_cuda()) return connect_nccl(std::move(roster), address, device, shared);
 #endif
 #ifdef WG_WITHOUT_GLOO
   refuse(

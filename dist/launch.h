@@ -19,6 +19,9 @@ struct JoinOptions {
   std::string device = "auto";
   /// The longest wait for another rank. By default the environment variable WIDEGRAD_TIMEOUT, or else 600.
   std::optional<double> timeout_seconds;
+  /// Lets a machine have more ranks than GPUs. NCCL then takes each rank for a machine of its own and sends
+  /// through sockets, which is slow, so this is for tests and for checking an installation.
+  bool share_gpu = false;
 };
 
 /// Finds this process's rank in its launcher's environment variables, selects its device and meets the other

@@ -14,6 +14,18 @@ namespace {
 
 constexpr int64_t kGptConfigVersion = 1;
 
+/// Those sizes with Qwen2.5's mathematics.
+GptConfig like_qwen(GptConfig config) {
+  config.context_length = 32768;
+  config.norm = NormKind::rms;
+  config.norm_epsilon = 1e-6;
+  config.activation = Activation::swiglu;
+  config.positions = Positions::rotary;
+  config.rope_theta = 1e6;
+  config.out_bias = config.mlp_bias = false;
+  return config;
+}
+
 const std::vector<std::pair<std::string, GptConfig>>& gpt_presets() {
   static const std::vector<std::pair<std::string, GptConfig>> presets = {
       {"tiny", {.vocab_size = 256, .context_length = 64, .layers = 2, .width = 64, .heads = 4}},
@@ -36,6 +48,34 @@ const std::vector<std::pair<std::string, GptConfig>>& gpt_presets() {
         .qkv_bias = false,
         .out_bias = false,
         .mlp_bias = false}},
+      {"qwen2.5-0.5b-shape", like_qwen({.vocab_size = 151936,
+                                        .layers = 24,
+                                        .width = 896,
+                                        .heads = 14,
+                                        .kv_heads = 2,
+                                        .mlp_width = 4864})},
+      {"qwen2.5-1.5b-shape", like_qwen({.vocab_size = 151936,
+                                        .layers = 28,
+                                        .width = 1536,
+                                        .heads = 12,
+                                        .kv_heads = 2,
+                                        .mlp_width = 8960})},
+      {"qwen2.5-7b-shape", like_qwen({.vocab_size = 152064,
+                                      .layers = 28,
+                                      .width = 3584,
+                                      .heads = 28,
+                                      .kv_heads = 4,
+                                      .mlp_width = 18944,
+                                      .tie_embeddings = false})},
+      {"qwen3-8b-shape", like_qwen({.vocab_size = 151936,
+                                    .layers = 36,
+                                    .width = 4096,
+                                    .heads = 32,
+                                    .kv_heads = 8,
+                                    .mlp_width = 12288,
+                                    .qkv_bias = false,
+                                    .qk_norm = true,
+                                    .tie_embeddings = false})},
   };
   return presets;
 }

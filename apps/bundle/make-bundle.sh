@@ -28,7 +28,7 @@ mkdir -p "$bundle"/{bin,tests,bench,licenses} "$stage/lib/glibc"
 
 strip -o "$bundle/bin/widegrad" "$build/bin/widegrad"
 programs=("$build/bin/widegrad")
-for suite in kernels core autograd nn optim dist examples; do
+for suite in kernels core autograd nn optim dist train cli examples; do
   program=$build/tests/${suite}_test
   if [[ -x $program ]]; then
     strip -o "$bundle/tests/${suite}_test" "$program"

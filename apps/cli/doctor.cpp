@@ -10,6 +10,7 @@
 #include <widegrad/apps/check/collectives.h>
 #include <widegrad/apps/check/versions.h>
 #include <widegrad/apps/cli/command.h>
+#include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/format.h>
 #include <widegrad/dist/launch.h>
@@ -90,8 +91,9 @@ class Doctor {
  public:
   int run(Flags& flags) {
     flags.add("--device NAME", device_name_, "auto, cpu, cuda or cuda:N");
-    flags.add("--ranks N", ranks_, "Processes for the collectives (default: one per GPU, or 2 on the CPU)",
+    flags.add("--ranks N", ranks_, "Processes for the collectives (default: one per GPU, and at least 2)",
               between(1, 240));
+    flags.add("--share-gpu", share_gpu_, kShareGpuHelp);
     flags.add("--only CHECK...", only_, "Run just these rows of the table", one_of(all_families()));
     flags.add("--json", json_, "Print one JSON object");
     flags.parse({"widegrad doctor", "widegrad doctor --device cuda --only matmul attention",
@@ -99,7 +101,7 @@ class Doctor {
 
     if (const char* family = std::getenv(kFamilyVariable)) return run_family(family);
     if (dist::launched()) {
-      const auto world = dist::join({.device = device_name_});
+      const auto world = dist::join({.device = device_name_, .share_gpu = share_gpu_});
       Finding finding = examine_collectives(world, [](const Finding&) {});
       if (world->rank() > 0) return finding.problem.empty() ? 0 : 1;
       print_machine();
@@ -163,14 +165,16 @@ class Doctor {
     return failed == 0 ? 0 : 1;
   }
 
+  bool has_one_gpu() const {
+    return device_name_ != "cpu" && (device_name_.starts_with("cuda:") || cuda_device_count() == 1);
+  }
+
   /// Runs this command again, for one family.
   Finding delegate(const std::string& family, Device device) const {
     int ranks = 1;
     if (family == kCollectivesFamily) {
-      const bool one_gpu = device_name_.starts_with("cuda:");
-      ranks = ranks_.value_or(device.is_cpu() ? 2 : one_gpu ? 1 : cuda_device_count());
-      if (ranks == 1)
-        return {.family = family, .note = device.is_cpu() ? "needs two ranks" : "needs two GPUs"};
+      ranks = ranks_.value_or(device.is_cpu() || has_one_gpu() ? 2 : cuda_device_count());
+      if (ranks == 1) return {.family = family, .note = "needs two ranks"};
     }
     // A file in memory, which a kill does not leave behind. The processes inherit it.
     const Descriptor report(memfd_create("doctor", 0));
@@ -188,7 +192,7 @@ class Doctor {
   }
 
   int run_family(const std::string& family) const {
-    const auto world = dist::join({.device = device_name_});
+    const auto world = dist::join({.device = device_name_, .share_gpu = share_gpu_ || has_one_gpu()});
     const auto report = [&](const Finding& finding) {
       const char* path = std::getenv(kReportVariable);
       if (path != nullptr && world->rank() == 0) std::ofstream(path) << finding.to_json().dump();
@@ -206,7 +210,7 @@ class Doctor {
   std::string device_name_ = "auto";
   std::optional<int> ranks_;
   std::vector<std::string> only_;
-  bool json_ = false;
+  bool share_gpu_ = false, json_ = false;
 };
 
 }  // namespace

@@ -124,7 +124,7 @@ int run_eval(Flags& flags) {
                                                         .device = device,
                                                         .recompute = true},
                                                        set.data ? set.data->size() : std::ssize(questions),
-                                                       usable_memory(device, machine.ranks.value_or(1)));
+                                                       machine.memory_per_rank(*communicator));
   if (!questions.empty()) {
     // Only the longest questions pay for a long context, so by default they get all that the model knows.
     const int64_t max_length =

@@ -33,6 +33,7 @@ void MachineFlags::declare(Flags& flags, bool with_ranks) {
   if (!with_ranks) return;
   flags.add("--ranks N", ranks, "Start this many processes here, one per GPU (default: 1, or the launcher's)",
             at_least(1));
+  flags.add("--share-gpu", share_gpu, kShareGpuHelp);
 }
 
 bool MachineFlags::starts_ranks() const { return ranks.value_or(1) > 1 && !dist::launched(); }
@@ -48,13 +49,19 @@ int MachineFlags::supervise() const {
 }
 
 std::shared_ptr<dist::Communicator> MachineFlags::join() const {
-  std::shared_ptr<dist::Communicator> communicator = dist::join({.device = device});
+  std::shared_ptr<dist::Communicator> communicator = dist::join({.device = device, .share_gpu = share_gpu});
   const int size = communicator->size();
   WG_REQUIRE(ranks.value_or(size) == size, "--ranks is {}, but the launcher started {}; leave the flag out",
              *ranks, size);
   use_threads(threads);
   if (communicator->rank() == 0) log_device(communicator->device(), size);
   return communicator;
+}
+
+int64_t MachineFlags::memory_per_rank(const dist::Communicator& communicator) const {
+  const int64_t memory = usable_memory(communicator.device(), ranks.value_or(1));
+  if (!share_gpu || communicator.device().is_cpu()) return memory;
+  return memory / ceil_div(communicator.size(), device.starts_with("cuda:") ? 1 : cuda_device_count());
 }
 
 int MachineFlags::threads_for_one_rank() const {

@@ -10,6 +10,7 @@ namespace wg::cli {
 
 inline constexpr const char* kTokenizerHelp =
     "A folder with tokenizer.json (default: the model's, else bytes)";
+inline constexpr const char* kShareGpuHelp = "Let ranks share a GPU, for tests; slow";
 inline constexpr int kMaxThreads = 1024;
 /// The largest rate or decay that the fp32 update can take.
 inline constexpr double kMaxRate = 3.4e38;
@@ -17,10 +18,11 @@ inline constexpr double kMaxRate = 3.4e38;
 /// Applies --threads. The default goes the same way, so that it too is refused if that many cannot start.
 void use_threads(std::optional<int> asked);
 
-/// --device, --threads and --ranks.
+/// --device, --threads, --ranks and --share-gpu.
 struct MachineFlags {
   std::string device = "auto";
   std::optional<int> threads, ranks;
+  bool share_gpu = false;
 
   void declare(Flags& flags, bool with_ranks);
   /// Whether --ranks asks for processes that no launcher has started.
@@ -29,6 +31,8 @@ struct MachineFlags {
   int supervise() const;
   /// Meets the other ranks, if any, and logs the device.
   std::shared_ptr<dist::Communicator> join() const;
+  /// What one rank can have of the device's memory.
+  int64_t memory_per_rank(const dist::Communicator& communicator) const;
   /// The threads for work that one rank does while the others wait: every core, unless a number was asked
   /// for.
   int threads_for_one_rank() const;

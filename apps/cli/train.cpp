@@ -236,7 +236,7 @@ train::MemoryPlan TrainCommand::fit_in_memory(const dist::Communicator& communic
                              .recompute = recompute_};
   if (model_.lora) request.lora = model_.lora->config;
   const int64_t share = ceil_div(options_.batch, communicator.size());
-  const int64_t memory = usable_memory(request.device, machine_.ranks.value_or(1));
+  const int64_t memory = machine_.memory_per_rank(communicator);
   // A step's ids and targets, of which the prefetcher holds nine copies.
   WG_REQUIRE(share * seq_len_ <= memory / 128,
              "--batch {} of {} tokens each does not fit in memory; lower it", options_.batch, seq_len_);

@@ -158,7 +158,13 @@ class NcclCommunicator final : public Communicator {
 }  // namespace
 
 std::shared_ptr<Communicator> connect_nccl(std::unique_ptr<Roster> roster, const std::string& address,
-                                           Device device) {
+                                           Device device, bool shared) {
+  if (shared) {
+    if (roster->rank() == 0) logging::warning("ranks share a GPU, which is slow and only meant for tests");
+    // NCCL refuses two ranks on a GPU only if it takes them to be on one machine.
+    setenv("NCCL_HOSTID", fmt::format("widegrad-rank-{}", roster->rank()).c_str(), /*replace=*/1);
+    setenv("NCCL_MAX_CTAS", "2", /*replace=*/0);
+  }
   // NCCL sets itself up over sockets, and prefers any other interface to loopback.
   if (address.empty()) setenv("NCCL_SOCKET_IFNAME", "=lo", /*replace=*/0);
   return std::make_shared<NcclCommunicator>(std::move(roster), device);

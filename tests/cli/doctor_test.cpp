@@ -11,8 +11,7 @@ WG_DEVICE_SUITE(Doctor);
 
 TEST_P(Doctor, PassesASoundMachine) {
   const Exit exit = Workshop().run({"doctor", "--device", device().is_cuda() ? "cuda" : "cpu", "--only",
-                                    "rotary", "collectives", "--ranks",
-                                    device().is_cuda() && cuda_device_count() == 1 ? "1" : "2", "--json"});
+                                    "rotary", "collectives", "--ranks", "2", "--json"});
   ASSERT_TRUE(exited(exit, 0));
   const Json report = Json::parse(exit.out, "doctor");
   EXPECT_TRUE(report.get<bool>("ok"));
@@ -39,6 +38,13 @@ TEST(DoctorFindings, SayWhyThereIsNoGpu) {
   const Exit exit = doctor_with("CUDA_VISIBLE_DEVICES", "-1", {"--device", "cuda"});
   EXPECT_TRUE(exited(exit, 2, {"cannot use a GPU"}));
   EXPECT_NE(exit.out.find("none: "), std::string::npos) << exit.out;
+}
+
+TEST(DoctorFindings, CoverNcclOnASingleGpu_cuda) {
+  if (cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
+  const Exit exit = doctor_with("CUDA_VISIBLE_DEVICES", "0", {"--only", "collectives"});
+  EXPECT_TRUE(exited(exit, 0, {"ranks share a GPU"}));
+  EXPECT_NE(exit.out.find("NCCL, 2 ranks"), std::string::npos) << exit.out;
 }
 
 TEST(DoctorFindings, GoOnPastFailures_cuda) {

@@ -8,8 +8,6 @@ namespace {
 
 WG_DEVICE_SUITE(Layouts);
 
-bool machine_has(Device device, int ranks) { return device.is_cpu() || cuda_device_count() >= ranks; }
-
 void expect_same_curves(const Workshop& shop, const std::string& got, const std::string& expected) {
   const std::vector<train::StepMetrics> a = shop.metrics(got), b = shop.metrics(expected);
   ASSERT_EQ(a.size(), b.size()) << got;
@@ -25,11 +23,9 @@ TEST_P(Layouts, RanksAndMicroBatchesAgreeWithDropoutOn) {
   const Words common = {"--precision", "fp32", "--dropout", "0.2", "--batch", "7"};
   ASSERT_TRUE(exited(shop.train("whole", common), 0));
   ASSERT_EQ(shop.metrics("whole").size(), 12);
-  // By ranks, so that all that the machine can run is compared before the test is marked as skipped.
   std::vector<std::pair<int, int>> layouts = {{1, 3}, {2, 3}, {3, 2}};
   if (device().is_cpu()) layouts.insert(layouts.end(), {{1, 1}, {4, 1}});
   for (const auto& [ranks, micro_batch] : layouts) {
-    if (!machine_has(device(), ranks)) GTEST_SKIP() << "the other layouts need " << ranks << " GPUs or more";
     const std::string out = fmt::format("{}x{}", ranks, micro_batch);
     const Words layout = {"--ranks", std::to_string(ranks), "--micro-batch", std::to_string(micro_batch)};
     ASSERT_TRUE(exited(shop.train(out, common + layout), 0));
@@ -47,7 +43,6 @@ TEST(Dropout, ChangesTheGradientAndSurvivesRecomputation) {
 }
 
 TEST_P(Layouts, ARankMayGetNoExamples) {
-  if (!machine_has(device(), 3)) GTEST_SKIP() << "needs three GPUs";
   const Workshop shop(device());
   const Words common = {"--precision", "fp32", "--batch", "2", "--steps", "4", "--val-tokens", "16"};
   ASSERT_TRUE(exited(shop.train("one", common), 0, {"validation is capped at 2 of"}));
@@ -59,7 +54,6 @@ TEST_P(Layouts, AGraphRepeatsThePlainRunExactly) {
   if (device().is_cpu()) GTEST_SKIP() << "graphs need a GPU";
   const Workshop shop(device());
   for (const std::string ranks : {"1", "2"}) {
-    if (!machine_has(device(), std::stoi(ranks))) GTEST_SKIP() << "two ranks need two GPUs";
     const Words common = {"--precision",
                           "bf16-stochastic",
                           "--dropout",

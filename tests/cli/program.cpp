@@ -107,9 +107,25 @@ Exit Workshop::run(const Words& arguments, const ProcessOptions& options) const 
 }
 
 Words Workshop::training(const std::string& out) const {
-  return {"train", "--data",    "text.txt", "--model",         "model",    "--out",
-          out,     "--batch",   "5",        "--steps",         "12",       "--lr",
-          "0.01",  "--threads", "1",        "--deterministic", "--device", device_.is_cpu() ? "cpu" : "cuda"};
+  return {"train",
+          "--data",
+          "text.txt",
+          "--model",
+          "model",
+          "--out",
+          out,
+          "--batch",
+          "5",
+          "--steps",
+          "12",
+          "--lr",
+          "0.01",
+          "--threads",
+          "1",
+          "--deterministic",
+          "--share-gpu",
+          "--device",
+          device_.is_cpu() ? "cpu" : "cuda"};
 }
 
 bool Workshop::reaches(Process& process, const std::string& out, int64_t step) const {

@@ -31,7 +31,8 @@ int rank_main() {
   std::fputs("loaded\n", stderr);
   testing::eventually([&] { return exists(go); });
 
-  const auto world = join({.device = process_variable("DEVICE")});
+  const auto world =
+      join({.device = process_variable("DEVICE"), .share_gpu = process_variable("SHARE") == "yes"});
   const Tensor sum = Tensor::full({1}, world->rank() + 1, DType::fp32, world->device());
   const auto reduce = [&] { world->all_reduce(sum, "loss").wait(); };
   std::optional<Graph> graph;
@@ -79,6 +80,7 @@ class Launcher {
                       {"WIDEGRAD_RUN_ID", (folder_ / run).string()},
                       {"WIDEGRAD_TIMEOUT", "50"},
                       {"DEVICE", device_.is_cuda() ? "cuda" : "cpu"},
+                      {"SHARE", "yes"},
                       {"GO", (folder_ / "go").string()}});
     return processes_.emplace_back(variables,
                                    folder_ / fmt::format("{}-rank{}.{}", run, rank, processes_.size()));
@@ -108,7 +110,7 @@ WG_DEVICE_SUITE(LostRank);
 void expect_blame(Device device, const std::string& fate, const std::string& timeout,
                   const std::string& operation, const std::string& blame) {
   testing::in_started_process(rank_main);
-  if (device.is_cuda() && cuda_device_count() < 3) GTEST_SKIP() << "needs 3 GPUs";
+  if (device.is_cuda() && cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
   Launcher launcher(device);
   std::vector<std::pair<Process*, int>> survivors;
   for (const int victim : {0, 1}) {
@@ -150,7 +152,6 @@ TEST_P(LostRank, OneThatIsStoppedIsNamedAfterTheTimeout) {
 
 TEST_P(LostRank, NoneIsBlamedForAPauseOfTheWholeJob) {
   testing::in_started_process(rank_main);
-  if (device().is_cuda() && cuda_device_count() < 2) GTEST_SKIP() << "needs 2 GPUs";
   Launcher launcher(device());
   const std::string timeout = short_timeout(device());
   const Process::Variables variables = {{"VICTIM", "1"}, {"FATE", "nap"}, {"WIDEGRAD_TIMEOUT", timeout}};
@@ -174,6 +175,7 @@ TEST_P(LostRank, OneThatIsBusyElsewhereIsNamedAfterTheTimeout) {
 }
 
 TEST(LostRankBehindTheDriver, IsNamedAfterTheTimeout_cuda) {
+  if (std::filesystem::exists("/dev/nvidiactl")) GTEST_SKIP() << "only an emulated driver can be jammed";
   expect_blame(Device::cuda(), "dawdle, and jam the driver", short_timeout(Device::cuda()), "timed out",
                "kept running but never got there");
 }
@@ -285,11 +287,21 @@ TEST_F(GpuChoice, TheLocalRankCountsOnlyWhenSeveralAreVisible_cuda) {
 }
 
 TEST_F(GpuChoice, TwoRanksOnOneGpuAreRefused_cuda) {
-  Process& first = launcher_.start("run", 0, 2, {{"CUDA_VISIBLE_DEVICES", "1"}});
-  Process& second = launcher_.start("run", 1, 2, {{"CUDA_VISIBLE_DEVICES", "0,1"}});
+  Process& first = launcher_.start("run", 0, 2, {{"CUDA_VISIBLE_DEVICES", "1"}, {"SHARE", "no"}});
+  Process& second = launcher_.start("run", 1, 2, {{"CUDA_VISIBLE_DEVICES", "0,1"}, {"SHARE", "no"}});
   launcher_.go();
   for (Process* rank : {&first, &second})
-    EXPECT_TRUE(rank->ends_with(2, {"rank 0 and rank 1 are on the same GPU"}));
+    EXPECT_TRUE(rank->ends_with(2, {"rank 0 and rank 1 are on the same GPU", "--share-gpu"}));
+}
+
+TEST_F(GpuChoice, RanksThatMayShareTakeTheGpusInTurn_cuda) {
+  const Process::Variables two = {{"CUDA_VISIBLE_DEVICES", "0,1"}};
+  Process &first = launcher_.start("run", 0, 3, two), &second = launcher_.start("run", 1, 3, two),
+          &third = launcher_.start("run", 2, 3, two);
+  launcher_.go();
+  EXPECT_TRUE(first.ends_with(0, {"ranks share a GPU, which is slow", "sum 6 on cuda:0"}));
+  EXPECT_TRUE(second.ends_with(0, {"sum 6 on cuda:1"}));
+  EXPECT_TRUE(third.ends_with(0, {"sum 6 on cuda:0"}));
 }
 
 TEST_F(GpuChoice, ARankWithoutAGpuAmongRanksWithOneIsRefused_cuda) {

@@ -23,7 +23,8 @@ struct Exchange::Shared {
     std::atomic<int> process;
     std::atomic<bool> left;
     std::atomic<uint64_t> rounds;
-    int device, size;
+    uint64_t gpu;
+    int size;
     Signature signatures[2];
     alignas(16) std::byte slots[2][kSlotBytes];
   };
@@ -39,7 +40,8 @@ ExchangeId Exchange::create() {
   return id;
 }
 
-Exchange::Exchange(const ExchangeId& id, int rank, int size, int device) : id_(id), rank_(rank), size_(size) {
+Exchange::Exchange(const ExchangeId& id, int rank, int size, uint64_t gpu)
+    : id_(id), rank_(rank), size_(size) {
   WG_EMU_REQUIRE(size <= kMaxRanks, "NCCL: at most %d ranks are emulated", kMaxRanks);
   const std::string path = "/proc/" + std::to_string(id.process) + "/fd/" + std::to_string(id.descriptor);
   struct stat file = {};
@@ -52,7 +54,7 @@ Exchange::Exchange(const ExchangeId& id, int rank, int size, int device) : id_(i
   WG_EMU_REQUIRE(shared_->token == id.token, "NCCL: the unique id is that of an earlier communicator");
   Shared::Rank& self = shared_->ranks[rank];
   WG_EMU_REQUIRE(self.process == 0, "NCCL: rank %d joins twice", rank);
-  self.device = device;
+  self.gpu = gpu;
   self.size = size;
   self.process = getpid();
 }
@@ -77,7 +79,7 @@ bool Exchange::all_joined() const {
 bool Exchange::device_used_twice() const {
   for (int r = 0; r < size_; ++r) {
     for (int earlier = 0; earlier < r; ++earlier) {
-      if (shared_->ranks[r].device == shared_->ranks[earlier].device) return true;
+      if (shared_->ranks[r].gpu == shared_->ranks[earlier].gpu) return true;
     }
   }
   return false;

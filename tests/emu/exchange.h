@@ -23,7 +23,8 @@ class Exchange {
   static constexpr size_t kSlotBytes = 256 << 10;
 
   static ExchangeId create();
-  Exchange(const ExchangeId& id, int rank, int size, int device);
+  /// `gpu` tells GPUs apart as NCCL does, by their machine and their place in it.
+  Exchange(const ExchangeId& id, int rank, int size, uint64_t gpu);
   /// Tells the others that this rank has left.
   ~Exchange();
   Exchange(const Exchange&) = delete;

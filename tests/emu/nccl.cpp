@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <thread>
 
@@ -208,7 +209,9 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   if (!settings().dry_run) {
     ExchangeId exchange = {};
     std::memcpy(&exchange, id.internal, sizeof exchange);
-    group->exchange = std::make_unique<Exchange>(exchange, rank, size, physical_device());
+    const char* host = std::getenv("NCCL_HOSTID");
+    const uint64_t gpu = std::hash<std::string_view>()(host == nullptr ? "" : host) + physical_device();
+    group->exchange = std::make_unique<Exchange>(exchange, rank, size, gpu);
     if (!group->exchange->open()) return nccl_failure(ncclSystemError, "the maker of the unique id has gone");
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(settings().timeout_seconds);
     for (; !group->exchange->all_joined(); std::this_thread::sleep_for(kNcclPollInterval)) {

@@ -73,8 +73,12 @@ TEST(GptConfig, PresetsHaveThePublishedSizes) {
   EXPECT_EQ(count("gpt2-medium"), 354'823'168);
   EXPECT_EQ(count("gpt2-large"), 774'030'080);
   EXPECT_EQ(count("gpt2-xl"), 1'557'611'200);
+  EXPECT_EQ(count("qwen2.5-0.5b-shape"), 494'032'768);
+  EXPECT_EQ(count("qwen2.5-1.5b-shape"), 1'543'714'304);
+  EXPECT_EQ(count("qwen2.5-7b-shape"), 7'615'616'512);
+  EXPECT_EQ(count("qwen3-8b-shape"), 8'190'735'360);
   for (const std::string& name : nn::GptConfig::preset_names()) {
-    EXPECT_EQ(nn::GptConfig::preset(name, 2048).resolved().context_length, 2048);
+    EXPECT_EQ(nn::GptConfig::preset(name, 65536).resolved().context_length, 65536);
   }
   EXPECT_EQ(nn::GptConfig::preset("gpt2", 64).context_length, 1024);
 }

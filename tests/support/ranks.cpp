@@ -32,8 +32,8 @@ class RankedTest : public ::testing::EmptyTestEventListener {
 };
 
 /// Hides the other ranks' GPUs, so that a test's Device::cuda() is right in every rank.
-void keep_own_gpu() {
-  std::string gpu = dist::process_variable("WIDEGRAD_RANK");
+void keep_own_gpu(int gpus) {
+  std::string gpu = std::to_string(std::stoi(dist::process_variable("WIDEGRAD_RANK")) % gpus);
   std::istringstream visible(dist::process_variable("CUDA_VISIBLE_DEVICES"));
   if (!visible.str().empty()) {
     for (int skipped = std::stoi(gpu); skipped >= 0; --skipped) std::getline(visible, gpu, ',');
@@ -43,7 +43,7 @@ void keep_own_gpu() {
 
 /// Runs before main(), and so before CUDA reads its environment.
 RankedTest* const ranked_test = [] {
-  if (is_rank() && dist::process_variable(kGpusVariable) == "1") keep_own_gpu();
+  if (const int gpus = is_rank() ? std::stoi(dist::process_variable(kGpusVariable)) : 0) keep_own_gpu(gpus);
   auto* listener = new RankedTest;  // GoogleTest owns it
   ::testing::UnitTest::GetInstance()->listeners().Append(listener);
   return listener;
@@ -52,7 +52,7 @@ RankedTest* const ranked_test = [] {
 [[noreturn]] void be_rank(Device device,
                           const std::function<void(std::shared_ptr<dist::Communicator>)>& body) {
   try {
-    const auto communicator = dist::join({.device = device.is_cuda() ? "cuda" : "cpu"});
+    const auto communicator = dist::join({.device = device.is_cuda() ? "cuda" : "cpu", .share_gpu = true});
     body(communicator);
   } catch (const std::exception& error) {
     ADD_FAILURE() << "rank " << dist::process_variable("WIDEGRAD_RANK") << " threw: " << error.what();
@@ -87,16 +87,17 @@ bool on_ranks(int ranks, Device device,
     if (dist::process_variable(kCallVariable) == call) be_rank(device, body);
     return true;
   }
-  if (device.is_cuda() && cuda_device_count() < ranks) {
-    [&] { GTEST_SKIP() << "needs " << ranks << " GPUs"; }();
+  if (device.is_cuda() && cuda_device_count() == 0) {
+    [&] { GTEST_SKIP() << "needs a GPU"; }();
     return false;
   }
-  std::vector<std::string> command{"env",
-                                   "--unset=GTEST_TOTAL_SHARDS",
-                                   "--unset=GTEST_SHARD_INDEX",
-                                   fmt::format("{}={}", kCallVariable, call),
-                                   fmt::format("{}={}", kFolderVariable, shared_dir().string()),
-                                   fmt::format("{}={:d}", kGpusVariable, device.is_cuda())};
+  std::vector<std::string> command{
+      "env",
+      "--unset=GTEST_TOTAL_SHARDS",
+      "--unset=GTEST_SHARD_INDEX",
+      fmt::format("{}={}", kCallVariable, call),
+      fmt::format("{}={}", kFolderVariable, shared_dir().string()),
+      fmt::format("{}={}", kGpusVariable, device.is_cuda() ? cuda_device_count() : 0)};
   if (dist::process_variable("WIDEGRAD_TIMEOUT").empty()) command.emplace_back("WIDEGRAD_TIMEOUT=120");
   for (std::string& word : current_test_command()) command.push_back(std::move(word));
   std::fflush(nullptr);

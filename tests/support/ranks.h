@@ -10,7 +10,8 @@
 namespace wg::testing {
 
 /// Runs `body` on `ranks` new processes and fails the current test if any of them fails, throws or dies.
-/// Marks the test as skipped, and returns false, if `device` is a GPU and the machine has fewer than `ranks`.
+/// Marks the test as skipped, and returns false, if `device` is a GPU and the machine has none. Ranks share
+/// GPUs if there are too few.
 ///
 /// OpenMP and CUDA do not survive fork(), so each rank is this program again, which runs the current test
 /// from its top, passes over earlier calls of on_ranks(), and exits at the end of this one. Whatever precedes
