@@ -9,6 +9,7 @@
 
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/modes.h>
+#include <widegrad/core/lender.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
 
@@ -93,12 +94,17 @@ void Node::propagate() {
     return kernels::copy_into({map(source.tensor), source.accumulate}, dy);
   }
   const Backward function = std::exchange(backward, nullptr);
-  watches.clear();
+  const std::vector<WriteWatch> operands = std::exchange(watches, {});
   if (!reached) return;
+  std::vector<std::shared_ptr<Lender>> lenders;
+  for (const WriteWatch& operand : operands) {
+    if (auto lender = Loan::lender_of(operand)) lenders.emplace_back(std::move(lender))->before_op();
+  }
   Sinks sinks(*this);
   const ScopeExit tidy([&] { sinks.drop_unwritten(); });
   function(dy, sinks);
   sinks.check_written();
+  for (const auto& lender : lenders) lender->after_op();
 }
 
 std::vector<std::shared_ptr<Node>> nodes_behind(const std::shared_ptr<Node>& root, uint64_t since) {

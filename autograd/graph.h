@@ -76,14 +76,6 @@ struct VariableAccess {
   static std::shared_ptr<Node> node(const Variable& variable) {
     return variable.defined() && variable.requires_grad() ? variable.state_->node : nullptr;
   }
-  /// The buffer that bind_grad() was last given, whether or not it holds a gradient.
-  static Tensor bound_grad(const Variable& leaf) {
-    const auto& node = leaf.state().node;
-    return node && node->bound ? node->grad : Tensor();
-  }
-  static bool has_partial_grad(const Variable& leaf) {
-    return leaf.state().node && leaf.state().node->partial;
-  }
   static Variable make(const Tensor& value, std::shared_ptr<Node> node) {
     Variable result(value);
     result.state_->node = std::move(node);

@@ -2,6 +2,7 @@
 
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/modes.h>
+#include <widegrad/core/lender.h>
 
 namespace wg {
 
@@ -16,6 +17,14 @@ void note_read(const Variable& input) {
   if (reads != nullptr && input.defined()) reads->emplace_back(input.value());
 }
 
+void end_loans(const std::vector<Variable>& inputs) {
+  for (const Variable& input : inputs) {
+    if (!input.defined()) continue;
+    if (detail::Lender* lender = detail::Loan::of(VariableAccess::state(input).value).lender)
+      lender->after_op();
+  }
+}
+
 }  // namespace
 
 bool needs_grad(const std::vector<Variable>& inputs) {
@@ -28,14 +37,17 @@ Variable record(const char* op, const Tensor& value, const std::vector<Variable>
   WG_REQUIRE(value.defined() && backward, "{}: record() needs a value and a backward function", op);
   detail::check_anomaly(op, "forward pass", value);
   std::ranges::for_each(inputs, note_read);
-  if (!needs_grad(inputs) || !is_float(value.dtype())) return value;
-  auto node = std::make_shared<Node>(Node::Kind::op, op, value, value.dtype());
-  node->backward = std::move(backward);
-  node->watches.emplace_back(value);
-  for (const Variable& input : inputs) {
-    node->inputs.push_back(VariableAccess::node(input));
-    if (input.defined()) node->watches.emplace_back(input.value());
+  std::shared_ptr<Node> node;
+  if (needs_grad(inputs) && is_float(value.dtype())) {
+    node = std::make_shared<Node>(Node::Kind::op, op, value, value.dtype());
+    node->backward = std::move(backward);
+    node->watches.emplace_back(value);
+    for (const Variable& input : inputs) {
+      node->inputs.push_back(VariableAccess::node(input));
+      if (input.defined()) node->watches.emplace_back(input.value());
+    }
   }
+  end_loans(inputs);
   return VariableAccess::make(value, std::move(node));
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include <widegrad/autograd/graph.h>
+#include <widegrad/core/lender.h>
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/reduce.h>
@@ -36,6 +37,7 @@ void Node::unshare() {
 Sink Node::claim(bool must_add) {
   Node& home = owner();
   if (!home.grad.defined()) home.grad = Tensor::empty(home.shape, home.grad_dtype, home.device);
+  before_op(home.grad);
   home.unshare();
   // The first write overwrites, so nothing needs clearing unless that write covers only a part.
   if (!home.has_grad && (must_add || shape.numel() != home.shape.numel())) {

@@ -3,11 +3,28 @@
 
 #include <widegrad/autograd/deferred.h>
 #include <widegrad/autograd/graph.h>
+#include <widegrad/core/lender.h>
 #include <widegrad/kernels/copy.h>
 
 namespace wg {
 
 using detail::Node;
+
+namespace {
+
+void finish_pending(detail::VariableState& state) {
+  if (state.deferred) state.deferred->resolve();
+  if (!state.before_read) return;
+  const auto action = std::exchange(state.before_read, nullptr);
+  try {
+    action();
+  } catch (...) {
+    state.before_read = action;  // the value is still not ready, so the next read must not succeed
+    throw;
+  }
+}
+
+}  // namespace
 
 void HookHandle::remove() {
   if (remover_) std::exchange(remover_, nullptr)();
@@ -44,16 +61,8 @@ Node& Variable::leaf(const char* op) const {
 }
 
 const Tensor& Variable::value() const& {
-  if (state().deferred) state_->deferred->resolve();
-  if (state_->before_read) {
-    const auto action = std::exchange(state_->before_read, nullptr);
-    try {
-      action();
-    } catch (...) {
-      state_->before_read = action;  // the value is still not ready, so the next read must not succeed
-      throw;
-    }
-  }
+  finish_pending(state());
+  detail::before_op(state_->value);
   return state_->value;
 }
 
@@ -145,7 +154,7 @@ void Variable::set_value(const Tensor& value) const {
   WG_REQUIRE(!node.bound || value.device() == node.device,
              "set_value: an optimizer owns this parameter on {}; move the model before making the optimizer",
              node.device);
-  this->value();  // whatever was pending concerns the old memory
+  finish_pending(*state_);  // whatever was pending concerns the old memory
   state_->value = kernels::contiguous(value);
   node.device = value.device();
   node.grad = node.grad.to(node.device);

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include <widegrad/config.h>
+#include <widegrad/core/allocator.h>
 #include <widegrad/core/device.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/runtime.h>
@@ -130,6 +131,19 @@ int64_t usable_memory(Device device, int sharers) {
       bytes = static_cast<int64_t>(std::min<rlim_t>(bytes, limit.rlim_cur));
   }
   return bytes;
+}
+
+int64_t free_memory(Device device, int sharers) {
+  int64_t unused = device_info(device).memory_bytes;
+  if (device.is_cuda()) {
+    unused = detail::gpu_runtime(device).free_bytes();
+  } else {
+    std::ifstream figures("/proc/meminfo");
+    for (std::string word; figures >> word;) {
+      if (int64_t kib = 0; word == "MemAvailable:" && figures >> kib) unused = kib * 1024;
+    }
+  }
+  return std::min(unused / sharers + memory_stats(device).reserved_bytes, usable_memory(device, sharers));
 }
 
 int cuda_device_count() { return gpu_probe().count; }

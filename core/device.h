@@ -44,6 +44,9 @@ const DeviceInfo& device_info(Device device);
 /// The most that one process can have on `device`, where `sharers` processes use the same memory.
 int64_t usable_memory(Device device, int sharers = 1);
 
+/// What is left for tensors there now, with what this process's allocator holds already.
+int64_t free_memory(Device device, int sharers = 1);
+
 /// Usable GPUs. 0 when there is no driver or card, or in a CPU-only build.
 int cuda_device_count();
 

@@ -22,6 +22,8 @@ class GpuRuntime {
   virtual DeviceInfo describe(int index) = 0;
   virtual void set_device(int index) = 0;
 
+  /// Of this thread's GPU.
+  virtual int64_t free_bytes() = 0;
   /// Null when the memory has run out.
   virtual std::byte* allocate(int64_t bytes, bool pinned) = 0;
   virtual void release(std::byte* data, bool pinned) = 0;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <widegrad/core/allocator.h>
+#include <widegrad/core/lender.h>
 #include <widegrad/core/shapes_only.h>
 
 namespace wg::detail {
@@ -63,12 +64,18 @@ class Storage {
   Storage(std::shared_ptr<Storage> parent, int64_t offset, int64_t bytes)
       : parent_(std::move(parent)), offset_(offset), bytes_(bytes) {}
 
+  Storage(std::shared_ptr<Lender> lender, int64_t bytes) : lender_(std::move(lender)), bytes_(bytes) {}
+
   std::byte* data() const {
     if (block_) return block_->data();
+    if (lender_) return lender_->data();
     return placeholder_ ? placeholder_->data() : parent_->data() + offset_;
   }
   int64_t bytes() const { return bytes_; }
   bool is_part() const { return parent_ != nullptr; }
+  /// That of the whole which this is a part of, and where in it this starts.
+  const std::shared_ptr<Lender>& lender() const { return parent_ ? parent_->lender() : lender_; }
+  int64_t offset() const { return parent_ ? parent_->offset() + offset_ : 0; }
   void record_stream(Stream stream) {
     if (block_) block_->record_stream(stream);
     if (parent_) parent_->record_stream(stream);
@@ -80,9 +87,10 @@ class Storage {
   }
 
  private:
-  // One of these three.
+  // One of these four.
   std::optional<Block> block_;
   std::optional<Placeholder> placeholder_;
+  std::shared_ptr<Lender> lender_;
   std::shared_ptr<Storage> parent_;
   int64_t offset_ = 0;
   int64_t bytes_;

@@ -166,6 +166,23 @@ void Tensor::record_stream(const Stream& stream) const {
   if (storage_) storage_->record_stream(stream);
 }
 
+Tensor detail::Loan::tensor(std::shared_ptr<Lender> lender, const Shape& shape, DType dtype, Device device) {
+  return {std::make_shared<Storage>(std::move(lender), shape.numel() * size_of(dtype)), shape, dtype, device};
+}
+
+detail::Loan detail::Loan::of(const Tensor& tensor) {
+  if (!tensor.defined() || !tensor.storage_->lender()) return {};
+  return {tensor.storage_->lender().get(),
+          tensor.storage_->offset() + tensor.offset_ * size_of(tensor.dtype_)};
+}
+
+std::shared_ptr<detail::Lender> detail::Loan::lender_of(const WriteWatch& watch) {
+  const auto storage = watch.storage_.lock();
+  return storage ? storage->lender() : nullptr;
+}
+
+void detail::Loan::count_write(const Tensor& tensor) { tensor.storage_->count_write(); }
+
 WriteWatch::WriteWatch(const Tensor& tensor) : storage_(tensor.storage_), version_(tensor.version()) {}
 
 bool WriteWatch::written() const {

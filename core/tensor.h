@@ -17,7 +17,8 @@ namespace wg {
 class Stream;
 namespace detail {
 class Storage;
-}
+struct Loan;
+}  // namespace detail
 
 /// Copies of a Tensor share memory, as do its views. `const` protects the handle, not the elements.
 class Tensor {
@@ -130,6 +131,7 @@ class Tensor {
 
  private:
   friend class WriteWatch;
+  friend struct detail::Loan;
   Tensor(std::shared_ptr<detail::Storage> storage, const Shape& shape, DType dtype, Device device);
   void require_dtype(DType dtype) const;
   void read(std::span<std::byte> out, DType dtype) const;
@@ -149,6 +151,7 @@ class WriteWatch {
   bool written() const;
 
  private:
+  friend struct detail::Loan;
   std::weak_ptr<const detail::Storage> storage_;
   uint64_t version_;
 };

@@ -1,10 +1,9 @@
 #include <algorithm>
-#include <unordered_set>
 #include <utility>
 
-#include <widegrad/autograd/graph.h>
-#include <widegrad/core/log.h>
+#include <widegrad/autograd/leaves.h>
 #include <widegrad/dist/reducer.h>
+#include <widegrad/kernels/aliasing.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
 
@@ -13,23 +12,6 @@ namespace {
 
 /// The one whose backward() is running. Its pass may reach the parameters of others.
 thread_local const Reducer* running_reducer = nullptr;
-
-/// A layer that its model does not know of is never updated, reduced or saved, and yet the loss falls.
-void warn_of_unowned_leaves(const Variable& loss) {
-  using wg::detail::Node;
-  std::unordered_set<const Node*> unowned;
-  const Node* example = nullptr;
-  for (const auto& node : nodes_behind(wg::detail::VariableAccess::node(loss), 0)) {
-    for (const auto& input : node->inputs) {
-      if (input && input->kind == Node::Kind::leaf && !input->bound) unowned.insert(example = input.get());
-    }
-  }
-  if (example == nullptr) return;
-  logging::warning(
-      "the loss uses {} parameter(s) that no optimizer trains, such as one of shape {}; make each layer with "
-      "add_module(), or freeze what should not train",
-      unowned.size(), example->shape);
-}
 
 }  // namespace
 
@@ -73,8 +55,7 @@ Tensor Reducer::grad_of(size_t parameter) const {
 /// False once a newer optimizer has taken the parameter over.
 bool Reducer::is_bound(size_t parameter) const {
   if (layout_.parameters[parameter].frozen) return false;
-  const Tensor bound = wg::detail::VariableAccess::bound_grad(parameters_[parameter]);
-  return bound.defined() && bound.bytes() == grad_of(parameter).bytes();
+  return kernels::is_same_view(wg::detail::bound_grad(parameters_[parameter]), grad_of(parameter));
 }
 
 void Reducer::watch_parameters() {
@@ -108,7 +89,7 @@ void Reducer::backward(const Variable& loss, const Tensor& seed, bool last) {
   if (std::ranges::none_of(parameters_, [](const Variable& p) { return p.grad().defined(); })) {
     plain_ = stray_ = failed_ = false;  // Whatever they left has been cleared.
   }
-  if (!std::exchange(leaves_checked_, true)) warn_of_unowned_leaves(loss);
+  if (!std::exchange(leaves_checked_, true)) wg::detail::warn_of_unowned_leaves(loss);
   seeded_ = true;
   if (last) {
     watch_parameters();  // Anew, so as to run after any hook of the user's, which may change the gradient.
@@ -148,7 +129,7 @@ void Reducer::require_sound_gradients() const {
         "hook, or drop the whole step with the optimizer's zero_grad()",
         layout_.parameters[p].name);
   }
-  WG_REQUIRE(!failed_ && std::ranges::none_of(parameters_, wg::detail::VariableAccess::has_partial_grad),
+  WG_REQUIRE(!failed_ && std::ranges::none_of(parameters_, wg::detail::has_partial_grad),
              "optimizer: a backward() of this step failed, so its gradients may be partial; call zero_grad() "
              "and run the step again");
   WG_REQUIRE(!stray_,

@@ -1,5 +1,6 @@
-#include <functional>
+#include <utility>
 
+#include <widegrad/core/lender.h>
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/aliasing.h>
 #include <widegrad/kernels/copy.h>
@@ -7,7 +8,11 @@
 namespace wg::kernels {
 namespace {
 
-const std::byte* past_last_element(const Tensor& x) { return x.bytes() + x.extent() * size_of(x.dtype()); }
+/// Lent memory need not be present, so it is known by its lender and its offset there.
+std::pair<const void*, uintptr_t> address_of(const Tensor& x) {
+  const auto [lender, offset] = wg::detail::Loan::of(x);
+  return {lender, lender != nullptr ? offset : reinterpret_cast<uintptr_t>(x.bytes())};
+}
 
 }  // namespace
 
@@ -21,14 +26,19 @@ void check_writable(std::string_view op, const Tensor& out) {
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
   if (!a.defined() || !b.defined() || a.numel() == 0 || b.numel() == 0 || shapes_only()) return false;
-  const std::less<> before;
-  return before(a.bytes(), past_last_element(b)) && before(b.bytes(), past_last_element(a));
+  const auto [lender_a, first_a] = address_of(a);
+  const auto [lender_b, first_b] = address_of(b);
+  return lender_a == lender_b && first_a < first_b + b.extent() * size_of(b.dtype()) &&
+         first_b < first_a + a.extent() * size_of(a.dtype());
+}
+
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  return a.defined() && b.defined() && a.shape() == b.shape() && a.strides() == b.strides() &&
+         address_of(a) == address_of(b);
 }
 
 Tensor elementwise_input(const Tensor& x, const Tensor& out) {
-  if (!may_overlap(x, out)) return x;
-  const bool in_place = x.bytes() == out.bytes() && x.shape() == out.shape() && x.strides() == out.strides();
-  return in_place ? x : clone(x);
+  return !may_overlap(x, out) || is_same_view(x, out) ? x : clone(x);
 }
 
 }  // namespace wg::kernels

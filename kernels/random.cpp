@@ -10,7 +10,7 @@ namespace {
 
 /// Fills `out` with draw(bits), which turns each block of random bits into four values.
 template <class Draw>
-void fill_from_bits(std::string_view op, const Tensor& out, RandomKey key, Draw draw) {
+void fill_from_bits(std::string_view op, const Tensor& out, RandomKey key, int64_t first, Draw draw) {
   constexpr int64_t kRun = 1024;
   const Device device = check_floats(op, {out});
   if (shapes_only()) return;
@@ -19,11 +19,12 @@ void fill_from_bits(std::string_view op, const Tensor& out, RandomKey key, Draw 
   const cpu::Writer writer(host);
   const int64_t count = host.numel();
   cpu::parallel_for((count + kRun - 1) / kRun, 16, [&](int64_t first_run, int64_t end_run) {
-    float values[kRun];
+    float values[kRun + 4];
+    const int64_t skipped = first % 4;
     for (int64_t offset = first_run * kRun; offset < end_run * kRun; offset += kRun) {
       const int64_t n = std::min(kRun, count - offset);
-      for (int64_t i = 0; i < n; i += 4) draw(key.bits((offset + i) / 4), values + i);
-      writer.store(offset, n, values);
+      for (int64_t i = 0; i < skipped + n; i += 4) draw(key.bits((first + offset + i) / 4), values + i);
+      writer.store(offset, n, values + skipped);
     }
   });
   if (!direct) copy_into(out, host.to(device));
@@ -32,7 +33,11 @@ void fill_from_bits(std::string_view op, const Tensor& out, RandomKey key, Draw 
 }  // namespace
 
 void fill_normal(const Tensor& out, RandomKey key, float mean, float stddev) {
-  fill_from_bits("fill_normal", out, key, [=](const RandomBits& bits, float* values) {
+  fill_normal_from(0, out, key, mean, stddev);
+}
+
+void fill_normal_from(int64_t first, const Tensor& out, RandomKey key, float mean, float stddev) {
+  fill_from_bits("fill_normal", out, key, first, [=](const RandomBits& bits, float* values) {
     // Box and Muller's transform. 1 - u is never 0.
     for (int i = 0; i < 4; i += 2) {
       const float radius = stddev * std::sqrt(-2 * std::log(1 - unit_float(bits.word[i])));
@@ -44,7 +49,7 @@ void fill_normal(const Tensor& out, RandomKey key, float mean, float stddev) {
 }
 
 void fill_uniform(const Tensor& out, RandomKey key, float low, float high) {
-  fill_from_bits("fill_uniform", out, key, [=](const RandomBits& bits, float* values) {
+  fill_from_bits("fill_uniform", out, key, 0, [=](const RandomBits& bits, float* values) {
     for (int i = 0; i < 4; ++i) values[i] = low + (high - low) * unit_float(bits.word[i]);
   });
 }

@@ -9,6 +9,8 @@ namespace wg::kernels {
 
 /// Normal values. They are drawn on the CPU, so every device gets the same ones.
 void fill_normal(const Tensor& out, RandomKey key, float mean = 0, float stddev = 1);
+/// The same for a part of a tensor: `out` gets the elements from number `first` on.
+void fill_normal_from(int64_t first, const Tensor& out, RandomKey key, float mean, float stddev);
 /// Uniform values in [low, high), before rounding to the tensor's dtype.
 void fill_uniform(const Tensor& out, RandomKey key, float low = 0, float high = 1);
 

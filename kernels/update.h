@@ -100,6 +100,7 @@ struct Update {
   /// writes zeros for the others.
   Tensor tallies;
   int64_t tally_stride = 1;
+  bool clipped = false;  ///< `grads` need no Control::grad_factor, being what a matrix rule made of them.
 };
 
 /// squares[i] = the sum of the squares of chunk i of `grads`, in fp32.

@@ -154,7 +154,7 @@ std::unique_ptr<LanguageModel> ModelSpec::outline() const {
 }
 
 void ModelSpec::require_weights_fit() const {
-  if (shapes_only()) return;
+  if (shapes_only() || LazyWeights::is_on()) return;
   const BuildOptions& options = build_options();
   const int64_t count = outline()->parameter_count(), memory = usable_memory(options.device);
   WG_REQUIRE(count <= memory / size_of(options.dtype),

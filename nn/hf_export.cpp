@@ -2,6 +2,7 @@
 #include <widegrad/core/safetensors.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
+#include <widegrad/kernels/lazy.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 
@@ -93,7 +94,7 @@ void write_hf_weights(const std::vector<HfTensor>& tensors, const fs::path& path
   SafetensorsWriter writer(path, specs,
                            {{"format", "pt"}, {kOriginKey, origin}, {kExportedFilesKey, Json(sums).line()}});
   for (const auto& [name, view] : tensors) {
-    const Tensor piece = kernels::contiguous(kernels::cast(view, stored_dtype(view)));
+    const Tensor piece = kernels::cast(kernels::values_of(view), stored_dtype(view));
     WG_REQUIRE(!is_float(view.dtype()) || kernels::count_non_finite(piece) == 0,
                "cannot export '{}': in {} it holds a NaN or an infinity", name, dtype);
     writer.write(piece);

@@ -108,6 +108,22 @@ Linear& LanguageModel::head() const {
   return *head_;
 }
 
+std::vector<NamedParameter> LanguageModel::hidden_matrices() const {
+  std::vector<NamedParameter> matrices = parameters();
+  std::erase_if(matrices, [&](const NamedParameter& each) {
+    return each.variable.rank() < 2 || each.variable.is_same(head().weight());
+  });
+  for (std::vector<const Module*> open = {this}; !open.empty();) {
+    const Module* const module = open.back();
+    open.pop_back();
+    for (const Child& child : module->children()) open.push_back(child.module.get());
+    if (const auto* const table = dynamic_cast<const Embedding*>(module))
+      std::erase_if(matrices,
+                    [&](const NamedParameter& each) { return each.variable.is_same(table->weight()); });
+  }
+  return matrices;
+}
+
 void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,
                                 const Documents& documents) const {
   WG_REQUIRE(tokens.defined(), "the model's tokens are undefined");

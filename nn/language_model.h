@@ -94,6 +94,9 @@ class LanguageModel : public Module {
                 const Documents& documents = {});
 
   Linear& head() const;
+  /// The parameters of two or more dimensions that belong to no Embedding and not to the head: those for
+  /// Muon.
+  std::vector<NamedParameter> hidden_matrices() const;
   /// The head's soft cap and z-loss.
   virtual LogitOptions logit_options() const { return {}; }
   /// Say so if positions come from the Pass, and attend() is all that mixes them. Otherwise generation runs

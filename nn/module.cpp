@@ -8,7 +8,9 @@
 #include <cxxabi.h>
 
 #include <widegrad/autograd/modes.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/lazy.h>
 #include <widegrad/kernels/random.h>
 #include <widegrad/nn/module.h>
 
@@ -16,6 +18,7 @@ namespace wg::nn {
 namespace {
 
 thread_local BuildOptions current_build_options;
+thread_local bool lazy_weights = false;
 std::mutex eval_scope_mutex;
 
 /// The class's name, without its namespaces.
@@ -38,6 +41,10 @@ BuildScope::BuildScope(const BuildOptions& options) : previous_(current_build_op
 }
 
 BuildScope::~BuildScope() { current_build_options = previous_; }
+
+LazyWeights::LazyWeights(bool on) : previous_(std::exchange(lazy_weights, on)) {}
+LazyWeights::~LazyWeights() { lazy_weights = previous_; }
+bool LazyWeights::is_on() { return lazy_weights && !shapes_only(); }
 
 void Module::collect(const std::string& prefix, std::vector<NamedParameter>& all) const {
   for (const auto& [name, variable] : parameters_) all.push_back({prefix + name, variable});
@@ -123,13 +130,15 @@ Variable Module::add_parameter(std::string name, const Shape& shape, Init init) 
   WG_REQUIRE(init.stddev >= 0, "{}: '{}' needs a standard deviation of 0 or more, got {}",
              module_type_name(*this), name, init.stddev);
   const BuildOptions& options = build_options();
-  const Tensor value = Tensor::empty(shape, options.dtype, options.device);
-  if (init.stddev > 0) {
-    // Drawn either way, so that what is built next does not depend on `initialize`.
-    const RandomKey key = next_random_key();
-    if (options.initialize) kernels::fill_normal(value, key, init.mean, init.stddev);
-  } else if (options.initialize) {
-    kernels::fill(value, init.mean);
+  const Tensor value = LazyWeights::is_on() ? kernels::lazy(shape, options.dtype, options.device, {})
+                                            : Tensor::empty(shape, options.dtype, options.device);
+  // Drawn either way, so that what is built next does not depend on `initialize`.
+  const RandomKey key = init.stddev > 0 ? next_random_key() : RandomKey();
+  if (options.initialize) {
+    kernels::assign(value, [key, init](const Tensor& out, int64_t first) {
+      if (init.stddev == 0) return kernels::fill(out, init.mean);
+      kernels::fill_normal_from(first, out, key, init.mean, init.stddev);
+    });
   }
   return tie_parameter(std::move(name), Variable::parameter(value));
 }

@@ -11,7 +11,7 @@ struct StoredWeight {
 
   /// Refuses a tensor that is missing or has another shape than `out`. Any float dtype stands for another.
   void require_like(const Tensor& out) const;
-  /// `out` has any layout and device.
+  /// `out` has any layout and device. A lazy one keeps the file, and reads it when its values are made.
   void read_into(const Tensor& out) const;
 };
 

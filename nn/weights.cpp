@@ -3,6 +3,7 @@
 #include <widegrad/core/safetensors.h>
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/lazy.h>
 #include <widegrad/nn/module.h>
 #include <widegrad/nn/stored_weight.h>
 
@@ -36,11 +37,12 @@ void detail::StoredWeight::require_like(const Tensor& out) const {
 }
 
 void detail::StoredWeight::read_into(const Tensor& out) const {
-  if (out.is_contiguous()) {
-    file->read_into(out, name);
-  } else {
-    kernels::copy_into(out, file->read(name, out.dtype(), out.device()));
+  if (!kernels::is_lazy(out)) {
+    return kernels::assign(out,
+                           [&](const Tensor& part, int64_t first) { file->read_into(part, name, first); });
   }
+  kernels::assign(out, [reader = std::make_shared<const SafetensorsReader>(*file), key = name](
+                           const Tensor& part, int64_t first) { reader->read_into(part, key, first); });
 }
 
 void save_weights(const Module& module, const std::filesystem::path& file) {

@@ -63,6 +63,12 @@ class CudaRuntime final : public detail::GpuRuntime {
 
   void set_device(int index) override { WG_CUDA(cudaSetDevice(index)); }
 
+  int64_t free_bytes() override {
+    size_t unused = 0, total = 0;
+    WG_CUDA(cudaMemGetInfo(&unused, &total));
+    return static_cast<int64_t>(unused);
+  }
+
   std::byte* allocate(int64_t bytes, bool pinned) override {
     void* data = nullptr;
     const cudaError_t status = pinned ? cudaMallocHost(&data, bytes) : cudaMalloc(&data, bytes);

@@ -127,7 +127,7 @@ void update_tiles(const Update& update, const std::function<void(const UpdateTil
       const int64_t at = chunk.offset + begin, n = std::min(kUpdateTile, chunk.count - begin);
       UpdateTile tile = {{control.steps, lr * chunk.lr_scale, chunk.weight_decay},
                          n,
-                         control.grad_factor,
+                         update.clipped ? 1 : control.grad_factor,
                          weights.view(at, n, scratch.weights),
                          grads.view(at, n, scratch.grads),
                          scratch.changes};

@@ -86,6 +86,7 @@ struct UpdateOperands {
   const float* lr;
   Tally<float>* tallies;
   int64_t tally_stride;
+  bool clipped;
   Reader moments_in[kMaxMoments];
   Writer moments_out[kMaxMoments];
 };
@@ -98,6 +99,7 @@ __global__ void __launch_bounds__(kThreads) update_kernel(UpdateOperands x, Rule
   const RuleStep step = {control.steps, *x.lr * chunk.lr_scale, chunk.weight_decay};
   prepare_rule(rule, step);
   const bool measured = x.tallies != nullptr && (blockIdx.x + control.steps) % x.tally_stride == 0;
+  const float grad_factor = x.clipped ? 1 : control.grad_factor;
 
   Tally<float> tally;
   for (int64_t begin = threadIdx.x * kPack; begin < chunk.count; begin += blockDim.x * kPack) {
@@ -109,8 +111,8 @@ __global__ void __launch_bounds__(kThreads) update_kernel(UpdateOperands x, Rule
     const Pack& grads = state[sizeof...(I)];
     const Pack before = x.weights.widen(raw_weights);
 
-    const Pack change = make_pack(
-        [&](int i) { return rule(step, before[i], grads[i] * control.grad_factor, state[I][i]...); });
+    const Pack change =
+        make_pack([&](int i) { return rule(step, before[i], grads[i] * grad_factor, state[I][i]...); });
     (x.moments_out[I].overwrite(at, count, state[I]), ...);
     const Pack after =
         x.weights.store(chunk, begin, make_pack([&](int i) { return before[i] + change[i]; }), step.number);
@@ -135,6 +137,7 @@ void update(const Update& u, const Rule& rule, std::index_sequence<I...> /*momen
                                    input<float>(u.lr),
                                    reinterpret_cast<Tally<float>*>(output<float>(u.tallies)),
                                    u.tally_stride,
+                                   u.clipped,
                                    {Reader(u.moments[I])...},
                                    {Writer(u.moments[I])...}};
   launch("update", update_kernel<Rule, I...>, chunk_grid(u.weights, u.chunks), operands, rule);

@@ -1,0 +1,25 @@
+// What the owner of some leaves' memory, which is an optimizer, needs to know about them. Internal.
+#pragma once
+
+#include <vector>
+
+#include <widegrad/autograd/variable.h>
+
+namespace wg::detail {
+
+/// For each of `leaves`, whether a backward pass from `loss` would reach it.
+std::vector<bool> reached_by(const Variable& loss, const std::vector<Variable>& leaves);
+
+/// Warns if that pass would reach a leaf whose gradient has no home from bind_grad().
+void warn_of_unowned_leaves(const Variable& loss);
+
+/// The value as it stands: nothing waits for it or fetches it.
+const Tensor& stored_value(const Variable& leaf);
+
+/// The buffer that bind_grad() was last given, whether or not it holds a gradient.
+Tensor bound_grad(const Variable& leaf);
+
+/// Whether a backward pass that was to add to the gradient threw.
+bool has_partial_grad(const Variable& leaf);
+
+}  // namespace wg::detail
