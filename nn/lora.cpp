@@ -11,6 +11,7 @@
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
+#include <widegrad/kernels/lazy.h>
 #include <widegrad/kernels/matmul.h>
 #include <widegrad/kernels/random.h>
 #include <widegrad/kernels/reduce.h>
@@ -217,11 +218,13 @@ void merge_adapter(Module& model, const Adapter& adapter, const std::vector<Lora
     if (adapter.weights.contains(name)) write_adapter_weight(model, name, adapter.weights.at(name));
   }
   for (const LoraSite& site : chosen) {
-    const Tensor rows = model.parameter(site.linear + ".weight").value().slice(0, site.begin, site.end);
-    const Tensor b = adapter.weights.at(site.b()).to(rows.device());
-    const Tensor scaled = Tensor::empty(b.shape(), DType::fp32, b.device());
-    kernels::affine_into(scaled, b, adapter.config.scale());
-    kernels::matmul_into({rows, true}, scaled, adapter.weights.at(site.a()).to(rows.device()));
+    kernels::modify(model.parameter(site.linear + ".weight").value().slice(0, site.begin, site.end),
+                    [a = adapter.weights.at(site.a()), b = adapter.weights.at(site.b()),
+                     scale = adapter.config.scale()](const Tensor& rows) {
+                      const Tensor scaled = Tensor::empty(b.shape(), DType::fp32, rows.device());
+                      kernels::affine_into(scaled, b.to(rows.device()), scale);
+                      kernels::matmul_into({rows, true}, scaled, a.to(rows.device()));
+                    });
   }
 }
 
