@@ -65,9 +65,11 @@
 #include <widegrad/nn/module.h>
 #include <widegrad/nn/peft.h>
 #include <widegrad/optim/adamw.h>
+#include <widegrad/optim/muon.h>
 #include <widegrad/optim/optimizer.h>
 #include <widegrad/optim/recipe.h>
 #include <widegrad/optim/report.h>
 #include <widegrad/optim/rule.h>
 #include <widegrad/optim/schedule.h>
 #include <widegrad/optim/sgd.h>
+#include <widegrad/optim/sharding.h>

@@ -6,28 +6,48 @@
 
 namespace wg::dist {
 
-Layout::Layout(std::vector<ParameterSpec> specs, int rank_count, int64_t bucket_elements)
+std::string_view block_name(std::string_view parameter) {
+  std::string_view ends_in_digit;
+  for (size_t begin = 0; begin < parameter.size();) {
+    const size_t end = std::min(parameter.find('.', begin), parameter.size());
+    const std::string_view word = parameter.substr(begin, end - begin);
+    const size_t letter = word.find_last_not_of("0123456789");
+    if (!word.empty() && letter == std::string_view::npos) return parameter.substr(0, end);
+    if (ends_in_digit.empty() && letter + 1 < word.size()) ends_in_digit = parameter.substr(0, end);
+    begin = end + 1;
+  }
+  return ends_in_digit;
+}
+
+Layout::Layout(std::vector<ParameterSpec> specs, int rank_count, int64_t bucket_elements, bool by_blocks)
     : parameters(std::move(specs)), slots(parameters.size()), ranks(rank_count) {
   WG_REQUIRE(ranks >= 1, "layout: needs at least 1 rank, got {}", ranks);
   WG_REQUIRE(bucket_elements >= 1, "layout: bucket_elements is {}; it must be at least 1", bucket_elements);
   int64_t room = int64_t{1} << 56;  // Keeps every count of bytes within int64_t.
 
-  // The backward pass meets the last parameter first. One bucket is open for each grad dtype, and one for
-  // frozen parameters.
-  std::map<std::optional<DType>, size_t> open;
+  std::map<std::string_view, size_t> numbers = {{"", 0}};
+  std::vector<size_t> block_of(parameters.size());
+  for (size_t p = 0; by_blocks && p < parameters.size(); ++p)
+    block_of[p] = numbers.emplace(block_name(parameters[p].name), numbers.size()).first->second;
+  blocks = numbers.size() - 1;
+
+  // The backward pass meets the last parameter first. One bucket is open for each grad dtype and rule, and
+  // one for frozen parameters.
+  std::map<std::optional<std::pair<DType, size_t>>, size_t> open;
   for (size_t p = parameters.size(); p-- > 0;) {
     const ParameterSpec& spec = parameters[p];
     room -= spec.shape.numel();
     WG_REQUIRE(room >= 0, "layout: '{}' of shape {} brings the model past 2^56 parameters", spec.name,
                spec.shape);
-    const auto [entry, fresh] =
-        open.emplace(spec.frozen ? std::nullopt : std::optional(spec.grad_dtype), buckets.size());
-    if (fresh) buckets.push_back({.grad_dtype = spec.grad_dtype, .frozen = spec.frozen});
+    if (p + 1 < parameters.size() && block_of[p] != block_of[p + 1]) open.clear();
+    const auto [entry, fresh] = open.emplace(
+        spec.frozen ? std::nullopt : std::optional(std::pair(spec.grad_dtype, spec.rule)), buckets.size());
+    if (fresh) buckets.push_back({{}, 0, spec.grad_dtype, spec.frozen, spec.rule, block_of[p]});
     Bucket& bucket = buckets[entry->second];
     bucket.parameters.push_back(p);
     slots[p].offset = bucket.elements;
     bucket.elements += round_up(spec.shape.numel(), kSlotElements);
-    if (bucket.elements >= bucket_elements) open.erase(entry);
+    if (bucket.block == 0 && bucket.elements >= bucket_elements) open.erase(entry);
   }
 
   std::ranges::sort(buckets, std::greater(), [](const Bucket& bucket) { return bucket.parameters.back(); });

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <widegrad/core/allocator.h>
@@ -22,7 +23,12 @@ struct ParameterSpec {
   Shape shape;
   DType grad_dtype = DType::fp32;
   bool frozen = false;
+  size_t rule = 0;  ///< Which of its optimizer's rules updates it.
 };
+
+/// The block that a parameter belongs to, such as "blocks.3" for "blocks.3.mlp.up.weight": its name up to the
+/// first word that is a number, or else up to the first that ends in one. Empty if there is none.
+std::string_view block_name(std::string_view parameter);
 
 /// A parameter's place.
 struct Slot {
@@ -30,12 +36,14 @@ struct Slot {
   int64_t offset = 0;  ///< In elements.
 };
 
-/// Parameters that are reduced and gathered together. They agree in grad dtype and in being frozen.
+/// Parameters that are reduced and gathered together. They agree in grad dtype, rule and being frozen.
 struct Bucket {
   std::vector<size_t> parameters;  ///< Indices into Layout::parameters, by rising offset.
   int64_t elements = 0;            ///< With padding, so that it divides into equal, aligned shards.
   DType grad_dtype = DType::fp32;
   bool frozen = false;  ///< It has weights alone.
+  size_t rule = 0;
+  size_t block = 0;  ///< From 1 in a layout by blocks, where 0 is for what lies outside them.
 };
 
 /// The part of a parameter that one rank owns. It may be empty.
@@ -47,7 +55,9 @@ struct Piece {
 
 struct Layout {
   /// A bucket takes parameters until it has `bucket_elements`; a parameter is never cut between two.
-  Layout(std::vector<ParameterSpec> specs, int rank_count, int64_t bucket_elements = kDefaultBucketElements);
+  /// With `by_blocks`, each block has buckets of its own, of any size.
+  Layout(std::vector<ParameterSpec> specs, int rank_count, int64_t bucket_elements = kDefaultBucketElements,
+         bool by_blocks = false);
 
   int64_t shard_elements(size_t bucket) const { return buckets[bucket].elements / ranks; }
   Piece piece(size_t parameter, int rank) const;
@@ -61,6 +71,7 @@ struct Layout {
   /// In the order in which a backward pass completes them, if the forward pass uses `parameters` in order.
   std::vector<Bucket> buckets;
   int ranks;
+  size_t blocks = 0;
 };
 
 }  // namespace wg::dist

@@ -20,6 +20,7 @@
 #include <widegrad/optim/recipe.h>
 #include <widegrad/optim/report.h>
 #include <widegrad/optim/rule.h>
+#include <widegrad/optim/sharding.h>
 
 namespace wg::optim {
 
@@ -28,6 +29,7 @@ struct ParameterGroup {
   std::vector<NamedParameter> parameters;
   double lr_scale = 1;
   std::optional<double> weight_decay;  ///< If given, it applies to every member, whatever its shape.
+  std::optional<Rule> rule = {};       ///< In place of the optimizer's own.
 };
 
 struct Options {
@@ -42,6 +44,8 @@ struct Options {
   int64_t max_skipped_steps = 20;  ///< This many in a row throw Diverged.
   double initial_loss_scale = 65536;
   int64_t loss_scale_interval = 2000;  ///< Clean steps after which a dynamic loss scale doubles.
+  Sharding sharding = {};
+  bool save_frozen = true;  ///< Whether save() and load() cover frozen parameters.
 };
 
 /// What a layout needs to know of `parameters` under `recipe`. A tied parameter appears once, by its first
@@ -72,7 +76,7 @@ class Optimizer {
   /// List parameters in the order of the forward pass, and freeze any beforehand. Collective.
   Optimizer(const std::vector<NamedParameter>& parameters, Rule rule, const Options& options = {},
             std::shared_ptr<dist::Communicator> communicator = {});
-  /// The parameters keep their weights.
+  /// The parameters keep their weights, which at stage 3 stay sharded.
   ~Optimizer();
   Optimizer(Optimizer&&) noexcept;
   Optimizer& operator=(Optimizer&&) noexcept;
@@ -103,7 +107,8 @@ class Optimizer {
   /// Starts reading the report back.
   PendingStep end_step();
 
-  /// Drops the gradients of a step that will not be taken. Collective after a last backward().
+  /// Drops the gradients of a step that will not be taken. Collective after a last backward(), and
+  /// always from stage 2 on.
   void zero_grad();
   /// Accepts weights that were written or replaced since the last step, which step() and save() otherwise
   /// refuse. Each comes from the lowest rank that changed it; moments stay. Collective.
@@ -126,6 +131,7 @@ class Optimizer {
 
   const Recipe& recipe() const;
   const dist::Layout& layout() const;
+  /// What this rank holds between steps, on the device and on the host.
   StateBytes state_bytes() const;
 
  private:

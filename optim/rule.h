@@ -15,6 +15,22 @@ struct Rule {
   std::string name;                  ///< Saved with the state, which only a rule of this name loads.
   std::vector<std::string> moments;  ///< The names of the values that it keeps per element.
   std::function<void(const kernels::Update&)> apply;
+
+  // Set by matrix_rule().
+  std::function<void(const Tensor& matrix)> direction = {};
+  DType matrix_dtype = DType::fp32;
 };
+
+/// A rule that sees whole matrices. What the functor of `elements` returns is then not the change to a
+/// weight, which it sees as 0, but an element of a matrix in `dtype`. On one rank alone, `direction`
+/// overwrites that matrix, and the weight changes by -lr * (direction + weight_decay * weight).
+///
+/// The matrices are a parameter's row parts, or else those in its last two dimensions. Each is contiguous,
+/// and all zeros in a skipped step. For a CUDA graph, `direction` must not wait for the device.
+inline Rule matrix_rule(Rule elements, DType dtype, std::function<void(const Tensor& matrix)> direction) {
+  elements.direction = std::move(direction);
+  elements.matrix_dtype = dtype;
+  return elements;
+}
 
 }  // namespace wg::optim

@@ -12,7 +12,8 @@
 namespace wg::optim {
 namespace {
 
-constexpr int kStateVersion = 1;
+/// Version 2 adds rules for groups. State without them is still written as version 1.
+constexpr int kStateVersion = 2;
 constexpr const char* kHeaderKey = "widegrad.optimizer";
 constexpr const char* kRankKey = "widegrad.rank";
 
@@ -33,10 +34,22 @@ auto parse_at(const Json& value, Parse parse) {
   }
 }
 
-dist::ParameterSpec parse_spec(const Json& json) {
+std::vector<std::string> parse_moments(const Json& json) {
+  std::vector<std::string> moments;
+  for (const Json& moment : json.elements()) moments.push_back(moment.as<std::string>());
+  if (moments.size() > kernels::kMaxMoments) json.reject("has too many entries");
+  return moments;
+}
+
+std::string describe_rule(const SavedRule& rule) {
+  return fmt::format("{}({})", excerpt(rule.name), excerpt(fmt::to_string(fmt::join(rule.moments, ", "))));
+}
+
+dist::ParameterSpec parse_spec(const Json& json, size_t group_rules) {
   std::vector<int64_t> sizes;
   for (const Json& size : json["shape"].elements()) sizes.push_back(size.as_integer(0, INT64_MAX));
   dist::ParameterSpec spec = {.name = json.get<std::string>("name"), .frozen = json.get<bool>("frozen")};
+  if (group_rules > 0) spec.rule = json["rule"].as_integer(0, static_cast<int64_t>(group_rules));
   const auto grad_dtype = json.get<std::string>("grad_dtype");
   return parse_at(json, [&] {
     spec.shape = Shape(sizes);
@@ -48,18 +61,23 @@ dist::ParameterSpec parse_spec(const Json& json) {
 
 StateHeader parse_state_header(const SafetensorsReader& file) {
   const Json json = Json::parse(state_metadata(file, kHeaderKey), file.file().path().string());
-  if (json.get<int64_t>("version") != kStateVersion) {
-    json["version"].reject(fmt::format("is not {}; the state needs a newer Widegrad", kStateVersion));
+  const auto version = json.get<int64_t>("version");
+  if (version < 1 || version > kStateVersion) {
+    json["version"].reject(fmt::format("is not 1 or {}; the state needs a newer Widegrad", kStateVersion));
   }
   StateHeader header;
   const auto recipe = json.get<std::string>("recipe");
   header.recipe = parse_at(json["recipe"], [&] { return parse_recipe(recipe); });
   header.rule = json.get<std::string>("rule");
-  for (const Json& moment : json["moments"].elements()) header.moments.push_back(moment.as<std::string>());
-  if (header.moments.size() > kernels::kMaxMoments) json["moments"].reject("has too many entries");
+  header.moments = parse_moments(json["moments"]);
+  if (version >= 2) {
+    for (const Json& rule : json["group_rules"].elements())
+      header.group_rules.push_back({rule.get<std::string>("rule"), parse_moments(rule["moments"])});
+  }
+  if (json.has("zero")) header.zero = static_cast<int>(json["zero"].as_integer(1, 3));
   std::set<std::string> names;
   for (const Json& parameter : json["parameters"].elements()) {
-    header.parameters.push_back(parse_spec(parameter));
+    header.parameters.push_back(parse_spec(parameter, header.group_rules.size()));
     if (!names.insert(header.parameters.back().name).second) parameter.reject("repeats a name");
   }
   header.ranks = static_cast<int>(json["ranks"].as_integer(1, INT32_MAX));
@@ -92,33 +110,45 @@ const dist::ParameterSpec* find_spec(const StateHeader& header, std::string_view
 
 }  // namespace
 
-std::vector<std::string> StateHeader::kinds() const {
-  std::vector<std::string> names = {"weight", "master"};
-  names.insert(names.end(), moments.begin(), moments.end());
+SavedRule StateHeader::rule_of(const dist::ParameterSpec& parameter) const {
+  return parameter.rule == 0 ? SavedRule{rule, moments} : group_rules.at(parameter.rule - 1);
+}
+
+std::vector<std::string> StateHeader::kinds(const dist::ParameterSpec& parameter) const {
+  std::vector<std::string> names = rule_of(parameter).moments;
+  names.insert(names.begin(), {"weight", "master"});
   return names;
 }
 
 std::string to_json(const StateHeader& header) {
-  std::vector<Json> parameters;
-  for (const auto& [name, shape, grad_dtype, frozen] : header.parameters) {
-    parameters.push_back(Json::object({{"name", name},
-                                       {"shape", std::vector(shape.begin(), shape.end())},
-                                       {"grad_dtype", to_string(grad_dtype)},
-                                       {"frozen", frozen}}));
+  const bool grouped = !header.group_rules.empty();
+  std::vector<Json> parameters, rules;
+  for (const auto& [name, shape, grad_dtype, frozen, rule] : header.parameters) {
+    Json::Members members = {{"name", name},
+                             {"shape", std::vector(shape.begin(), shape.end())},
+                             {"grad_dtype", to_string(grad_dtype)},
+                             {"frozen", frozen}};
+    if (grouped) members.emplace_back("rule", static_cast<int64_t>(rule));
+    parameters.push_back(Json::object(members));
   }
-  return Json::object({{"version", kStateVersion},
-                       {"recipe", to_string(header.recipe)},
-                       {"rule", header.rule},
-                       {"moments", header.moments},
-                       {"ranks", header.ranks},
-                       {"bucket_elements", header.bucket_elements},
-                       {"updates", header.updates},
-                       {"skipped_steps", header.skipped_steps},
-                       {"skipped_in_row", header.skipped_in_row},
-                       {"steps_at_scale", header.steps_at_scale},
-                       {"loss_scale", header.loss_scale},
-                       {"parameters", parameters}})
-      .dump();
+  rules.reserve(header.group_rules.size());
+  for (const auto& [name, moments] : header.group_rules)
+    rules.push_back(Json::object({{"rule", name}, {"moments", moments}}));
+  Json::Members members = {{"version", grouped ? kStateVersion : 1},
+                           {"recipe", to_string(header.recipe)},
+                           {"rule", header.rule},
+                           {"moments", header.moments},
+                           {"ranks", header.ranks},
+                           {"bucket_elements", header.bucket_elements},
+                           {"updates", header.updates},
+                           {"skipped_steps", header.skipped_steps},
+                           {"skipped_in_row", header.skipped_in_row},
+                           {"steps_at_scale", header.steps_at_scale},
+                           {"loss_scale", header.loss_scale},
+                           {"parameters", parameters}};
+  if (grouped) members.emplace_back("group_rules", rules);
+  if (header.zero > 1) members.emplace_back("zero", header.zero);
+  return Json::object(members).dump();
 }
 
 std::string state_file_name(int rank) { return fmt::format("rank-{:05}.safetensors", rank); }
@@ -168,7 +198,7 @@ void SavedState::index(size_t file) {
 void SavedState::require_complete() const {
   size_t arrays = 0;
   for (const dist::ParameterSpec& spec : header_.parameters) {
-    for (const std::string& kind : header_.kinds()) {
+    for (const std::string& kind : header_.kinds(spec)) {
       const std::optional<DType> dtype = stored_dtype(header_.recipe, spec, kind);
       if (!dtype || spec.shape.numel() == 0) continue;
       const auto require = [&](bool condition, std::string_view problem) {
@@ -195,10 +225,6 @@ void SavedState::require_like(const StateHeader& expected) const {
   const std::string folder = folder_.string();
   WG_REQUIRE(header_.recipe == expected.recipe, "{}: was saved with the recipe {}, not {}", folder,
              header_.recipe, expected.recipe);
-  WG_REQUIRE(header_.rule == expected.rule && header_.moments == expected.moments,
-             "{}: was saved with the rule {}({}), not {}({})", folder, excerpt(header_.rule),
-             excerpt(fmt::to_string(fmt::join(header_.moments, ", "))), expected.rule,
-             fmt::to_string(fmt::join(expected.moments, ", ")));
   for (const dist::ParameterSpec& spec : expected.parameters) {
     const dist::ParameterSpec* saved = find_spec(header_, spec.name);
     WG_REQUIRE(saved != nullptr, "{}: lacks the model's parameter '{}'", folder, spec.name);
@@ -206,6 +232,9 @@ void SavedState::require_like(const StateHeader& expected) const {
                saved->shape, spec.shape);
     WG_REQUIRE(saved->frozen == spec.frozen, "{}: '{}' was {}, but the model's is not", folder, spec.name,
                saved->frozen ? "frozen" : "trained");
+    WG_REQUIRE(spec.frozen || header_.rule_of(*saved) == expected.rule_of(spec),
+               "{}: '{}' was saved with the rule {}, not {}", folder, spec.name,
+               describe_rule(header_.rule_of(*saved)), describe_rule(expected.rule_of(spec)));
   }
   for (const dist::ParameterSpec& spec : header_.parameters) {
     WG_REQUIRE(find_spec(expected, spec.name) != nullptr, "{}: has the parameter '{}', which the model lacks",
@@ -237,18 +266,25 @@ void SavedState::read_into(const Tensor& out, const std::string& parameter, cons
 Tensor SavedState::weight(const std::string& parameter) const {
   const dist::ParameterSpec* spec = find_spec(header_, parameter);
   WG_REQUIRE(spec != nullptr, "{}: has no parameter '{}'", folder_.string(), parameter);
+  return weight(parameter, 0, spec->shape.numel()).view(spec->shape);
+}
+
+Tensor SavedState::weight(const std::string& parameter, int64_t first, int64_t count) const {
+  const dist::ParameterSpec* spec = find_spec(header_, parameter);
+  WG_REQUIRE(spec != nullptr, "{}: has no parameter '{}'", folder_.string(), parameter);
   const auto read = [&](const std::string& kind) {
     const std::optional<DType> dtype = stored_dtype(header_.recipe, *spec, kind);
     if (!dtype) return Tensor();
-    Tensor array = Tensor::empty({spec->shape.numel()}, *dtype);
-    read_into(array, parameter, kind);
+    Tensor array = Tensor::empty({count}, *dtype);
+    read_into(array, parameter, kind, first);
     return array;
   };
-  const Tensor values = Tensor::empty({spec->shape.numel()}), master = read("master");
+  Tensor values = Tensor::empty({count});
+  const Tensor master = read("master");
   kernels::load_precise(read("weight"), master, master.defined() ? header_.recipe.master : Master::none,
                         values);
   require_unchanged();
-  return values.view(spec->shape);
+  return values;
 }
 
 }  // namespace wg::optim

@@ -12,6 +12,14 @@
 
 namespace wg::optim {
 
+/// What a file says of a rule.
+struct SavedRule {
+  std::string name;
+  std::vector<std::string> moments;
+
+  bool operator==(const SavedRule&) const = default;
+};
+
 /// What every rank's file says about the run.
 struct StateHeader {
   Recipe recipe;
@@ -25,11 +33,14 @@ struct StateHeader {
   int64_t skipped_in_row = 0;
   int64_t steps_at_scale = 0;
   float loss_scale = 1;
+  std::vector<SavedRule> group_rules = {};  ///< ParameterSpec::rule counts these from 1.
+  int zero = 1;
 
   /// The layout of the run that saved it.
-  dist::Layout layout() const { return {parameters, ranks, bucket_elements}; }
+  dist::Layout layout() const { return {parameters, ranks, bucket_elements, zero > 1}; }
+  SavedRule rule_of(const dist::ParameterSpec& parameter) const;
   /// The arrays that a parameter may have: "weight", "master", and then the moments.
-  std::vector<std::string> kinds() const;
+  std::vector<std::string> kinds(const dist::ParameterSpec& parameter = {}) const;
 };
 
 /// As the files hold it.
@@ -64,6 +75,8 @@ class SavedState {
 
   /// A parameter at its best precision, in fp32 on the CPU.
   Tensor weight(const std::string& parameter) const;
+  /// The same for `count` of its elements from number `first` on, flat.
+  Tensor weight(const std::string& parameter, int64_t first, int64_t count) const;
   /// Fills the contiguous `out` with a parameter's elements from number `first` on. `kind` is "weight",
   /// "master" or the name of a moment.
   void read_into(const Tensor& out, const std::string& parameter, const std::string& kind,

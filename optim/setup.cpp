@@ -6,10 +6,8 @@
 #include <widegrad/optim/setup.h>
 
 namespace wg::optim {
-namespace {
 
-/// `parameters` without the later names of a tied one.
-std::vector<NamedParameter> distinct_parameters(const std::vector<NamedParameter>& parameters) {
+std::vector<NamedParameter> detail::distinct_parameters(const std::vector<NamedParameter>& parameters) {
   std::vector<NamedParameter> distinct;
   std::set<std::string_view> names;
   for (const NamedParameter& p : parameters) {
@@ -25,6 +23,8 @@ std::vector<NamedParameter> distinct_parameters(const std::vector<NamedParameter
   return distinct;
 }
 
+namespace {
+
 void require_not_negative(std::string_view setting, double value) {
   WG_REQUIRE(value >= 0 && std::isfinite(value), "optimizer: {} is {}; it must be finite and at least 0",
              setting, value);
@@ -32,6 +32,7 @@ void require_not_negative(std::string_view setting, double value) {
 
 void require_valid_options(const Options& options) {
   using kernels::StepPolicy;
+  options.sharding.validate();
   require_not_negative("weight_decay", options.weight_decay);
   require_not_negative("clip", options.clip);
   for (const ParameterGroup& group : options.groups) {
@@ -49,6 +50,8 @@ void require_valid_options(const Options& options) {
 void require_valid_rule(const Rule& rule) {
   WG_REQUIRE(rule.apply && rule.moments.size() <= kernels::kMaxMoments,
              "optimizer: needs a rule such as optim::adamw(), or one from make_rule()");
+  WG_REQUIRE(is_float(rule.matrix_dtype), "optimizer: the matrices of the rule {} cannot be {}", rule.name,
+             rule.matrix_dtype);
   std::set<std::string_view> kinds = {"weight", "master"};
   for (const std::string& moment : rule.moments) {
     WG_REQUIRE(kinds.insert(moment).second && moment.find(':') == std::string::npos,
@@ -62,7 +65,7 @@ std::vector<dist::ParameterSpec> parameter_specs(const std::vector<NamedParamete
                                                  const Recipe& recipe) {
   recipe.validate();
   std::vector<dist::ParameterSpec> specs;
-  for (const auto& [name, variable] : distinct_parameters(parameters)) {
+  for (const auto& [name, variable] : detail::distinct_parameters(parameters)) {
     const bool frozen = !variable.requires_grad();
     const DType grad_dtype =
         !frozen && variable.has_own_grad_dtype() ? variable.grad_dtype() : recipe.grad_dtype;
@@ -76,40 +79,58 @@ std::vector<dist::ParameterSpec> parameter_specs(const std::vector<NamedParamete
 
 namespace detail {
 
-Setup::Setup(const std::vector<NamedParameter>& named, Rule update_rule, const Options& settings,
-             std::shared_ptr<dist::Communicator> ranks)
-    : rule(std::move(update_rule)),
-      options(settings),
-      layout(parameter_specs(named, options.recipe), ranks ? ranks->size() : 1, options.bucket_elements),
-      communicator(std::move(ranks)),
-      groups(layout.parameters.size()) {
-  require_valid_rule(rule);
-  require_valid_options(options);
-  WG_REQUIRE(!std::ranges::all_of(layout.parameters, &dist::ParameterSpec::frozen),
-             "optimizer: has no parameter to train");
-  if (!communicator) communicator = dist::Communicator::alone(named[0].variable.device());
-  for (const auto& [name, variable] : distinct_parameters(named)) {
-    WG_REQUIRE(variable.device() == communicator->device(), "optimizer: '{}' is on {}, but the run is on {}",
-               name, variable.device(), communicator->device());
-    parameters.push_back(variable);
-  }
+std::vector<dist::ParameterSpec> Setup::sort_into_groups(const std::vector<NamedParameter>& named) {
+  std::vector<dist::ParameterSpec> specs = parameter_specs(named, options.recipe);
+  for (const NamedParameter& each : distinct_parameters(named)) parameters.push_back(each.variable);
+  groups.resize(parameters.size());
   for (const ParameterGroup& group : options.groups) {
+    if (group.rule) rules.push_back(*group.rule);
     for (const NamedParameter& member : group.parameters) {
       const auto found =
           std::ranges::find_if(parameters, [&](const Variable& p) { return p.is_same(member.variable); });
       WG_REQUIRE(found != parameters.end(), "optimizer: a group has '{}', which is not among the parameters",
                  member.name);
-      const ParameterGroup*& own = groups[found - parameters.begin()];
-      WG_REQUIRE(own == nullptr || own == &group, "optimizer: '{}' is in two groups", member.name);
-      own = &group;
+      const size_t p = found - parameters.begin();
+      WG_REQUIRE(groups[p] == nullptr || groups[p] == &group, "optimizer: '{}' is in two groups",
+                 member.name);
+      groups[p] = &group;
+      if (group.rule && !specs[p].frozen) specs[p].rule = rules.size() - 1;
     }
+  }
+  return specs;
+}
+
+Setup::Setup(const std::vector<NamedParameter>& named, Rule update_rule, const Options& settings,
+             std::shared_ptr<dist::Communicator> ranks)
+    : options(settings),
+      rules{std::move(update_rule)},
+      layout(sort_into_groups(named), ranks ? ranks->size() : 1, options.bucket_elements,
+             options.sharding.zero > 1),
+      communicator(std::move(ranks)) {
+  std::ranges::for_each(rules, require_valid_rule);
+  require_valid_options(options);
+  WG_REQUIRE(!std::ranges::all_of(layout.parameters, &dist::ParameterSpec::frozen),
+             "optimizer: has no parameter to train");
+  if (!communicator) communicator = dist::Communicator::alone(named[0].variable.device());
+  for (size_t p = 0; p < parameters.size(); ++p) {
+    const dist::ParameterSpec& spec = layout.parameters[p];
+    WG_REQUIRE(parameters[p].device() == communicator->device(),
+               "optimizer: '{}' is on {}, but the run is on {}", spec.name, parameters[p].device(),
+               communicator->device());
+    WG_REQUIRE(spec.frozen || !rules[spec.rule].direction || spec.shape.rank() >= 2,
+               "optimizer: the rule {} is for matrices, and '{}' has shape {}; give the rule to a group of "
+               "matrices",
+               rules[spec.rule].name, spec.name, spec.shape);
+    WG_REQUIRE(options.sharding.zero == 1 || !parameters[p].grad().defined(),
+               "optimizer: '{}' has a gradient already, which stage {} cannot take over; call zero_grad()",
+               spec.name, options.sharding.zero);
   }
 
   // Ranks with different layouts would pair up unrelated collectives, and with other settings would train
   // their shards differently.
   std::string description =
-      fmt::format("{} {} {} {} {} {}", to_json(header()), options.clip, options.seed, options.diagnostics,
-                  options.loss_scale_interval, options.max_skipped_steps);
+      fmt::format("{} {} {} {} {} {} {}", to_json(header()), layout.elements(), options.clip, options.seed,
+                  options.diagnostics, options.loss_scale_interval, options.max_skipped_steps);
   for (size_t p = 0; p < groups.size(); ++p)
     description += fmt::format(" {} {}", lr_scale(p), weight_decay(p));
   const std::vector<std::string> all =
@@ -128,13 +149,17 @@ size_t Setup::index_of(std::string_view parameter) const {
 
 StateHeader Setup::header() const {
   const bool scaled = options.recipe.loss_scaling == LossScaling::dynamic;
-  return {.recipe = options.recipe,
-          .rule = rule.name,
-          .moments = rule.moments,
-          .parameters = layout.parameters,
-          .ranks = layout.ranks,
-          .bucket_elements = options.bucket_elements,
-          .loss_scale = scaled ? static_cast<float>(options.initial_loss_scale) : 1};
+  StateHeader header = {.recipe = options.recipe,
+                        .rule = rules[0].name,
+                        .moments = rules[0].moments,
+                        .parameters = layout.parameters,
+                        .ranks = layout.ranks,
+                        .bucket_elements = options.bucket_elements,
+                        .loss_scale = scaled ? static_cast<float>(options.initial_loss_scale) : 1,
+                        .zero = options.sharding.zero};
+  for (size_t r = 1; r < rules.size(); ++r) header.group_rules.push_back({rules[r].name, rules[r].moments});
+  if (!options.save_frozen) std::erase_if(header.parameters, std::mem_fn(&dist::ParameterSpec::frozen));
+  return header;
 }
 
 float Setup::lr_scale(size_t parameter) const {

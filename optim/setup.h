@@ -9,7 +9,10 @@
 
 namespace wg::optim::detail {
 
-struct Setup {
+/// `parameters` without the later names of a tied one. Refuses what is no parameter, and names that repeat.
+std::vector<NamedParameter> distinct_parameters(const std::vector<NamedParameter>& parameters);
+
+struct Setup : wg::detail::Scoped {
   /// Refuses bad arguments, and ranks that disagree about them. Collective.
   Setup(const std::vector<NamedParameter>& named, Rule update_rule, const Options& settings,
         std::shared_ptr<dist::Communicator> ranks);
@@ -23,12 +26,16 @@ struct Setup {
   /// This rank's piece of a parameter that is not frozen, cut up for the kernels.
   std::vector<kernels::Chunk> chunks(size_t parameter) const;
 
-  Rule rule;
   Options options;
-  dist::Layout layout;
-  std::shared_ptr<dist::Communicator> communicator;
+  std::vector<Rule> rules;                    ///< The optimizer's own, and then those of groups.
   std::vector<Variable> parameters;           ///< Those of the layout.
   std::vector<const ParameterGroup*> groups;  ///< For each of them, its entry of `options` or null.
+  dist::Layout layout;
+  std::shared_ptr<dist::Communicator> communicator;
+
+ private:
+  /// Fills in `rules`, `parameters` and `groups`.
+  std::vector<dist::ParameterSpec> sort_into_groups(const std::vector<NamedParameter>& named);
 };
 
 }  // namespace wg::optim::detail

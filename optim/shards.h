@@ -1,5 +1,4 @@
-// The optimizer's memory: every weight in flat buckets, and master and moments for this rank's shard of each.
-// Internal.
+// This rank's shard of each bucket's weights, master and moments: filling, saving and loading them. Internal.
 #pragma once
 
 #include <string>
@@ -7,7 +6,9 @@
 
 #include <widegrad/autograd/variable.h>
 #include <widegrad/dist/communicator.h>
+#include <widegrad/optim/rule.h>
 #include <widegrad/optim/saved_state.h>
+#include <widegrad/optim/weights.h>
 
 namespace wg::optim::detail {
 
@@ -16,17 +17,18 @@ inline constexpr size_t kWeightKind = 0, kMasterKind = 1, kFirstMomentKind = 2;
 
 class Shards : wg::detail::Scoped {
  public:
-  /// Moves `parameters`, which are those of `layout`, into buckets. The arguments must outlive it.
-  /// Collective.
+  /// Moves `parameters`, which are those of `layout`, into `weights`. The first three arguments must outlive
+  /// it. Collective.
   Shards(const dist::Layout& layout, const std::vector<Variable>& parameters,
-         dist::Communicator& communicator, const Recipe& recipe, size_t moments);
+         dist::Communicator& communicator, const Recipe& recipe, const std::vector<Rule>& rules, bool offload,
+         std::shared_ptr<WeightStore> weights);
   ~Shards();
 
   /// This rank's shard of a bucket. Undefined for a kind that the recipe, or a frozen bucket, does not have.
   const Tensor& shard(size_t bucket, size_t kind) const { return buckets_[bucket].shards[kind]; }
   Master format(size_t bucket) const { return shard(bucket, kMasterKind).defined() ? format_ : Master::none; }
 
-  /// Call after writing a shard of weights: starts the all-gather, for which the bucket's parameters wait
+  /// Call after writing a shard of weights: starts any all-gather, for which the bucket's parameters wait
   /// when they are next read.
   void publish(size_t bucket);
   /// Orders the current stream behind every all-gather.
@@ -36,10 +38,10 @@ class Shards : wg::detail::Scoped {
   void require_unchanged() const;
   /// Takes the written and replaced ones in. Collective.
   void adopt();
-  /// All that this rank owns, with `kinds` as the names of the kinds.
-  std::vector<StatePiece> pieces(const std::vector<std::string>& kinds) const;
-  /// Reads all that this rank owns, and gathers the weights. Collective.
-  void load(const SavedState& saved);
+  /// All that this rank owns of the parameters in `header`, which describes this run.
+  std::vector<StatePiece> pieces(const StateHeader& header) const;
+  /// Reads those, and publishes the weights. Collective.
+  void load(const SavedState& saved, const StateHeader& header);
   /// All ranks' pieces of a parameter, flat and on the CPU. Collective.
   Tensor assemble(size_t parameter, size_t kind);
 
@@ -56,7 +58,9 @@ class Shards : wg::detail::Scoped {
   };
 
   Tensor piece(size_t parameter, size_t kind) const;
+  void store(size_t parameter, const Tensor& values) const;
   void move_in(size_t parameter, int root);
+  void make_own_piece(size_t parameter);
   bool at_home(size_t parameter) const;
   bool changed(size_t parameter) const;
 
@@ -64,6 +68,7 @@ class Shards : wg::detail::Scoped {
   const std::vector<Variable>& parameters_;
   dist::Communicator& communicator_;
   Master format_;
+  std::shared_ptr<WeightStore> weights_;
   std::vector<WeightBucket> buckets_;
   std::vector<Home> homes_;
 };

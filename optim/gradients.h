@@ -1,0 +1,45 @@
+// Where gradients live: whole on every rank until the step's last micro-batch, or from stage 2 on in shards
+// into which every micro-batch is reduced. Internal.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <widegrad/dist/rounds.h>
+#include <widegrad/optim/setup.h>
+
+namespace wg::optim::detail {
+
+/// It binds the gradients of a Setup's parameters. Its buckets are those that are not frozen.
+class GradientStore : wg::detail::Scoped {
+ public:
+  /// Is shown this rank's shard of a bucket's sum, on the device. The last call before an update has the
+  /// whole step's.
+  using Measure = std::function<void(size_t bucket, const Tensor& shard)>;
+
+  virtual ~GradientStore() = default;
+
+  virtual void backward(const Variable& loss, const Tensor& seed, bool last) = 0;
+  /// Refuses gradients that are not sound, and completes the sums. Those from a plain backward() are
+  /// multiplied by seed() first. Collective.
+  virtual void finish(const std::function<Tensor()>& seed) = 0;
+  /// Where finish() leaves this rank's part of the sum.
+  virtual Tensor shard(size_t bucket) const = 0;
+  /// Every rank's shard, on the device. Collective.
+  virtual Tensor gather(size_t bucket) = 0;
+  /// Forgets the gradients, and begins the next step. `finished` says that finish() came before.
+  virtual void reset(bool finished) = 0;
+  /// A CUDA graph may have taken a step, of which the host saw nothing.
+  virtual void after_launch() {}
+};
+
+// `setup` must outlive these.
+std::unique_ptr<GradientStore> replicated_gradients(const Setup& setup, GradientStore::Measure measure);
+std::unique_ptr<GradientStore> sharded_gradients(const Setup& setup, std::shared_ptr<dist::Rounds> rounds,
+                                                 GradientStore::Measure measure);
+
+/// A sharded bucket's reduction is waited for once those after it have this many elements, so it runs beside
+/// about one block's backward pass.
+int64_t reduction_lag(const dist::Layout& layout);
+
+}  // namespace wg::optim::detail
