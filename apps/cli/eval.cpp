@@ -53,6 +53,7 @@ int run_eval(Flags& flags) {
   DataFlags reading;
   PackingFlag packing;
   MachineFlags machine;
+  optim::Sharding sharding;
   bool as_json = false;
   model_flags.declare(flags);
   flags
@@ -69,11 +70,15 @@ int run_eval(Flags& flags) {
             "A recipe, for its weights' dtype (default: the run's, else fp32)");
   flags.add("--micro-batch N", micro_batch, "Windows per forward pass (default: what fits)", at_least(1));
   machine.declare(flags, true);
+  flags.add("--zero N", sharding.zero, "With 3, shard the weights over the ranks", between(1, 3));
+  flags.add("--offload", sharding.offload, "With --zero 3, keep those shards in pinned host memory");
   flags.add("--json", as_json, "Print the result as JSON");
   flags.parse({"widegrad eval --model runs/book --data sequel.txt",
                "widegrad eval --model gpt2/ --data hellaswag_val.jsonl",
                "widegrad eval --model gpt2/ --data val.bin --seq-len 1024 --ranks 4 --json"});
 
+  WG_REQUIRE(!sharding.offload || sharding.zero == 3,
+             "--offload: eval has only weights, which take --zero 3");
   train::ModelSource source = model_flags.open();
   const int64_t seq_len = fit_seq_len(source, asked_seq_len ? asked_seq_len : source.trained_seq_len());
   train::TokenizerSource tokenizer = source.tokenizer(tokenizer_path);
@@ -113,18 +118,23 @@ int run_eval(Flags& flags) {
     for (const std::string& warning : set.warnings) logging::warning("{}", warning);
     for (const std::string& note : set.notes) logging::info("{}", note);
   }
+  const int64_t memory = machine.free_memory_per_rank(*communicator);
+  const nn::LazyWeights lazy(sharding.zero == 3);
   const auto model = source.build({.dtype = recipe.param_dtype, .device = device});
+  if (sharding.zero == 3)
+    optim::shard_weights(model->parameters(), recipe.param_dtype, communicator, sharding.offload);
   // Training with recomputation and no moments bounds what a forward pass takes.
-  const int64_t rows = micro_batch
-                           ? *micro_batch
-                           : train::choose_micro_batch({.model = source.spec,
-                                                        .recipe = recipe,
-                                                        .moments = 0,
-                                                        .seq_len = seq_len,
-                                                        .device = device,
-                                                        .recompute = true},
-                                                       set.data ? set.data->size() : std::ssize(questions),
-                                                       machine.memory_per_rank(*communicator));
+  const int64_t rows =
+      micro_batch ? *micro_batch
+                  : train::choose_micro_batch({.model = source.spec,
+                                               .recipe = recipe,
+                                               .ranks = sharding.zero == 3 ? communicator->size() : 1,
+                                               .moments = 0,
+                                               .seq_len = seq_len,
+                                               .device = device,
+                                               .recompute = true,
+                                               .sharding = sharding.zero == 3 ? sharding : optim::Sharding()},
+                                              set.data ? set.data->size() : std::ssize(questions), memory);
   if (!questions.empty()) {
     // Only the longest questions pay for a long context, so by default they get all that the model knows.
     const int64_t max_length =

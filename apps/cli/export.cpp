@@ -60,6 +60,8 @@ int run_export(Flags& flags) {
   const train::TokenizerSource tokenizer = source.tokenizer(tokenizer_path);
   warn_of_wrong_tokenizer(source, tokenizer);
   if (!tokenizer.has_files()) logging::warning("there are no tokenizer files to export");
+  // Each tensor is read as it is written, so the model is never whole in memory.
+  const nn::LazyWeights lazy;
   // An adapter is merged in fp32, so that each weight is rounded once.
   const auto model =
       adapter_only ? nullptr : source.build_merged({.dtype = source.lora ? DType::fp32 : parse_dtype(dtype)});

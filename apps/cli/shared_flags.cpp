@@ -7,12 +7,14 @@
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/dist/launch.h>
+#include <widegrad/optim/muon.h>
 #include <widegrad/optim/sgd.h>
 
 namespace wg::cli {
 namespace {
 
 constexpr int64_t kDefaultSeqLen = 1024;
+constexpr double kSgdMomentum = 0.9, kMuonMomentum = optim::MuonOptions().momentum;
 
 void log_device(Device device, int ranks) {
   logging::info("device {} ({}){}{}", device, device_info(device).name,
@@ -64,6 +66,16 @@ int64_t MachineFlags::memory_per_rank(const dist::Communicator& communicator) co
   return memory / ceil_div(communicator.size(), device.starts_with("cuda:") ? 1 : cuda_device_count());
 }
 
+int64_t MachineFlags::free_memory_per_rank(dist::Communicator& communicator) const {
+  const Device own = communicator.device();
+  int64_t least = memory_per_rank(communicator);
+  const auto sharers = static_cast<int>(own.is_cpu() ? ranks.value_or(1) : usable_memory(own) / least);
+  for (const std::string& text :
+       communicator.all_gather_text(fmt::to_string(free_memory(own, sharers)), "free memory"))
+    least = std::min<int64_t>(least, std::stoll(text));
+  return least;
+}
+
 int MachineFlags::threads_for_one_rank() const {
   if (threads || !dist::launched() || std::getenv("OMP_NUM_THREADS") != nullptr) return num_threads();
   return std::min(device_info(Device::cpu()).processors, kMaxThreads);
@@ -105,20 +117,40 @@ optim::Recipe RecipeFlags::recipe() const {
   }
 }
 
+void RuleFlags::declare_name(Flags& flags) {
+  flags.add("--optimizer NAME", name,
+            "The update rule; muon is for the blocks' matrices, with adamw for the rest",
+            one_of({"adamw", "sgd", "muon"}));
+}
+
 void RuleFlags::declare(Flags& flags) {
-  flags.add("--optimizer NAME", name, "The update rule", one_of({"adamw", "sgd"}));
+  declare_name(flags);
   flags.add("--beta1 X", beta1, "AdamW's decay of the gradients' mean", between(0, 1));
   flags.add("--beta2 X", beta2, "AdamW's decay of their mean square", between(0, 1));
-  flags.add("--momentum X", momentum, "SGD's momentum", between(0, 1));
+  flags.add("--momentum X", momentum, "The momentum of SGD (default: 0.9) or Muon (0.95)", between(0, 1));
 }
 
 optim::Rule RuleFlags::rule() const {
-  return name == "sgd" ? optim::sgd({.momentum = momentum}) : optim::adamw({.beta1 = beta1, .beta2 = beta2});
+  if (name == "sgd") return optim::sgd({.momentum = momentum.value_or(kSgdMomentum)});
+  return optim::adamw({.beta1 = beta1, .beta2 = beta2});
+}
+
+std::optional<optim::Rule> RuleFlags::matrix_rule() const {
+  if (name != "muon") return {};
+  return optim::muon({.momentum = momentum.value_or(kMuonMomentum)});
 }
 
 train::Facts RuleFlags::settings() const {
-  if (name == "sgd") return {{"momentum", fmt::to_string(momentum)}};
-  return {{"beta1", fmt::to_string(beta1)}, {"beta2", fmt::to_string(beta2)}};
+  if (name == "sgd") return {{"momentum", fmt::to_string(momentum.value_or(kSgdMomentum))}};
+  train::Facts facts = {{"beta1", fmt::to_string(beta1)}, {"beta2", fmt::to_string(beta2)}};
+  if (name == "muon") facts["momentum"] = fmt::to_string(momentum.value_or(kMuonMomentum));
+  return facts;
+}
+
+void declare_sharding(Flags& flags, optim::Sharding& sharding) {
+  flags.add("--zero N", sharding.zero,
+            "Shard the optimizer's state (1), gradients too (2), or weights too (3)", between(1, 3));
+  flags.add("--offload", sharding.offload, "Keep what --zero shards in pinned host memory");
 }
 
 int64_t fit_seq_len(train::ModelSource& model, std::optional<int64_t> asked) {

@@ -4,7 +4,7 @@
 #include <widegrad/apps/cli/flags.h>
 #include <widegrad/apps/train/model_source.h>
 #include <widegrad/dist/communicator.h>
-#include <widegrad/optim/recipe.h>
+#include <widegrad/optim/sharding.h>
 
 namespace wg::cli {
 
@@ -33,6 +33,8 @@ struct MachineFlags {
   std::shared_ptr<dist::Communicator> join() const;
   /// What one rank can have of the device's memory.
   int64_t memory_per_rank(const dist::Communicator& communicator) const;
+  /// What is free of that on the rank that has least. Collective.
+  int64_t free_memory_per_rank(dist::Communicator& communicator) const;
   /// The threads for work that one rank does while the others wait: every core, unless a number was asked
   /// for.
   int threads_for_one_rank() const;
@@ -52,12 +54,20 @@ struct RecipeFlags {
 /// --optimizer and its hyperparameters.
 struct RuleFlags {
   std::string name = "adamw";
-  double beta1 = 0.9, beta2 = 0.95, momentum = 0.9;
+  double beta1 = 0.9, beta2 = 0.95;
+  std::optional<double> momentum;
 
   void declare(Flags& flags);
+  /// --optimizer alone.
+  void declare_name(Flags& flags);
   optim::Rule rule() const;
+  /// Another one for the model's hidden matrices, if any.
+  std::optional<optim::Rule> matrix_rule() const;
   train::Facts settings() const;
 };
+
+/// --zero and --offload.
+void declare_sharding(Flags& flags, optim::Sharding& sharding);
 
 /// Settles the sequence length, by default the model's context up to 1024. A preset's context grows to hold
 /// it, and any other model with a shorter one is refused.

@@ -22,6 +22,7 @@
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
+#include <widegrad/kernels/lazy.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/cost.h>
 
@@ -33,7 +34,7 @@ std::string weights_fingerprint(const nn::Module& model) {
   Checksum sum;
   for (const auto& [name, variable] : model.parameters()) {
     const Tensor start = variable.value().view({-1}).slice(0, 0, std::min<int64_t>(variable.numel(), 1024));
-    const std::vector<float> values = start.to_vector();
+    const std::vector<float> values = kernels::values_of(start).to_vector();
     sum.add(std::as_bytes(std::span(values)));
   }
   return sum.hex();
@@ -60,7 +61,8 @@ class TrainCommand {
   void declare(Flags& flags);
   void resolve();
   void set_length(int64_t steps);
-  train::MemoryPlan fit_in_memory(const dist::Communicator& communicator);
+  train::MemoryPlan fit_in_memory(dist::Communicator& communicator);
+  std::unique_ptr<nn::LanguageModel> build_model(Device device) const;
   void train_model(const std::shared_ptr<dist::Communicator>& communicator);
   void print_result(const train::Trainer& trainer, const std::optional<train::StepMetrics>& last) const;
 
@@ -81,6 +83,7 @@ class TrainCommand {
   train::ModelSource model_;
   train::TokenizerSource own_tokenizer_, tokenizer_;  // without and with what a chat format adds
   int64_t seq_len_ = 0;
+  int64_t free_memory_ = 0;
 };
 
 void TrainCommand::declare(Flags& flags) {
@@ -127,6 +130,7 @@ void TrainCommand::declare(Flags& flags) {
   recipe_.declare(flags);
 
   machine_.declare(flags, true);
+  declare_sharding(flags, options_.optimizer.sharding);
   flags.add("--recompute", recompute_, "Run each block again in the backward pass, to save memory");
   flags.add("--deterministic", deterministic_, "Repeat bit for bit on a GPU too, at a cost in memory");
   flags.add("--cuda-graph", options_.cuda_graph, "Capture the step as a CUDA graph");
@@ -161,6 +165,7 @@ void TrainCommand::resolve() {
   WG_REQUIRE(epochs_.value_or(1) > 0, "--epochs must be above 0, got {}", *epochs_);
   options_.optimizer.recipe = recipe_.recipe();
   options_.rule = rule_.rule();
+  rule_.matrix_rule();  // refuses its settings
   train::require_run_or_empty(options_.folder);
   std::error_code ignored;
   model_ = train::ModelSource::open(model_name_);
@@ -226,25 +231,33 @@ void TrainCommand::set_length(int64_t steps) {
 }
 
 /// Settles the micro-batch, and refuses a run that cannot fit.
-train::MemoryPlan TrainCommand::fit_in_memory(const dist::Communicator& communicator) {
+train::MemoryPlan TrainCommand::fit_in_memory(dist::Communicator& communicator) {
   train::PlanRequest request{.model = model_.spec,
                              .recipe = options_.optimizer.recipe,
                              .ranks = communicator.size(),
                              .moments = static_cast<int>(options_.rule.moments.size()),
                              .seq_len = seq_len_,
                              .device = communicator.device(),
-                             .recompute = recompute_};
+                             .recompute = recompute_,
+                             .sharding = options_.optimizer.sharding,
+                             .matrix_rule = rule_.matrix_rule()};
   if (model_.lora) request.lora = model_.lora->config;
   const int64_t share = ceil_div(options_.batch, communicator.size());
   const int64_t memory = machine_.memory_per_rank(communicator);
   // A step's ids and targets, of which the prefetcher holds nine copies.
   WG_REQUIRE(share * seq_len_ <= memory / 128,
              "--batch {} of {} tokens each does not fit in memory; lower it", options_.batch, seq_len_);
+  free_memory_ = machine_.free_memory_per_rank(communicator);
   request.micro_batch =
-      micro_batch_ ? std::min(*micro_batch_, share) : train::choose_micro_batch(request, share, memory);
+      micro_batch_ ? std::min(*micro_batch_, share) : train::choose_micro_batch(request, share, free_memory_);
   options_.micro_batch = request.micro_batch;
   train::MemoryPlan plan = train::plan_memory(request);
   require_fits(plan, memory);
+  const int64_t host = usable_memory(Device::cpu(), machine_.ranks.value_or(1));
+  WG_REQUIRE(plan.host <= host,
+             "--offload needs {} of host memory per rank, and there is {}; try a lower --zero, --precision "
+             "bf16-split or bf16-kahan, --optimizer muon, or more machines",
+             format_bytes(plan.host), format_bytes(host));
   return plan;
 }
 
@@ -256,6 +269,7 @@ int TrainCommand::run(Flags& flags) {
        "widegrad train --data chat.jsonl --model SmolLM2-135M/ --seq-len 512 --steps 200 --out runs/chat",
        "widegrad train --data chat.jsonl --model SmolLM2-135M-Instruct/ --lora-rank 16 --out runs/lora",
        "widegrad train --data web/ code/ --mix 3 1 --epochs 2 --out runs/mixed",
+       "widegrad train --data shards/ --model Llama-3-8B/ --zero 3 --recompute --ranks 8 --out runs/8b",
        "widegrad train --config run.toml --precision bf16-stochastic"});
   resolve();
   if (machine_.starts_ranks()) {
@@ -268,9 +282,19 @@ int TrainCommand::run(Flags& flags) {
   try {
     train_model(communicator);
   } catch (const OutOfMemory& error) {
-    throw OutOfMemory(fmt::format("{}\n\n{}", error.what(), memory_advice(plan)));
+    throw OutOfMemory(fmt::format("{}\n\n{}", error.what(), memory_advice(plan, free_memory_)));
   }
   return 0;
+}
+
+std::unique_ptr<nn::LanguageModel> TrainCommand::build_model(Device device) const {
+  // The optimizer has each rank make its own shard. Only stage 3 gives it LoRA's base.
+  const nn::LazyWeights lazy(!model_.lora || options_.optimizer.sharding.zero == 3);
+  // LoRA's base is loaded in the dtype that it keeps. Other weights go unrounded to the optimizer.
+  return model_.build({.dtype = model_.lora ? options_.optimizer.recipe.param_dtype : DType::fp32,
+                       .device = device,
+                       .dropout = dropout_,
+                       .recompute = recompute_});
 }
 
 void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& communicator) {
@@ -287,11 +311,14 @@ void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& commun
 
   manual_seed(options_.seed);
   if (model_.lora) train::record_lora(options_, model_);
-  // LoRA's base is loaded in the dtype that it keeps. Other weights go unrounded to the optimizer.
-  const auto model = model_.build({.dtype = model_.lora ? options_.optimizer.recipe.param_dtype : DType::fp32,
-                                   .device = communicator->device(),
-                                   .dropout = dropout_,
-                                   .recompute = recompute_});
+  const auto model = build_model(communicator->device());
+  if (std::optional<optim::Rule> rule = rule_.matrix_rule()) {
+    std::vector<NamedParameter> matrices = model->hidden_matrices();
+    std::erase_if(matrices, [](const NamedParameter& each) { return !each.variable.requires_grad(); });
+    WG_REQUIRE(!matrices.empty(), "--optimizer {}: the model trains no matrix but its embeddings and head",
+               rule_.name);
+    options_.optimizer.groups.push_back({.parameters = std::move(matrices), .rule = std::move(rule)});
+  }
   if (model_.lora) {
     if (first_rank) log_lora(model_, *model);
     if (first_rank) train::pin_base(model_);

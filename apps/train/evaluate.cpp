@@ -29,10 +29,9 @@ Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dat
   };
 
   double sum = 0, targets = 0;
-  // A fault in one rank's share is every rank's, so that they can still save together.
-  NamedValues named = sum_over_ranks(communicator, "validation", [&] {
-    NamedValues own;
-    if (batches == 0) return own;
+  NamedValues own;
+  const auto run_share = [&] {
+    if (batches == 0) return;
     const NoGrad no_grad;
     const nn::EvalScope eval_mode(model);
     std::optional<Progress> progress;
@@ -47,6 +46,10 @@ Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dat
       targets += static_cast<double>(data::count_targets(data, examples(number)));
       if (progress) progress->update(number + 1, fmt::format("loss {:.4f}", sum / std::max(targets, 1.0)));
     }
+  };
+  // A fault in one rank's share is every rank's, so that they can still save together.
+  NamedValues named = sum_over_ranks(communicator, "validation", [&] {
+    optim::with_weights(model.parameters(), communicator, run_share);
     return own;
   });
 

@@ -13,6 +13,7 @@
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/lazy.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/peft.h>
@@ -35,8 +36,11 @@ void load_run_weights(nn::Module& model, const OpenCheckpoint& checkpoint) {
              "{} holds layers that another program defined; load it there, with optim::load_weights()",
              checkpoint.folder.string());
   load_buffers(model, checkpoint);
-  for (const auto& [name, variable] : parameters) {
-    variable.value().copy_from(kernels::cast(state.weight(name), variable.dtype()));
+  const auto files = std::make_shared<const optim::SavedState>(state);
+  for (const NamedParameter& each : parameters) {
+    kernels::assign(each.variable.value(), [files, name = each.name](const Tensor& out, int64_t first) {
+      out.copy_from(kernels::cast(files->weight(name, first, out.numel()), out.dtype()));
+    });
   }
 }
 

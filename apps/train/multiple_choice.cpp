@@ -10,6 +10,7 @@
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/kernels/softmax.h>
+#include <widegrad/optim/sharding.h>
 
 namespace wg::train {
 namespace {
@@ -83,7 +84,7 @@ void score_attempts(nn::LanguageModel& model, std::vector<Attempt*> attempts,
                     ceil_div(std::ssize(attempt->ids) - 1, kChoiceRowStep) * kChoiceRowStep);
   };
   std::ranges::stable_sort(attempts, std::greater(), row_length);
-  together(communicator, "scoring the choices", [&] {
+  const auto run_share = [&] {
     const NoGrad no_grad;
     const nn::EvalScope eval_mode(model);
     std::optional<Progress> progress;
@@ -97,6 +98,9 @@ void score_attempts(nn::LanguageModel& model, std::vector<Attempt*> attempts,
       first += rows;
       if (progress) progress->update(first);
     }
+  };
+  together(communicator, "scoring the choices", [&] {
+    optim::with_weights(model.parameters(), communicator, run_share);
     return std::string();
   });
   std::vector<double> losses(attempts.size());

@@ -69,7 +69,8 @@ struct Options {
   std::function<void(int64_t step, const optim::Gradients&)> on_gradients;
 
   /// Leaves frozen parameters out of the optimizer and of checkpoints. They keep their dtype and their
-  /// memory, and every rank has to load them itself, on a resume too.
+  /// memory, and every rank has to load them itself, on a resume too. Stage 3 still shards them, in the
+  /// recipe's dtype.
   bool trained_only = false;
   /// More to record of where the run goes on. Resuming with others logs the difference, without a warning.
   Facts layout = {};

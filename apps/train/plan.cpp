@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <map>
+
+#include <fmt/ranges.h>
 
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/autograd/modes.h>
@@ -16,12 +19,25 @@ constexpr int64_t kAmpleCpuTokens = 4096, kAmpleGpuTokens = 65536;
 /// The share of memory to plan for. The rest is for libraries' workspaces and the allocator's cache.
 constexpr double kPlannedMemoryShare = 0.75;
 
-std::vector<NamedParameter> planned_parameters(const PlanRequest& request) {
+/// The most that cuBLASLt is offered.
+constexpr int64_t kGemmWorkspaceBytes = 32 << 20;
+
+/// Rule 1 is the one for matrices.
+std::vector<dist::ParameterSpec> planned_parameters(const PlanRequest& request) {
   const ShapesOnly shapes;
   const RandomScope unseen({});
   const std::unique_ptr<nn::LanguageModel> model = request.model.outline();
   if (request.lora) nn::add_lora(*model, *request.lora, nn::peft_sites(request.model));
-  return model->parameters();
+  const std::vector<NamedParameter> matrices =
+      request.matrix_rule ? model->hidden_matrices() : std::vector<NamedParameter>();
+  std::vector<dist::ParameterSpec> specs;
+  for (const auto& [name, variable] : model->parameters()) {
+    const DType grad_dtype =
+        variable.has_own_grad_dtype() ? variable.grad_dtype() : request.recipe.grad_dtype;
+    const bool is_matrix = std::ranges::count(matrices, name, &NamedParameter::name) > 0;
+    specs.push_back({name, variable.shape(), grad_dtype, !variable.requires_grad(), is_matrix ? 1U : 0U});
+  }
+  return specs;
 }
 
 int64_t planned_activations(const PlanRequest& request) {
@@ -32,52 +48,40 @@ int64_t planned_activations(const PlanRequest& request) {
 }
 
 std::vector<std::pair<const char*, int64_t>> plan_rows(const MemoryPlan& plan) {
-  return {{"weights", plan.state.weights}, {"gradients", plan.state.grads}, {"master", plan.state.master},
-          {"moments", plan.state.moments}, {"state", plan.state.total()},   {"activations", plan.activations},
-          {"total", plan.total()}};
+  return {{"weights", plan.state.weights}, {"gradients", plan.state.grads},
+          {"master", plan.state.master},   {"moments", plan.state.moments},
+          {"state", plan.state.total()},   {"activations", plan.activations},
+          {"buffers", plan.buffers},       {"workspace", plan.workspace},
+          {"total", plan.total()},         {"host", plan.host}};
 }
 
-}  // namespace
-
-MemoryPlan plan_memory(const PlanRequest& request) {
+/// All of a plan but its activations.
+MemoryPlan plan_state(const PlanRequest& request) {
   request.recipe.validate();
-  std::vector<dist::ParameterSpec> specs;
-  int64_t trained = 0, base = 0;  // LoRA's base is outside the optimizer
-  for (const auto& [name, variable] : planned_parameters(request)) {
-    if (variable.requires_grad()) {
-      trained += variable.numel();
-    } else if (request.lora) {
-      base += variable.numel();
-      continue;
-    }
-    const DType grad_dtype =
-        variable.has_own_grad_dtype() ? variable.grad_dtype() : request.recipe.grad_dtype;
-    specs.push_back({name, variable.shape(), grad_dtype, !variable.requires_grad()});
+  MemoryPlan plan{request};
+  std::vector<dist::ParameterSpec> specs = planned_parameters(request);
+  for (const dist::ParameterSpec& spec : specs) {
+    plan.parameters += spec.shape.numel();
+    plan.trained += spec.frozen ? 0 : spec.shape.numel();
   }
-  const dist::Layout layout(std::move(specs), request.ranks);
-  optim::StateBytes state = optim::state_bytes(layout, request.recipe, request.moments);
-  state.weights += base * size_of(request.recipe.param_dtype);
-  return {request, base + layout.elements(), state, planned_activations(request), trained};
+  // LoRA's base is outside the optimizer, unless that shards it.
+  if (request.lora && request.sharding.zero < 3)
+    std::erase_if(specs, std::mem_fn(&dist::ParameterSpec::frozen));
+  const dist::Layout layout(std::move(specs), request.ranks, dist::kDefaultBucketElements,
+                            request.sharding.zero > 1);
+  const optim::Footprint memory = optim::footprint(
+      layout, request.recipe,
+      {{.moments = std::vector<std::string>(request.moments)}, request.matrix_rule.value_or(optim::Rule())},
+      request.sharding, request.device);
+  plan.state = memory.device;
+  plan.state.weights += (plan.parameters - layout.elements()) * size_of(request.recipe.param_dtype);
+  plan.buffers = memory.buffers;
+  plan.workspace = request.device.is_cuda() ? kGemmWorkspaceBytes : 0;
+  plan.host = memory.host.total();
+  return plan;
 }
 
-std::string to_string(const MemoryPlan& plan) {
-  const PlanRequest& request = plan.request;
-  std::string text = fmt::format(
-      "{} parameters{} in {}, on {}; micro-batch of {} x {} tokens{}\n\n{:<14}{:>14}{:>18}\n",
-      format_count(plan.parameters),
-      request.lora ? fmt::format(", {} of them trained,", format_count(plan.trained)) : "", request.recipe,
-      format_count(request.ranks, request.device.is_cuda() ? "GPU rank" : "CPU rank"), request.micro_batch,
-      request.seq_len, request.recompute ? ", recomputed" : "", "", "per rank", "bytes/parameter");
-  for (const auto& [name, bytes] : plan_rows(plan)) {
-    const std::string_view label = name;
-    const bool part_of_state = label != "state" && label != "activations" && label != "total";
-    text += fmt::format("{:<14}{:>14}{:>18.2f}\n", (part_of_state ? "  " : "") + std::string(label),
-                        format_bytes(bytes), double(bytes) / double(plan.parameters));
-  }
-  return text;
-}
-
-std::string to_json(const MemoryPlan& plan) {
+Json::Members plan_members(const MemoryPlan& plan) {
   const PlanRequest& request = plan.request;
   Json::Members members = {
       {"parameters", plan.parameters},
@@ -85,11 +89,94 @@ std::string to_json(const MemoryPlan& plan) {
       {"state_bytes_per_parameter", double(plan.state.total()) / double(plan.parameters)},
       {"precision", to_string(request.recipe)},
       {"ranks", request.ranks},
+      {"zero", request.sharding.zero},
+      {"offload", request.sharding.offload},
       {"seq_len", request.seq_len},
       {"micro_batch", request.micro_batch}};
   for (const auto& [name, bytes] : plan_rows(plan))
     members.emplace_back(fmt::format("{}_bytes", name), bytes);
+  return members;
+}
+
+/// The flags that turn `now` into `other`, which differs from it at most as flags_that_fit() lets it.
+std::string changed_flags(const PlanRequest& now, const PlanRequest& other) {
+  std::vector<std::string> flags;
+  if (other.micro_batch != now.micro_batch)
+    flags.push_back(fmt::format("--micro-batch {}", other.micro_batch));
+  if (other.sharding.zero != now.sharding.zero)
+    flags.push_back(fmt::format("--zero {}", other.sharding.zero));
+  if (other.recompute != now.recompute) flags.emplace_back("--recompute");
+  if (other.sharding.offload != now.sharding.offload) flags.emplace_back("--offload");
+  return fmt::to_string(fmt::join(flags, " "));
+}
+
+}  // namespace
+
+MemoryPlan plan_memory(const PlanRequest& request) {
+  MemoryPlan plan = plan_state(request);
+  plan.activations = planned_activations(request);
+  return plan;
+}
+
+std::string to_string(const MemoryPlan& plan) {
+  const PlanRequest& request = plan.request;
+  std::string text = fmt::format(
+      "{} parameters{} in {}, on {}{}{}; micro-batch of {} x {} tokens{}\n\n{:<14}{:>14}{:>18}\n",
+      format_count(plan.parameters),
+      request.lora ? fmt::format(", {} of them trained,", format_count(plan.trained)) : "", request.recipe,
+      format_count(request.ranks, request.device.is_cuda() ? "GPU rank" : "CPU rank"),
+      request.sharding.zero > 1 ? fmt::format(", ZeRO-{}", request.sharding.zero) : "",
+      plan.host > 0 ? ", offloaded" : "", request.micro_batch, request.seq_len,
+      request.recompute ? ", recomputed" : "", "", "per rank", "bytes/parameter");
+  bool part_of_state = true;
+  for (const auto& [name, bytes] : plan_rows(plan)) {
+    const std::string_view label = name;
+    part_of_state = part_of_state && label != "state";
+    if (bytes == 0 && !part_of_state && label != "state") continue;
+    text += fmt::format("{:<14}{:>14}{:>18.2f}\n", (part_of_state ? "  " : "") + std::string(label),
+                        format_bytes(bytes), double(bytes) / double(plan.parameters));
+  }
+  return text;
+}
+
+std::string to_json(const MemoryPlan& plan) { return Json::object(plan_members(plan)).line(); }
+
+std::string to_string(const MemoryPlan& plan, int64_t memory) {
+  if (plan.total() <= memory)
+    return fmt::format("{}\nIt fits in {}.\n", to_string(plan), format_bytes(memory));
+  return fmt::format("It does not fit in {}.\n\n{}\n", format_bytes(memory), memory_advice(plan, memory));
+}
+
+std::string to_json(const MemoryPlan& plan, int64_t memory) {
+  Json::Members members = plan_members(plan);
+  const std::optional<std::string> flags = flags_that_fit(plan, memory);
+  members.emplace_back("fits", plan.total() <= memory);
+  members.emplace_back("suggestion", flags ? Json(*flags) : Json());
   return Json::object(members).line();
+}
+
+std::optional<std::string> flags_that_fit(const MemoryPlan& plan, int64_t memory) {
+  const PlanRequest& now = plan.request;
+  std::map<std::pair<int64_t, bool>, int64_t> activations;
+  // The outer loops cost more speed than the inner ones.
+  for (const bool offload : {false, true}) {
+    for (const bool recompute : {false, true}) {
+      if (offload < now.sharding.offload || recompute < now.recompute) continue;
+      for (int zero = now.sharding.zero; zero <= 3; ++zero) {
+        PlanRequest other = now;
+        other.sharding = {zero, offload};
+        other.recompute = recompute;
+        const int64_t room = memory - plan_state(other).total();
+        for (; room > 0; other.micro_batch = ceil_div(other.micro_batch, 2)) {
+          const auto [entry, fresh] = activations.try_emplace({other.micro_batch, recompute});
+          if (fresh) entry->second = planned_activations(other);
+          if (entry->second <= room) return changed_flags(now, other);
+          if (other.micro_batch == 1) break;
+        }
+      }
+    }
+  }
+  return {};
 }
 
 std::string memory_advice(const MemoryPlan& plan) {
@@ -103,7 +190,10 @@ std::string memory_advice(const MemoryPlan& plan) {
   const PlanRequest& now = plan.request;
   const int64_t fewer = ceil_div(now.micro_batch, 2), shorter = ceil_div(now.seq_len, 2);
   suggest(fmt::format("--micro-batch {}", fewer), [&](PlanRequest& r) { r.micro_batch = fewer; });
+  for (int zero = now.sharding.zero + 1; zero <= 3; ++zero)
+    suggest(fmt::format("--zero {}", zero), [&](PlanRequest& r) { r.sharding.zero = zero; });
   suggest("--recompute", [](PlanRequest& r) { r.recompute = true; });
+  suggest("--offload", [](PlanRequest& r) { r.sharding.offload = true; });
   suggest(fmt::format("--seq-len {}", shorter), [&](PlanRequest& r) { r.seq_len = shorter; });
   if (now.device.is_cuda())
     suggest(fmt::format("--ranks {}", 2 * now.ranks), [](PlanRequest& r) { r.ranks *= 2; });
@@ -114,16 +204,22 @@ std::string memory_advice(const MemoryPlan& plan) {
   return text + "  a smaller --model";
 }
 
+std::string memory_advice(const MemoryPlan& plan, int64_t memory) {
+  const std::string flags = flags_that_fit(plan, memory).value_or("");
+  if (flags.empty()) return memory_advice(plan);
+  return fmt::format("{}\n\nIt fits in {} with: {}", memory_advice(plan), format_bytes(memory), flags);
+}
+
 void require_fits(const MemoryPlan& plan, int64_t memory) {
   WG_REQUIRE(plan.total() <= memory, "this run needs {} of memory per rank, and {} has {}\n\n{}",
-             format_bytes(plan.total()), plan.request.device, format_bytes(memory), memory_advice(plan));
+             format_bytes(plan.total()), plan.request.device, format_bytes(memory),
+             memory_advice(plan, memory));
 }
 
 int64_t choose_micro_batch(PlanRequest request, int64_t examples, int64_t memory) {
   const int64_t ample = (request.device.is_cuda() ? kAmpleGpuTokens : kAmpleCpuTokens) / request.seq_len;
   request.micro_batch = std::clamp<int64_t>(ample, 1, examples);
-  const auto room =
-      static_cast<int64_t>(kPlannedMemoryShare * double(memory)) - plan_memory(request).state.total();
+  const auto room = static_cast<int64_t>(kPlannedMemoryShare * double(memory)) - plan_state(request).total();
   while (request.micro_batch > 1 && planned_activations(request) > room) {
     request.micro_batch = ceil_div(request.micro_batch, 2);
   }

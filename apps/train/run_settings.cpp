@@ -12,6 +12,7 @@ namespace {
 void validate_options(const Options& options) {
   options.schedule.validate();
   options.optimizer.recipe.validate();
+  options.optimizer.sharding.validate();
   const auto require_range = [](const char* name, int64_t value, int64_t low, int64_t high = INT64_MAX) {
     WG_REQUIRE(value >= low, "Trainer: {} must be at least {}, got {}", name, low, value);
     WG_REQUIRE(value <= high, "Trainer: {} must be at most {}, got {}", name, high, value);
@@ -58,6 +59,8 @@ Options resolve_options(Options options, const dist::Communicator& communicator)
   if (communicator.rank() == 0) {
     if (options.verbose && options.cuda_graph && device.is_cpu())
       logging::warning("a CUDA graph has no effect on the CPU");
+    if (options.verbose && options.optimizer.sharding.offload && device.is_cpu())
+      logging::warning("offloading has no effect on the CPU");
     warn_of_unreached_rate(options.schedule);
   }
   return options;
@@ -85,6 +88,12 @@ Manifest describe_run(const Options& options, const data::Dataset& data, const d
                                {"micro-batch", fmt::to_string(options.micro_batch)},
                                {"device", communicator.device().is_cuda() ? "cuda" : "cpu"},
                                {"threads", fmt::to_string(num_threads())}}};
+  for (const optim::ParameterGroup& group : options.optimizer.groups) {
+    if (group.rule) manifest.fixed["optimizer"] += "+" + group.rule->name;
+  }
+  const optim::Sharding& sharding = options.optimizer.sharding;
+  if (sharding.zero > 1) manifest.layout["zero"] = fmt::to_string(sharding.zero);
+  if (sharding.offload) manifest.layout["offload"] = "true";
   manifest.settings.insert(options.settings.begin(), options.settings.end());
   manifest.layout.insert(options.layout.begin(), options.layout.end());
   return manifest;

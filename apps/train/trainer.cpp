@@ -72,6 +72,7 @@ class Trainer::Loop {
   int64_t last_step_ = 0;  // of this call to run()
   int64_t saved_step_ = 0;
   bool verbose_ = false, skipping_ = false;
+  bool watched_ = false;  // some rank has an on_step
 };
 
 Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& data,
@@ -112,8 +113,11 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
   }
   model_.to(device);
   std::vector<NamedParameter> parameters = model_.parameters();
-  if (options_.trained_only)
-    std::erase_if(parameters, [](const NamedParameter& each) { return !each.variable.requires_grad(); });
+  if (options_.trained_only) {
+    options_.optimizer.save_frozen = false;
+    if (options_.optimizer.sharding.zero < 3)
+      std::erase_if(parameters, [](const NamedParameter& each) { return !each.variable.requires_grad(); });
+  }
   optimizer.emplace(parameters, options_.rule, options_.optimizer, communicator_);
   if (checkpoint) resume(*checkpoint, buffers);
   if (folder_) folder_->continue_after(steps_done, options_.tensorboard);
@@ -182,9 +186,10 @@ bool Trainer::Loop::agree_on_start(StepRunner& runner) {
 StepMetrics Trainer::Loop::take_steps(StepRunner& runner, StepProfiler& profiler) {
   std::optional<Progress> progress;
   if (verbose_) progress.emplace("train", options_.schedule.steps, steps_done);
-  const bool alone = communicator_->size() == 1, watched = agree_on_start(runner);
+  const bool alone = communicator_->size() == 1;
+  watched_ = agree_on_start(runner);
   // Reading a step's results only after the next is queued keeps the device and the network busy.
-  const bool read_late = !watched && !(alone && communicator_->device().is_cpu());
+  const bool read_late = !watched_ && !(alone && communicator_->device().is_cpu());
   const auto stop_wanted = [&] { return stop_requested || (folder_ && StopSignals::received()); };
 
   std::deque<StepRunner::Queued> unread;
@@ -243,7 +248,11 @@ StepMetrics Trainer::Loop::finish_step(const StepRunner::Outcome& outcome) {
   if (verbose_ && (metrics.val_loss || is_due(step, options_.log_every))) log_step(metrics);
   if (folder_) folder_->record(metrics);
   if (saves_at(step)) save();
-  if (options_.on_step) options_.on_step(metrics);
+  if (watched_) {
+    optim::with_weights(model_.parameters(), *communicator_, [&] {
+      if (options_.on_step) options_.on_step(metrics);
+    });
+  }
   return metrics;
 }
 

@@ -27,6 +27,11 @@ int physical_device();
 
 /// Per second: what an H100 is taken to sustain in bf16 products, and from memory.
 inline constexpr double kRooflineFlops = 700e12, kRooflineBytes = 3.0e12;
+/// Per second in each direction, between it and pinned memory: PCIe 5.0 x16.
+inline constexpr double kHostLinkBytes = 50e9;
+/// Pinned memory of this size or more holds offloaded state. A dry run times its copies, and leaves it
+/// untouched.
+inline constexpr int64_t kBulkBytes = 1 << 20;
 
 enum class WorkKind : uint8_t { kernel, copy, gemm, library, collective };
 

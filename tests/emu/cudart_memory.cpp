@@ -50,7 +50,7 @@ const char* copy_name(const CopyEnd& to, const CopyEnd& from) {
 bool move_bytes(void* to, const CopyEnd& to_end, const void* from, size_t bytes) {
   if (!settings().dry_run) {
     std::memcpy(to, from, bytes);
-  } else if (!to_end.device) {
+  } else if (!to_end.device && (to_end.pageable || bytes < kBulkBytes)) {
     std::memset(to, 0, bytes);
   }
   return true;
@@ -118,9 +118,12 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (source.pageable && !settings().dry_run) {
     staged.assign(static_cast<const char*>(from), static_cast<const char*>(from) + bytes);
   }
-  submit(stream, make_operation(copy_name(target, source), WorkKind::copy, [=, staged = std::move(staged)] {
-           return move_bytes(to, target, source.pageable ? staged.data() : from, bytes);
-         }));
+  Operation copy = make_operation(copy_name(target, source), WorkKind::copy, [=, staged = std::move(staged)] {
+    return move_bytes(to, target, source.pageable ? staged.data() : from, bytes);
+  });
+  if (source.device != target.device && span >= kBulkBytes)
+    copy.seconds = static_cast<double>(span) / kHostLinkBytes;
+  submit(stream, std::move(copy));
   return cudaSuccess;
 }
 

@@ -110,7 +110,8 @@ bool back_with_memory(const Mapping& mapping) {
   const int key = mapping.space == Space::device ? protection_key() : -1;
   if (pkey_mprotect(mapping.pages, bytes, PROT_READ | PROT_WRITE, key) != 0) return false;
   const DeviceAccess access;
-  if (settings().last_blocks == 0) std::memset(mapping.data, 0xff, mapping.bytes);
+  const bool untouched = settings().last_blocks != 0 || (settings().dry_run && mapping.bytes >= kBulkBytes);
+  if (!untouched) std::memset(mapping.data, 0xff, mapping.bytes);
   for_each_margin(mapping, [](std::byte* margin, size_t margin_bytes, const char* /*side*/) {
     std::memcpy(margin, canary_for(margin), margin_bytes);
     if (under_asan()) __asan_poison_memory_region(margin, margin_bytes);

@@ -146,6 +146,35 @@ TEST(Plan, AgreesWithTheAllocatorUnderLora) {
   }
 }
 
+TEST(Plan, HoldsOnSeveralRanksFromTheStartOfALazyModel) {
+  testing::on_ranks(4, Device::cpu(), [](const std::shared_ptr<dist::Communicator>& ranks) {
+    nn::GptConfig config = nn::GptConfig::preset("llama-tiny");
+    config.layers = 12;
+    config.context_length = 8;
+    const data::TensorDataset data = counting_tokens(config, 4);
+    for (const auto& [recipe, zero] : {std::pair{"bf16-pure", 1}, {"bf16-master", 2}, {"bf16-master", 3}}) {
+      const MemoryPlan plan = plan_memory({.model = config,
+                                           .recipe = optim::parse_recipe(recipe),
+                                           .ranks = 4,
+                                           .seq_len = 8,
+                                           .sharding = {zero}});
+      const int64_t before = memory_stats({}).live_bytes;
+      reset_peak_memory({});
+      const nn::LazyWeights lazy;
+      nn::Gpt model(config);
+      Trainer(model, summed_loss(model), data, nullptr,
+              {.schedule = {.steps = 1},
+               .batch = 4,
+               .optimizer = {.recipe = plan.request.recipe, .sharding = {zero}},
+               .verbose = false},
+              ranks)
+          .run();
+      EXPECT_NEAR(double(plan.total()) / double(memory_stats({}).peak_bytes - before), 1, 0.05)
+          << to_string(plan);
+    }
+  });
+}
+
 TEST(Plan, TheDefaultMicroBatchFitsAndDividesTheWorkEvenly) {
   PlanRequest request{.model = nn::GptConfig::preset("gpt2"), .seq_len = 1024, .device = Device::cuda()};
   EXPECT_EQ(choose_micro_batch(request, 512, int64_t{80} << 30), 64);

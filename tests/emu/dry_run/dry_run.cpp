@@ -8,6 +8,8 @@
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/gpt.h>
 #include <widegrad/nn/gpt_cost.h>
+#include <widegrad/nn/hugging_face.h>
+#include <widegrad/optim/muon.h>
 
 #include "tests/emu/queue.h"
 
@@ -85,13 +87,23 @@ DryRun dry_run(const DryRunOptions& options) {
   empty_cache(gpu);
   const std::shared_ptr<dist::Communicator> communicator =
       options.ranks == 1 ? dist::Communicator::alone(gpu) : std::make_shared<PaperCommunicator>(options, gpu);
-  const train::Options training = {
-      .batch = options.batch,
-      .micro_batch = options.micro_batch,
-      .optimizer = {.recipe = optim::parse_recipe(options.precision), .weight_decay = 0.1, .clip = 1},
-      .cuda_graph = options.cuda_graph};
-  const nn::GptConfig config = nn::GptConfig::preset(options.model, options.seq_len);
+  train::Options training = {.batch = options.batch,
+                             .micro_batch = options.micro_batch,
+                             .optimizer = {.recipe = optim::parse_recipe(options.precision),
+                                           .weight_decay = 0.1,
+                                           .clip = 1,
+                                           .sharding = options.sharding},
+                             .cuda_graph = options.cuda_graph};
+  const nn::GptConfig config = std::filesystem::is_directory(options.model)
+                                   ? nn::read_hf_config(options.model)
+                                   : nn::GptConfig::preset(options.model, options.seq_len);
+  const nn::LazyWeights lazy;
   nn::Gpt model(config, {.device = gpu, .initialize = false, .recompute = options.recompute});
+  std::vector<optim::Rule> rules = {training.rule};
+  if (options.muon) {
+    rules.push_back(optim::muon());
+    training.optimizer.groups = {{.parameters = model.hidden_matrices(), .rule = rules.back()}};
+  }
   optim::Optimizer optimizer(model.parameters(), training.rule, training.optimizer, communicator);
   const train::LossFunction loss = [&](const data::Batch& batch) {
     return model.loss(batch.inputs, batch.targets, Reduction::sum);
@@ -125,6 +137,12 @@ DryRun dry_run(const DryRunOptions& options) {
                    .reserved_bytes = memory.reserved_bytes,
                    .model_flops = share * nn::flops_per_token(config, options.seq_len),
                    .seconds = stream_seconds(gpu) - start};
+  result.host_bytes =
+      optim::footprint(optimizer.layout(), optimizer.recipe(), rules, options.sharding, gpu).host.total();
+  for (const auto& [name, count] : result.counters.work) {
+    if (count.kind == WorkKind::collective)
+      result.sent_bytes += count.bytes / options.ranks * (options.ranks - 1) * (name == "all-reduce" ? 2 : 1);
+  }
   runner.collect(*unread);
   communicator->synchronize("the end");
   return result;

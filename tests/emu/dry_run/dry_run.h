@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include <widegrad/optim/sharding.h>
+
 #include "tests/emu/control.h"
 
 namespace wg::emu {
@@ -13,7 +15,7 @@ void start_dry_runs();
 
 /// The defaults are GPT-2 124M on about half a million tokens per step.
 struct DryRunOptions {
-  std::string model = "gpt2";
+  std::string model = "gpt2";  ///< A preset, or a folder with a config.json.
   std::string precision = "bf16-master";
   int64_t seq_len = 1024;
   int64_t batch = 512;  ///< Over all ranks.
@@ -25,6 +27,8 @@ struct DryRunOptions {
   int ranks = 1;
   double link_bytes_per_second = 300e9;
   double hop_seconds = 5e-6;
+  optim::Sharding sharding = {};
+  bool muon = false;
 };
 
 /// One step in the steady state.
@@ -33,6 +37,8 @@ struct DryRun {
   int64_t parameters, peak_bytes, reserved_bytes;
   double model_flops;  ///< Of this rank's share, as MFU counts them.
   double seconds;      ///< On the roofline, with the waits for collectives that the streams' events impose.
+  int64_t host_bytes = 0;  ///< Of offloaded state.
+  int64_t sent_bytes = 0;  ///< By this rank to its neighbour in the ring.
 
   WorkCount total(WorkKind kind) const;
 };

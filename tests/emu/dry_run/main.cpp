@@ -12,9 +12,9 @@ namespace wg::emu {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: widegrad-dry-run [--model PRESET] [--precision NAME] [--seq-len T] [--batch N] [--micro-batch "
-    "N]\n"
-    "                        [--recompute] [--cuda-graph] [--ranks N] [--link-gb-per-s N] [--hop-us N]";
+    "usage: widegrad-dry-run [--model PRESET|DIR] [--precision NAME] [--optimizer adamw|muon] [--seq-len T]\n"
+    "                        [--batch N] [--micro-batch N] [--recompute] [--cuda-graph] [--zero 1|2|3]\n"
+    "                        [--offload] [--ranks N] [--link-gb-per-s N] [--hop-us N]";
 
 DryRunOptions parse_options(std::span<char*> words) {
   DryRunOptions options;
@@ -46,6 +46,14 @@ DryRunOptions parse_options(std::span<char*> words) {
       options.recompute = true;
     } else if (flag == "--cuda-graph") {
       options.cuda_graph = true;
+    } else if (flag == "--zero") {
+      options.sharding.zero = number();
+    } else if (flag == "--offload") {
+      options.sharding.offload = true;
+    } else if (flag == "--optimizer") {
+      const std::string_view name = text();
+      WG_REQUIRE(name == "adamw" || name == "muon", "--optimizer is adamw or muon, got '{}'", name);
+      options.muon = name == "muon";
     } else if (flag == "--ranks") {
       options.ranks = number();
     } else if (flag == "--link-gb-per-s") {
@@ -87,12 +95,15 @@ void print_report(const DryRunOptions& options, const DryRun& run) {
              counters.allocations, counters.graph_launches, counters.host_waits, counters.covered_waits);
   fmt::print("peak memory {:.2f} GiB in tensors, {:.2f} GiB reserved\n", in_units(run.peak_bytes, 1 << 30),
              in_units(run.reserved_bytes, 1 << 30));
+  if (run.host_bytes > 0) fmt::print("pinned on the host {:.2f} GiB\n", in_units(run.host_bytes, 1 << 30));
+  if (options.ranks > 1) fmt::print("sent by each rank {:.2f} GB\n", in_units(run.sent_bytes, 1e9));
   fmt::print("\nRoofline estimate at {:.0f} TFLOP/s and {:.1f} TB/s", kRooflineFlops / 1e12,
              kRooflineBytes / 1e12);
   if (options.ranks > 1) {
     fmt::print(", with a ring of {:.0f} GB/s and {:.0f} us per hop", options.link_bytes_per_second / 1e9,
                1e6 * options.hop_seconds);
   }
+  if (run.host_bytes > 0) fmt::print(", and {:.0f} GB/s to and from the host", kHostLinkBytes / 1e9);
   const double rate = in_units(options.batch * options.seq_len, run.seconds);
   fmt::print(":\n{:.2f} ms per step, {:.0f} tokens/s, {:.0f} per GPU, {:.0f} model TFLOP/s per GPU\n",
              1e3 * run.seconds, rate, rate / options.ranks, run.model_flops / run.seconds / 1e12);
