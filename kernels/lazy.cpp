@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <mutex>
 
 #include <widegrad/core/lender.h>
 #include <widegrad/kernels/copy.h>
@@ -32,6 +33,7 @@ class LazyValues final : public wg::detail::Lender {
   LazyValues(int64_t count, DType dtype, Device device) : count_(count), dtype_(dtype), device_(device) {}
 
   std::byte* data() override {
+    const std::lock_guard lock(mutex_);  // A CPU kernel may ask from each of its threads.
     if (!memory_.defined()) {
       memory_ = writes.empty() ? Tensor::empty({count_}, dtype_, device_) : range(0, count_).to(device_);
       writes.clear();
@@ -68,6 +70,7 @@ class LazyValues final : public wg::detail::Lender {
   int64_t count_;
   DType dtype_;
   Device device_;
+  std::mutex mutex_;
   Tensor memory_;
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <deque>
+#include <mutex>
 #include <utility>
 
 #include <widegrad/core/lender.h>
@@ -43,6 +44,7 @@ class ShardedWeights final : public WeightStore,
         : store(std::move(owner)), bucket(number) {}
 
     std::byte* data() override {
+      const std::lock_guard lock(store->mutex_);  // A CPU kernel may ask from each of its threads.
       const Gathered& gathered = store->gathered_[bucket];
       if (!gathered.arrived) before_op();
       return const_cast<std::byte*>(gathered.whole.bytes());
@@ -169,6 +171,7 @@ class ShardedWeights final : public WeightStore,
   std::vector<std::vector<size_t>> blocks_;  ///< The buckets of each.
   std::vector<Tensor> shards_;
   std::vector<Gathered> gathered_;
+  std::mutex mutex_;
   std::deque<size_t> unused_, used_;  ///< The blocks that are gathered, oldest first.
   size_t newest_ = 0;                 ///< The block whose turn came last.
 };

@@ -72,10 +72,13 @@ int run_plan(Flags& flags) {
   request.recipe = recipe.recipe();
   request.moments = static_cast<int>(rule.rule().moments.size());
   request.matrix_rule = rule.matrix_rule();
-  // Offloading is for GPUs, and so, as a rule, is the question whether a run fits.
-  const bool for_gpu = request.sharding.offload || room || cuda_device_count() > 0;
-  if (device == "cuda" || (device == "auto" && for_gpu)) request.device = Device::cuda();
-  const train::MemoryPlan plan = train::plan_memory(request);
+  if (device == "cuda" || (device == "auto" && (request.sharding.offload || cuda_device_count() > 0)))
+    request.device = Device::cuda();
+  train::MemoryPlan plan = train::plan_memory(request);
+  if (device == "auto" && room && !train::flags_that_fit(plan, *room)) {
+    request.device = Device::cuda();  // which can offload
+    plan = train::plan_memory(request);
+  }
   if (room) {
     print(json ? to_json(plan, *room) + "\n" : to_string(plan, *room));
   } else {

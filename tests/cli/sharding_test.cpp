@@ -70,6 +70,20 @@ TEST(ShardedCommands, MuonAndLoraResumeAtOtherStagesAndAreEvaluatedInShards) {
   EXPECT_TRUE(exited(shop.train("bad", {"--zero", "4"}), 2, {"--zero"}));
 }
 
+TEST(ShardedCommands, OtherProgramsModelsNeedNoChange) {
+  for (const auto& [program, preset] :
+       {std::pair{"custom_model", "modern-tiny"}, {"mixture_of_experts", "experts-tiny"}}) {
+    const DeepShop shop({});
+    const Words flags = kShortRun + Words{"--model", preset, "--seq-len",     "8", "--dropout", "0",
+                                          "--ranks", "2",    "--micro-batch", "1"};
+    ASSERT_TRUE(exited(shop.run(shop.training("first") + flags, {.example = program}), 0));
+    const Exit third = shop.run(shop.training("third") + flags + Words{"--zero", "3"}, {.example = program});
+    ASSERT_TRUE(exited(third, 0));
+    EXPECT_EQ(third.err.find("more than once"), std::string::npos) << third.err;
+    shop.expect_curves("third", "first");
+  }
+}
+
 TEST(ShardedCommands, PlanSaysWhatFits) {
   const Workshop shop;
   shop.write("8b/config.json",
@@ -84,7 +98,8 @@ TEST(ShardedCommands, PlanSaysWhatFits) {
   const Json fit = plan({"--memory", "16GiB", "--zero", "3", "--recompute", "--offload"});
   EXPECT_TRUE(fit.get<bool>("fits"));
   EXPECT_NEAR(fit.get<double>("host_bytes") / fit.get<double>("parameters"), 18, 1e-3);
-  EXPECT_EQ(plan({"--memory", "48GB", "--ranks", "8"}).get<std::string>("suggestion"), "--zero 2");
+  EXPECT_EQ(plan({"--memory", "48GB", "--ranks", "8", "--device", "cuda"}).get<std::string>("suggestion"),
+            "--zero 2");
   EXPECT_FALSE(plan({"--memory", "1GiB"}).has("suggestion"));
   EXPECT_TRUE(exited(shop.run(command + Words{"--memory", "24 cards"}), 2, {"such as 24GiB"}));
 }

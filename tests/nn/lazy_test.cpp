@@ -10,7 +10,7 @@ namespace {
 
 WG_DEVICE_SUITE(LazyModel);
 
-void expect_same_weights(const nn::Module& lazy, const nn::Module& ordinary) {
+void expect_same_parts(const nn::Module& lazy, const nn::Module& ordinary) {
   for (const auto& [name, variable] : lazy.parameters()) {
     const Tensor flat = variable.value().view({-1}), expected = ordinary.parameter(name).value().view({-1});
     const int64_t count = flat.numel();
@@ -33,7 +33,7 @@ TEST_P(LazyModel, DrawsTheSameValuesAndTakesNoMemoryUntilThen) {
   const nn::LazyWeights lazy;
   const nn::Gpt model(tiny_gpt2(), {.device = device()});
   EXPECT_EQ(memory_stats(device()).live_bytes, before);
-  expect_same_weights(model, ordinary);
+  expect_same_parts(model, ordinary);
 }
 
 TEST_P(LazyModel, ReadsPackedAndTransposedWeightsAndExportsThemOneAtATime) {
@@ -49,7 +49,7 @@ TEST_P(LazyModel, ReadsPackedAndTransposedWeightsAndExportsThemOneAtATime) {
     EXPECT_LT(memory_stats({}).peak_bytes - before, 4 * model.parameter_count() / 2);
     EXPECT_EQ(file_checksum(folder / "second/model.safetensors"),
               file_checksum(folder / "first/model.safetensors"));
-    expect_same_weights(model, ordinary);
+    expect_same_parts(model, ordinary);
   }
 }
 

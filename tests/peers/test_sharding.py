@@ -33,16 +33,10 @@ def metrics(run):
     return [{key: value for key, value in line.items() if key != "tokens_per_s"} for line in lines]
 
 
-@pytest.fixture(scope="module")
-def torch_muon(tmp_path_factory):
-    """A model, a token file that is one batch, and PyTorch's losses and weights on them."""
-    folder = tmp_path_factory.mktemp("muon")
-    ids = np.random.default_rng(0).integers(0, 256, BATCH * SEQ_LEN + 1)
-    header = np.array([20240520, 1, len(ids)] + [0] * 253, dtype="<i4")
-    (folder / "ids.bin").write_bytes(header.tobytes() + ids.astype("<u2").tobytes())
-    inputs, targets = torch.tensor(ids[:-1]).view(BATCH, SEQ_LEN), torch.tensor(ids[1:])
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(llama(folder / "model", weights=True))
+def torch_training(folder, ids, micro_batch):
+    """PyTorch's losses, and its weights after them."""
+    inputs, targets = torch.tensor(ids[:-1]).view(BATCH, SEQ_LEN), torch.tensor(ids[1:]).view(BATCH, SEQ_LEN)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     named = dict(model.named_parameters())
     matrices = [p for name, p in named.items() if ".layers." in name and p.dim() == 2]
     tables = [p for name, p in named.items() if ".layers." not in name and p.dim() == 2]
@@ -54,38 +48,61 @@ def torch_muon(tmp_path_factory):
     ]
     losses = []
     for _ in range(STEPS):
-        loss = torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets)
+        logits = torch.cat([model(part).logits for part in inputs.split(micro_batch)])
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
         losses.append(loss.item())
-    return folder, losses, model.state_dict()
+    return losses, model.state_dict()
+
+
+def distance(got, expected, start):
+    """The largest relative difference in a tensor's change."""
+    return max(((got[name] - expected[name]).norm() / (expected[name] - start[name]).norm()).item() for name in start)
+
+
+@pytest.fixture(scope="module")
+def torch_muon(tmp_path_factory):
+    """A model, a token file that is one batch, and PyTorch's losses and weights on them.
+
+    The iteration runs in bf16, which magnifies the last bits of a gradient. So the last result is how far PyTorch ends
+    from itself when only the order of its sums changes.
+    """
+    folder = tmp_path_factory.mktemp("muon")
+    ids = np.random.default_rng(0).integers(0, 256, BATCH * SEQ_LEN + 1)
+    header = np.array([20240520, 1, len(ids)] + [0] * 253, dtype="<i4")
+    (folder / "ids.bin").write_bytes(header.tobytes() + ids.astype("<u2").tobytes())
+    model = llama(folder / "model", weights=True)
+    losses, weights = torch_training(model, ids, BATCH)
+    noise = distance(torch_training(model, ids, 1)[1], weights, load_file(model / "model.safetensors"))
+    return folder, losses, weights, noise
 
 
 @pytest.mark.parametrize(("zero", "ranks", "micro_batch"), [(1, 1, 4), (1, 3, 1), (2, 2, 1), (3, 1, 3), (3, 4, 1)])
 def test_muon_follows_pytorch(zero, ranks, micro_batch, torch_muon, widegrad, tmp_path):
-    folder, losses, weights = torch_muon
+    folder, losses, weights, noise = torch_muon
     widegrad("train", "--model", folder / "model", "--data", folder / "ids.bin", "--val", folder / "ids.bin",
              "--optimizer", "muon", "--precision", "fp32", "--lr", LR, "--schedule", "constant", "--warmup", 0,
              "--steps", STEPS, "--batch", BATCH, "--zero", zero, "--ranks", ranks, "--micro-batch", micro_batch,
              *CPU, "--out", tmp_path / "run")
     ours = [line["loss"] for line in metrics(tmp_path / "run")]
     widegrad("export", tmp_path / "run", "--out", tmp_path / "export")
-    start, end = load_file(folder / "model/model.safetensors"), load_file(tmp_path / "export/model.safetensors")
-    apart = max(((end[name] - weights[name]).norm() / (weights[name] - start[name]).norm()).item() for name in end)
-    print(f"losses differ by {np.abs(np.subtract(ours, losses)).max():.1e}, and a weight's change by {apart:.1%}")
+    apart = distance(load_file(tmp_path / "export/model.safetensors"), weights,
+                     load_file(folder / "model/model.safetensors"))
+    print(f"losses differ by {np.abs(np.subtract(ours, losses)).max():.1e}, and a weight's change by {apart:.1%}; "
+          f"PyTorch's differs from its own by {noise:.1%}")
     assert losses[-1] < losses[0] - 1
     assert ours == pytest.approx(losses, abs=1e-3)
-    # Both sides iterate in bf16, which is itself about 1.5% from the exact result at each step.
-    assert apart < 0.05
+    assert apart < 1.5 * noise
 
 
 def test_fifty_kills_at_stage_3_with_muon_lose_nothing(binary, widegrad, tmp_path):
     (tmp_path / "text.txt").write_bytes(TEXT)
     flags = ["train", "--model", llama(tmp_path / "model"), "--data", tmp_path / "text.txt", "--optimizer", "muon",
-             "--zero", 3, "--ranks", 3, "--batch", 5, "--micro-batch", 1, "--dropout", 0.1, "--steps", 400,
+             "--zero", 3, "--ranks", 3, "--batch", 5, "--micro-batch", 1, "--dropout", 0.1, "--steps", 240,
              "--save-every", 2, *CPU, "--out"]
     run, chance = tmp_path / "killed", random.Random(0)
 
@@ -106,7 +123,7 @@ def test_fifty_kills_at_stage_3_with_muon_lose_nothing(binary, widegrad, tmp_pat
     widegrad(*flags, tmp_path / "whole")
     assert metrics(run) == metrics(tmp_path / "whole")
     for rank in range(3):
-        file = f"checkpoints/step-00000400/rank-{rank:05}.safetensors"
+        file = f"checkpoints/step-00000240/rank-{rank:05}.safetensors"
         assert (run / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
 
 

@@ -33,6 +33,31 @@ LossFunction summed_loss(nn::Gpt& model) {
 
 WG_DEVICE_SUITE(GptTraining);
 
+TEST(ShardedTrainer, OneRanksOnStepMayRunTheModel) {
+  testing::on_ranks(2, Device::cpu(), [](const std::shared_ptr<dist::Communicator>& ranks) {
+    nn::GptConfig config = kSpeck;
+    config.layers = 4;
+    const data::TensorDataset data = counting_tokens(config, 3);
+    const Tensor prompt = Tensor::zeros({1, 2}, DType::int32);
+    std::map<int, std::vector<std::vector<float>>> logits;
+    for (const int zero : {1, 3}) {
+      manual_seed(1);
+      nn::Gpt model(config);
+      Options options = {.schedule = {.kind = optim::ScheduleKind::constant, .steps = 2},
+                         .batch = 2,
+                         .optimizer = {.sharding = {zero}},
+                         .verbose = false};
+      if (ranks->rank() == 1)
+        options.on_step = [&](const StepMetrics& /*metrics*/) {
+          logits[zero].push_back(model.next_logits(prompt).to_vector());
+        };
+      Trainer(model, summed_loss(model), data, &data, options, ranks).run();
+    }
+    EXPECT_EQ(logits[3].size(), 2 * ranks->rank());
+    EXPECT_EQ(logits[3], logits[1]);
+  });
+}
+
 TEST_P(GptTraining, ReplicasStayBitIdentical) {
   testing::on_ranks(3, device(), [](const std::shared_ptr<dist::Communicator>& ranks) {
     manual_seed(ranks->rank());
@@ -163,7 +188,7 @@ TEST(Plan, HoldsOnSeveralRanksFromTheStartOfALazyModel) {
       const nn::LazyWeights lazy;
       nn::Gpt model(config);
       Trainer(model, summed_loss(model), data, nullptr,
-              {.schedule = {.steps = 1},
+              {.schedule = {.kind = optim::ScheduleKind::constant, .steps = 1},
                .batch = 4,
                .optimizer = {.recipe = plan.request.recipe, .sharding = {zero}},
                .verbose = false},
