@@ -123,8 +123,7 @@ class ShardedGradients final : public GradientStore, public dist::Rounds::Party 
       if (bucket.lender) bucket.lender->memory = {};
     }
     if (!finished) rounds_->settle(dist::Rounds::Reason::dropped_step);
-    add_to_shards(0);
-    wait_for_downloads();
+    complete_shards();
     for (GradBucket& bucket : buckets_) bucket.summed = false;
     failed_ = false;
     passes_ = 0;
@@ -237,8 +236,12 @@ class ShardedGradients final : public GradientStore, public dist::Rounds::Party 
       first_round_in_graph_ = Stream::current(ranks_.device()).capturing();
     reductions_.push_back(std::move(next));
     // A round leaves nothing under way, so the next finds the shards complete.
-    add_to_shards(b == last_ ? 0 : lag_);
-    if (b == last_) wait_for_downloads();
+    b == last_ ? complete_shards() : add_to_shards(lag_);
+  }
+
+  void complete_shards() {
+    add_to_shards(0);
+    wait_for_downloads();
   }
 
   /// Finishes the reductions that have at least `lag` elements behind them.

@@ -336,6 +336,11 @@ TEST(ShardedOrder, GathersRunABlockAheadAndReductionsBesideTheNextBlock) {
   EXPECT_EQ(std::exchange(ranks->notes, ""), "g4 g3 G4 w4 g2 G3 w3 g1 G2 w2 g0 G1 w1 G0 w0 ");
   optimizer.backward(x);
   EXPECT_EQ(ranks->notes, "r0 g2 r1 R0 g3 G2 r2 R1 g4 G3 r3 R2 G4 r4 R3 R4 ");
+
+  // A block that was gathered in vain is waited for too, before its memory goes to other work.
+  ranks->notes.clear();
+  with_weights(parameters, *ranks, [&] { parameters[0].variable.value(); });
+  EXPECT_EQ(ranks->notes, "g4 g3 G4 G3 ");
 }
 
 TEST(ShardedOrder, BlocksAreFoundByTheirNames) {
