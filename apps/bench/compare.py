@@ -5,6 +5,9 @@ repeats of that repeat's ratio. Steps include the forward and backward passes, c
 
 cases:
   small, gpt2   speed and peak memory beside PyTorch eager and torch.compile
+  llama         the same for SmolLM2-135M's shape
+  gpt2-512      the same on a GPU, with 512 sequences of 1,024 tokens per step; also qwen-0.5b and qwen-1.5b
+  lora-8b       LoRA on Qwen3-8B's shape on a GPU, beside PEFT
   lora          the same for LoRA on SmolLM2-135M-Instruct, which it downloads, beside PEFT
   ranks         two CPU ranks with half the threads each, beside one rank with all of them
   length        activation memory on the CPU at ten times the sequence length
@@ -27,13 +30,23 @@ from runs import Job, RunFailed, Runner
 SMALL = Job("small", vocab=256, context=256, layers=4, width=256, heads=4, batch=8, length=256, untimed=3, timed=20)
 GPT2 = Job("gpt2", vocab=50257, context=1024, layers=12, width=768, heads=12, batch=4, length=256, untimed=2, timed=3)
 LORA = replace(GPT2, preset="HuggingFaceTB/SmolLM2-135M-Instruct", batch=2, length=512)
+LLAMA = Job("smollm2-135m-shape", 49152, 8192, 30, 576, 9, 2, 512, untimed=2, timed=3, kv_heads=3, mlp_width=1536)
+QWEN = Job("qwen2.5-0.5b-shape", 151936, 32768, 24, 896, 14, 512, 1024, untimed=1, timed=2, kv_heads=2, qkv_bias=1)
+QWEN3 = Job("qwen3-8b-shape", 151936, 32768, 36, 4096, 32, 2, 2048, untimed=3, timed=10, kv_heads=8, mlp_width=12288)
 LORA_RANK = 16
 JOBS = {
-    "cpu": {"small": SMALL, "gpt2": GPT2, "lora": LORA},
+    "cpu": {"small": SMALL, "gpt2": GPT2, "llama": LLAMA, "lora": LORA},
     "cuda": {
         "small": replace(SMALL, batch=64, untimed=10, timed=200),
         "gpt2": replace(GPT2, batch=32, length=1024, untimed=10, timed=40),
+        "llama": replace(LLAMA, batch=32, length=1024, untimed=10, timed=40),
         "lora": replace(LORA, batch=16, length=1024, untimed=10, timed=40),
+        "gpt2-512": replace(GPT2, batch=512, length=1024, untimed=2, timed=6, micro_batch=64),
+        "qwen-0.5b": replace(QWEN, mlp_width=4864, micro_batch=16),
+        "qwen-1.5b": replace(
+            QWEN, preset="qwen2.5-1.5b-shape", layers=28, width=1536, heads=12, mlp_width=8960, micro_batch=8, timed=1
+        ),
+        "lora-8b": QWEN3,
     },
 }
 MODES = ("eager", "compile")
@@ -97,12 +110,13 @@ def beside_pytorch(name, runner, args):
     race(f"{job}; ratios to PyTorch's best", ours | theirs, theirs, args.repeats)
 
 
-def beside_peft(runner, args):
-    job = resized(JOBS[args.device]["lora"], args)
-    model = runner.download(job.preset)
+def beside_peft(name, runner, args):
+    job = resized(JOBS[args.device][name], args)
+    weights = runner.download(job.preset) if name == "lora" else None
+    model = weights or runner.qwen3_folder(job)
     flags = ["--lora-rank", LORA_RANK] + (["--cuda-graph"] if args.cuda_graph else [])
     ours = {
-        f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags, model=model) for p in args.precisions
+        f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags, model=weights) for p in args.precisions
     }
     theirs = {f"PEFT {mode}": functools.partial(runner.peft, job, model, LORA_RANK, mode) for mode in args.peft_modes}
     race(f"{job}, LoRA of rank {LORA_RANK}; ratios to PEFT's best", ours | theirs, theirs, args.repeats)
@@ -141,9 +155,7 @@ def flat_memory(runner, args):
 
 
 CASES = {
-    "small": functools.partial(beside_pytorch, "small"),
-    "gpt2": functools.partial(beside_pytorch, "gpt2"),
-    "lora": beside_peft,
+    **{name: functools.partial(beside_peft if "lora" in name else beside_pytorch, name) for name in JOBS["cuda"]},
     "ranks": two_ranks,
     "length": longer_sequences,
     "flat": flat_memory,
@@ -182,7 +194,10 @@ def parse_arguments():
     if args.device is None:
         args.device = "cuda" if not cpu_only and shutil.which("nvidia-smi") and pytorch_has_gpu() else "cpu"
     if args.device == "cuda" and (cpu_only or not shutil.which("nvidia-smi")):
-        parser.error("--device cuda needs nvidia-smi, and runs only the cases small, gpt2 and lora")
+        parser.error("--device cuda needs nvidia-smi, and does not run the cases ranks, length and flat")
+    gpu_only = [case for case in args.cases if case in JOBS["cuda"] and case not in JOBS["cpu"]]
+    if args.device == "cpu" and gpu_only:
+        parser.error(f"the case {gpu_only[0]} needs a GPU")
     if "ranks" in args.cases and (args.threads % 2 or (args.batch or 0) % 2):
         parser.error("the case ranks needs even --threads and --batch")
     if args.peft_modes is None:

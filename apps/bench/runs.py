@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import statistics
 import string
 import subprocess
@@ -28,6 +29,10 @@ class Job:
     length: int
     untimed: int
     timed: int
+    micro_batch: int = 0  # PyTorch's, if it cannot take the whole batch. Widegrad then chooses its own.
+    kv_heads: int = 0  # Set for the Llama family, with the two below.
+    mlp_width: int = 0
+    qkv_bias: int = 0
 
     def __str__(self):
         return f"{self.preset}, {self.batch} x {self.length} tokens"
@@ -59,10 +64,15 @@ class Runner:
         metrics = run / "metrics.jsonl"
         resident = {}
 
+        count = job.untimed + job.timed
+        # A GPU run is ended before its last step, since the checkpoint there can take longer than the steps.
+        spare = 1000 if self.device == "cuda" else 0
+
         def sample(pid):
             if metrics.exists():
                 pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
                 resident[metrics.read_bytes().count(b"\n")] = pages * os.sysconf("SC_PAGE_SIZE")
+            return spare > 0 and max(resident, default=0) >= count
 
         settings = {
             "data": self._text("train.txt", 4 * job.batch * job.length + 1),
@@ -77,21 +87,25 @@ class Runner:
             "batch": job.batch,
             "micro-batch": job.batch // ranks,
             "seq-len": job.length,
-            "steps": job.untimed + job.timed,
+            "steps": count + spare,
+            "warmup": count // 20,
             "lr": 1e-4,
             "save-every": 0,
             "val-every": 0,
         }
+        if job.micro_batch:
+            del settings["micro-batch"]
         if model:
             settings |= {"model": model, "tokenizer": "bytes"}
             del settings["vocab-size"]
         _, peak = self._run([self.binary, "train", *flags], settings, sample)
-        steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+        steps = [json.loads(line) for line in metrics.read_text().splitlines()[:count]]
         shutil.rmtree(run)
         return Result(statistics.harmonic_mean(step["tokens_per_s"] for step in steps[job.untimed :]), peak, resident)
 
     def pytorch(self, job, mode):
-        settings = dataclasses.asdict(job) | {"device": self.device, "threads": self.threads, "mode": mode}
+        settings = {name.replace("_", "-"): value for name, value in dataclasses.asdict(job).items()}
+        settings |= {"device": self.device, "threads": self.threads, "mode": mode}
         del settings["preset"]
         return self._script("torch_gpt.py", settings)
 
@@ -99,6 +113,20 @@ class Runner:
         settings = {name: getattr(job, name) for name in ("batch", "length", "untimed", "timed")}
         settings |= {"model": model, "rank": rank, "device": self.device, "threads": self.threads, "mode": mode}
         return self._script("torch_lora.py", settings)
+
+    def qwen3_folder(self, job):
+        """A model's folder with only a config, of that shape."""
+        config = {
+            "model_type": "qwen3",
+            "vocab_size": job.vocab,
+            "num_hidden_layers": job.layers,
+            "hidden_size": job.width,
+            "num_attention_heads": job.heads,
+            "num_key_value_heads": job.kv_heads,
+            "intermediate_size": job.mlp_width,
+        }
+        (self.folder / "config.json").write_text(json.dumps(config))
+        return self.folder
 
     def download(self, name):
         """A model's folder in the hub's cache. A child fetches it, which keeps this process small."""
@@ -117,17 +145,19 @@ class Runner:
         return path
 
     def _run(self, program, settings, sample=lambda pid: None):
-        """Returns the program's output and its peak memory. Calls sample() now and then while it runs."""
+        """Returns the program's output and its peak memory. Calls sample() now and then while it runs, and ends
+        the program once that returns True."""
         command = [str(word) for word in program]
         for flag, value in settings.items():
             command += [f"--{flag}", str(value)]
-        gpu = self.device == "cuda"
+        gpu, ended = self.device == "cuda", False
         gpu_idle = gpu_peak = gpu_bytes_in_use() if gpu else 0
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
             process = subprocess.Popen(command, stdout=output, stderr=errors)
             try:
                 while (finished := os.wait4(process.pid, os.WNOHANG))[0] == 0:
-                    sample(process.pid)
+                    if ended := ended or sample(process.pid):
+                        os.kill(process.pid, signal.SIGKILL)
                     gpu_peak = max(gpu_peak, gpu_bytes_in_use()) if gpu else 0
                     time.sleep(0.25)
             except BaseException:
@@ -137,6 +167,6 @@ class Runner:
             process.returncode = os.waitstatus_to_exitcode(finished[1])
             output.seek(0)
             errors.seek(0)
-            if process.returncode != 0:
+            if process.returncode != 0 and not ended:
                 raise RunFailed(f"{' '.join(command)}\nexited with {process.returncode}:\n{errors.read()[-2000:]}")
             return output.read(), gpu_peak - gpu_idle if gpu else finished[2].ru_maxrss << 10

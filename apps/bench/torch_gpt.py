@@ -1,4 +1,4 @@
-"""Trains GPT-2 in PyTorch for a few steps, as a careful user would, and prints its speed as JSON.
+"""Trains GPT-2 or a Llama in PyTorch for a few steps, as a careful user would, and prints its speed as JSON.
 
 compare.py runs this. It uses the fastest stock parts: scaled_dot_product_attention and fused AdamW, and on a GPU
 bf16 autocast and a vocabulary padded to a multiple of 64.
@@ -11,6 +11,7 @@ import time
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch_llama import Llama
 
 
 class Block(nn.Module):
@@ -47,6 +48,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("vocab", "context", "layers", "width", "heads", "batch", "length", "untimed", "timed", "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
+    for name in ("micro-batch", "kv-heads", "mlp-width", "qkv-bias"):
+        parser.add_argument(f"--{name}", type=int, default=0)
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
     parser.add_argument("--mode", choices=("eager", "compile"), required=True)
     args = parser.parse_args()
@@ -55,7 +58,11 @@ def main():
     torch.set_num_threads(args.threads)
     torch.set_default_device(args.device)
     vocab = -(-args.vocab // 64) * 64 if gpu else args.vocab
-    model = Gpt(vocab, args.context, args.layers, args.width, args.heads)
+    if args.kv_heads:
+        sizes = (args.layers, args.width, args.heads, args.kv_heads, args.mlp_width)
+        model = Llama(vocab, args.length, *sizes, bool(args.qkv_bias))
+    else:
+        model = Gpt(vocab, args.context, args.layers, args.width, args.heads)
     groups = [
         {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
@@ -63,19 +70,21 @@ def main():
     optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)
     windows = torch.randint(97, 123, (args.untimed + args.timed, args.batch, args.length + 1))
     torch.set_default_device(None)  # It intercepts every call.
-    loss_of = torch.compile(model) if args.mode == "compile" else model
+    loss_of = model if args.mode == "eager" else model.compiled() if args.kv_heads else torch.compile(model)
+    micro_batch = min(args.micro_batch or args.batch, args.batch)
 
     def train(batches):
         for batch in batches:
-            with torch.autocast(args.device, torch.bfloat16, enabled=gpu):
-                loss = loss_of(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
-            loss.backward()
+            for part in batch.split(micro_batch):
+                with torch.autocast(args.device, torch.bfloat16, enabled=gpu):
+                    loss = loss_of(part[:, :-1].contiguous(), part[:, 1:].contiguous())
+                (loss * (len(part) / len(batch))).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
         assert loss.isfinite().item()  # Also waits for the device.
 
-    train(windows[: args.untimed])
+    train(windows[: args.untimed, : 2 * micro_batch])
     start = time.perf_counter()
     train(windows[args.untimed :])
     seconds = time.perf_counter() - start

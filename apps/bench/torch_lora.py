@@ -6,6 +6,7 @@ compare.py runs this. It uses scaled_dot_product_attention and fused AdamW.
 import argparse
 import json
 import time
+from pathlib import Path
 
 import peft
 import torch
@@ -26,12 +27,21 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     narrow = args.mode in ("bf16", "autocast") or (args.mode == "compile" and args.device == "cuda")
     dtype = torch.bfloat16 if narrow else torch.float32
-    base = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    if any(Path(args.model).glob("*.safetensors")):
+        base = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    else:
+        shape = transformers.AutoConfig.from_pretrained(args.model)
+        with torch.device(args.device):
+            base = transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype)
     config = peft.LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear", task_type="CAUSAL_LM")
     model = peft.get_peft_model(base, config).to(args.device).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    forward = torch.compile(model) if args.mode == "compile" else model
+    forward = torch.compile(model) if args.mode == "compile" and args.device == "cpu" else model
+    if args.mode == "compile" and args.device == "cuda":
+        # One block at a time takes seconds, where a large model as a whole takes minutes.
+        for block in base.model.layers:
+            block.compile()
 
     ends = [time.perf_counter()]
     for ids in torch.randint(97, 123, (args.untimed + args.timed, args.batch, args.length), device=args.device):

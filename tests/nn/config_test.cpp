@@ -73,6 +73,7 @@ TEST(GptConfig, PresetsHaveThePublishedSizes) {
   EXPECT_EQ(count("gpt2-medium"), 354'823'168);
   EXPECT_EQ(count("gpt2-large"), 774'030'080);
   EXPECT_EQ(count("gpt2-xl"), 1'557'611'200);
+  EXPECT_EQ(count("smollm2-135m-shape"), 134'515'008);
   EXPECT_EQ(count("qwen2.5-0.5b-shape"), 494'032'768);
   EXPECT_EQ(count("qwen2.5-1.5b-shape"), 1'543'714'304);
   EXPECT_EQ(count("qwen2.5-7b-shape"), 7'615'616'512);
