@@ -24,14 +24,15 @@ fi
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 bundle=$stage/bundle
-mkdir -p "$bundle"/{bin,tests,bench,licenses} "$stage/lib/glibc"
+mkdir -p "$bundle"/{bin,bench,licenses} "$stage"/lib/{glibc,bin,tests}
 
 strip -o "$bundle/bin/widegrad" "$build/bin/widegrad"
+cp "$bundle/bin/widegrad" "$stage/lib/bin/" # where the tests look for it
 programs=("$build/bin/widegrad")
 for suite in kernels core autograd nn optim dist train cli examples; do
   program=$build/tests/${suite}_test
   if [[ -x $program ]]; then
-    strip -o "$bundle/tests/${suite}_test" "$program"
+    strip -o "$stage/lib/tests/${suite}_test" "$program"
     programs+=("$program")
   else
     echo "make-bundle: leaving out $program, which has not been built" >&2

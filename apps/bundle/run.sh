@@ -141,7 +141,7 @@ check_machine() {
   step doctor 90 "${loader[@]}" "$here/bin/widegrad" doctor --device $device
   compare_training fp32 1e-3
   compare_training bf16-master 2e-2
-  step "op table" 60 "${loader[@]}" "$here/tests/kernels_test" --gtest_brief=1 "--gtest_filter=*$device*"
+  step "op table" 60 "${loader[@]}" "$libraries/tests/kernels_test" --gtest_brief=1 "--gtest_filter=*$device*"
 
   benchmark 120 eager
 
@@ -155,7 +155,7 @@ check_machine() {
     conclude compute-sanitizer "skipped: needs a GPU and the toolkit's compute-sanitizer"
   fi
 
-  for program in "$here"/tests/*_test; do
+  for program in "$libraries"/tests/*_test; do
     [[ $program == */kernels_test ]] && continue
     # Losing a rank on purpose means sitting out timeouts.
     step "${program##*/}" 60 "${loader[@]}" "$program" --gtest_brief=1 "--gtest_filter=*$device*:-LostRank*"
