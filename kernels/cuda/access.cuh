@@ -154,6 +154,17 @@ class Reader {
     return widen(fetch(offset, count));
   }
 
+  /// Starts copying a whole, aligned pack of a 16-bit dtype to shared memory, past the registers. The thread
+  /// may read it after wait_for_stashes().
+  __device__ __forceinline__ void stash(uint4* to, int64_t offset) const {
+#ifdef __CUDA_ARCH__
+    const auto place = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(place), "l"(address(offset)) : "memory");
+#else
+    *to = *reinterpret_cast<const uint4*>(address(offset));
+#endif
+  }
+
   /// One element, of a reader that is not empty.
   __device__ __forceinline__ float at(int64_t offset) const {
     if (is_wide()) return reinterpret_cast<const float*>(data_)[offset];
@@ -173,6 +184,12 @@ class Reader {
   DType dtype_ = DType::fp32;
   bool always_whole_ = false;
 };
+
+__device__ inline void wait_for_stashes() {
+#ifdef __CUDA_ARCH__
+  asm volatile("cp.async.wait_all;" : : : "memory");
+#endif
+}
 
 /// The arguments of a fetch.
 struct Place {

@@ -20,7 +20,7 @@ struct Grid {
   Device device;
   dim3 blocks;
   dim3 threads;
-  /// For dynamic_shared(). At most 48 KiB, static shared memory included.
+  /// For dynamic_shared(). At most 48 KiB, static shared memory included, unless allow_shared() raises that.
   int64_t shared_bytes = 0;
 };
 
@@ -61,6 +61,19 @@ void launch(const char* name, void (*kernel)(Params...), const Grid& grid, const
   kernel<<<grid.blocks, grid.threads, shared_bytes, stream>>>(static_cast<Params>(args)...);
 #endif
   ::wg::cuda::check(cudaGetLastError(), name);
+}
+
+/// Lets `kernel` have as much dynamic shared memory as leaves room for `blocks` on a multiprocessor, and
+/// returns that amount.
+template <class... Params>
+int64_t allow_shared(void (*kernel)(Params...), Device device, int blocks) {
+  constexpr int kSpare = 2048;  // for the kernel's static shared memory, and the 1 KiB that the driver takes
+  Stream::current(device);      // makes the device current in this thread
+  int total = 0;
+  WG_CUDA(cudaDeviceGetAttribute(&total, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device.index()));
+  WG_CUDA(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize, total - kSpare));
+  return total / blocks - kSpare;
 }
 
 /// The block's Grid::shared_bytes, 16-byte aligned.

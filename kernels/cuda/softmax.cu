@@ -52,10 +52,10 @@ struct SoftCap {
 };
 
 // One pass: a thread rescales its sum whenever its maximum grows. The maximum starts finite, so that logits
-// of -infinity add 0 rather than NaN.
-template <int kInFlight, bool kCapped = false>
-__device__ __forceinline__ Normalizer row_normalizer(const Reader& x, int64_t first, int64_t n,
-                                                     SoftCap<kCapped> capped = {}) {
+// of -infinity add 0 rather than NaN. `sweep` calls its argument on this thread's share of the whole packs.
+template <bool kCapped, class F>
+__device__ __forceinline__ Normalizer normalizer_of(const Reader& x, int64_t first, int64_t n,
+                                                    SoftCap<kCapped> capped, F sweep) {
   const int64_t whole = n - n % kPack;
   float max = -FLT_MAX, sum = 0;
   if (whole + threadIdx.x < n) {
@@ -63,7 +63,7 @@ __device__ __forceinline__ Normalizer row_normalizer(const Reader& x, int64_t fi
     max = fmaxf(max, last);
     sum = fast_exp(last - max);
   }
-  for_each_pack<kInFlight, false>(x, first, whole, [&](int64_t /*column*/, const Pack& logits) {
+  sweep([&](int64_t /*column*/, const Pack& logits) {
     const Pack v = make_pack([&](int i) { return capped(logits[i]); });
     const float before = max;
 #pragma unroll
@@ -74,9 +74,14 @@ __device__ __forceinline__ Normalizer row_normalizer(const Reader& x, int64_t fi
   return {row_max, block_sum(sum * fast_exp(max - row_max))};
 }
 
+__device__ __forceinline__ Normalizer row_normalizer(const Reader& x, int64_t first, int64_t n) {
+  return normalizer_of(x, first, n, SoftCap<false>{},
+                       [&](auto visit) { for_each_pack<2, false>(x, first, n - n % kPack, visit); });
+}
+
 __global__ void __launch_bounds__(kRowThreads) softmax_kernel(Writer y, Reader x, int64_t n) {
   const int64_t first = blockIdx.x * n;
-  const Normalizer row = row_normalizer<2>(x, first, n);
+  const Normalizer row = row_normalizer(x, first, n);
   const float factor = 1 / row.sum;
   for (int64_t column = threadIdx.x * kPack; column < n; column += blockDim.x * kPack) {
     const Pack v = x.load(first + column, n - column);
@@ -106,7 +111,7 @@ __global__ void __launch_bounds__(kRowThreads)
 
 /// The normalizer for logsumexp, where +infinity makes the sum infinite unless the row holds a NaN.
 __device__ __forceinline__ Normalizer unbounded_normalizer(const Reader& x, int64_t first, int64_t n) {
-  const Normalizer row = row_normalizer<2>(x, first, n);
+  const Normalizer row = row_normalizer(x, first, n);
   if (row.max != INFINITY) return row;
   float sum = INFINITY;
   for (int64_t column = threadIdx.x; column < n; column += blockDim.x) sum += fabsf(x.at(first + column));
@@ -115,7 +120,7 @@ __device__ __forceinline__ Normalizer unbounded_normalizer(const Reader& x, int6
 
 __global__ void __launch_bounds__(kRowThreads) log_softmax_kernel(Writer y, Reader x, int64_t n) {
   const int64_t first = blockIdx.x * n;
-  const Normalizer row = row_normalizer<2>(x, first, n);
+  const Normalizer row = row_normalizer(x, first, n);
   const float log_sum = logf(row.sum);
   for (int64_t column = threadIdx.x * kPack; column < n; column += blockDim.x * kPack) {
     const Pack v = x.load(first + column, n - column);
@@ -127,7 +132,7 @@ __global__ void __launch_bounds__(kRowThreads) log_softmax_kernel(Writer y, Read
 __global__ void __launch_bounds__(kRowThreads)
     log_softmax_backward_kernel(Writer dx, Reader dy, Reader x, int64_t n) {
   const int64_t first = blockIdx.x * n;
-  const Normalizer row = row_normalizer<2>(x, first, n);
+  const Normalizer row = row_normalizer(x, first, n);
   float total = 0;
   for (int64_t column = threadIdx.x * kPack; column < n; column += blockDim.x * kPack) {
     total += total_of(dy.load(first + column, n - column));
@@ -164,12 +169,13 @@ struct CrossEntropyOperands {
   const int32_t* targets;
   const float* scale;
   int64_t classes, logits_pitch, dlogits_pitch;
+  int stashed_packs;  ///< The start of a row, which stays in shared memory between the two readings.
   bool scale_per_row;
   float soft_cap, z_loss;
 };
 
 template <bool kBf16Packs, bool kCapped>
-__global__ void __launch_bounds__(kRowThreads, 2) cross_entropy_kernel(CrossEntropyOperands p) {
+__global__ void __launch_bounds__(2 * kRowThreads) cross_entropy_kernel(CrossEntropyOperands p) {
   constexpr int kInFlight = kBf16Packs ? 4 : 1;
   const Writer dlogits = p.dlogits.specialized<kBf16Packs>();
   const Reader logits = p.logits.specialized<kBf16Packs>();
@@ -188,7 +194,21 @@ __global__ void __launch_bounds__(kRowThreads, 2) cross_entropy_kernel(CrossEntr
     return;
   }
   const SoftCap<kCapped> capped = {p.soft_cap, kCapped ? 1 / p.soft_cap : 0};
-  const Normalizer row = row_normalizer<kInFlight>(logits, from, p.classes, capped);
+  uint4* const stash = dynamic_shared<uint4>();
+  const int stashed = kBf16Packs ? p.stashed_packs : 0, rest = stashed * kPack;
+  for (int at = threadIdx.x; at < stashed; at += blockDim.x) logits.stash(stash + at, from + at * kPack);
+  const auto sweep = [&](auto backwards, auto visit) {
+    for_each_pack<kInFlight, backwards.value>(
+        logits, from + rest, whole - rest, [&](int64_t column, const Pack& v) { visit(rest + column, v); });
+    wait_for_stashes();
+#pragma unroll 2
+    for (int at = threadIdx.x; at < stashed; at += blockDim.x) {
+      const uint4 raw = stash[at];
+      visit(at * kPack, logits.widen({{raw.x, raw.y, raw.z, raw.w}}));
+    }
+  };
+  const Normalizer row =
+      normalizer_of(logits, from, p.classes, capped, [&](auto visit) { sweep(std::false_type(), visit); });
   const float log_sum = p.z_loss > 0 ? row.max + logf(row.sum) : 0;
   if (reports) {
     const float chosen = target < p.classes ? capped(logits.at(from + target)) : NAN;
@@ -205,7 +225,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) cross_entropy_kernel(CrossEntr
     dlogits.put(to + last, (gradient(logit) - (last == target ? scale : 0)) * capped.slope(logit));
   }
   // Backwards, because the end of the row is the likeliest to be cached still.
-  for_each_pack<kInFlight, true>(logits, from, whole, [&](int64_t column, const Pack& v) {
+  sweep(std::true_type(), [&](int64_t column, const Pack& v) {
     Pack d = make_pack([&](int i) { return gradient(v[i]); });
     if (column == target - target % kPack)
       d = make_pack([&](int i) { return i == target % kPack ? d[i] - scale : d[i]; });
@@ -249,7 +269,16 @@ void cross_entropy(const CrossEntropy& args) {
       all_bf16_packs(logits_pitch, {args.logits}) && all_bf16_packs(dlogits_pitch, {args.dlogits.tensor});
   const auto plain = packs ? cross_entropy_kernel<true, false> : cross_entropy_kernel<false, false>;
   const auto capped = packs ? cross_entropy_kernel<true, true> : cross_entropy_kernel<false, true>;
-  launch("cross_entropy", args.options.soft_cap > 0 ? capped : plain, row_grid(args.logits),
+  const auto kernel = args.options.soft_cap > 0 ? capped : plain;
+  Grid grid = row_grid(args.logits);
+  if (packs && args.dlogits) {
+    // Two blocks to a multiprocessor overlap better, but one that is twice as large keeps more of a long row.
+    const int64_t row_bytes = args.logits.size(1) / kPack * int64_t{sizeof(uint4)};
+    const bool pairs = row_bytes <= allow_shared(kernel, grid.device, 2);
+    if (!pairs) grid.threads.x *= 2;
+    grid.shared_bytes = std::min(row_bytes, allow_shared(kernel, grid.device, pairs ? 2 : 1));
+  }
+  launch("cross_entropy", kernel, grid,
          CrossEntropyOperands{.dlogits = Writer(args.dlogits),
                               .logits = Reader(args.logits),
                               .losses = output<float>(args.losses),
@@ -258,6 +287,7 @@ void cross_entropy(const CrossEntropy& args) {
                               .classes = args.logits.size(1),
                               .logits_pitch = logits_pitch,
                               .dlogits_pitch = dlogits_pitch,
+                              .stashed_packs = static_cast<int>(grid.shared_bytes / sizeof(uint4)),
                               .scale_per_row = args.dlogits && args.scale.numel() > 1,
                               .soft_cap = args.options.soft_cap,
                               .z_loss = args.options.z_loss});

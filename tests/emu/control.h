@@ -15,6 +15,7 @@ struct Settings {
   int processors;           ///< WIDEGRAD_EMU_SMS. Few by default, so that grid-stride loops go round.
   int64_t memory_bytes;     ///< WIDEGRAD_EMU_MEMORY
   int64_t timeout_seconds;  ///< WIDEGRAD_EMU_TIMEOUT: a longer wait counts as a hang.
+  int architecture;         ///< WIDEGRAD_EMU_ARCH: the compute capability, such as 90.
   /// If not 0, a kernel runs only this many of its last blocks, and new memory is zeros that cost nothing
   /// until they are written. That lets a test reach the far end of a huge tensor.
   uint64_t last_blocks = 0;
@@ -25,7 +26,8 @@ Settings& settings();
 /// Which of the machine's devices is current in this thread, whatever CUDA_VISIBLE_DEVICES calls it.
 int physical_device();
 
-/// Per second: what an H100 is taken to sustain in bf16 products, and from memory.
+/// Per second: what an H100 is taken to sustain in bf16 products, and from memory. fp8 is taken to be twice
+/// as fast.
 inline constexpr double kRooflineFlops = 700e12, kRooflineBytes = 3.0e12;
 
 enum class WorkKind : uint8_t { kernel, copy, gemm, library, collective };

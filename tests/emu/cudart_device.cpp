@@ -85,7 +85,8 @@ Settings& settings() {
                             .devices = static_cast<int>(setting("WIDEGRAD_EMU_DEVICES", 8)),
                             .processors = static_cast<int>(setting("WIDEGRAD_EMU_SMS", 2)),
                             .memory_bytes = setting("WIDEGRAD_EMU_MEMORY", int64_t{4} << 30),
-                            .timeout_seconds = setting("WIDEGRAD_EMU_TIMEOUT", 300)};
+                            .timeout_seconds = setting("WIDEGRAD_EMU_TIMEOUT", 300),
+                            .architecture = static_cast<int>(setting("WIDEGRAD_EMU_ARCH", 90))};
   return values;
 }
 
@@ -145,8 +146,10 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   if (const cudaError_t status = check_ordinal(device)) return status;
   *properties = {};
-  std::snprintf(properties->name, sizeof properties->name, "Emulated H100");
-  properties->major = 9;
+  std::snprintf(properties->name, sizeof properties->name, "Emulated %s",
+                settings().architecture == 90 ? "H100" : "GPU");
+  properties->major = settings().architecture / 10;
+  properties->minor = settings().architecture % 10;
   properties->totalGlobalMem = settings().memory_bytes;
   properties->multiProcessorCount = settings().processors;
   properties->warpSize = 32;
@@ -169,6 +172,13 @@ cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int device) {
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   if (least != nullptr) *least = 0;
   if (greatest != nullptr) *greatest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
+  WG_EMU_REQUIRE(attribute == cudaDevAttrMaxSharedMemoryPerMultiprocessor,
+                 "cudaDeviceGetAttribute: attribute %d is not emulated", attribute);
+  *value = kOptInSharedBytes + 1024;
   return cudaSuccess;
 }
 
