@@ -68,6 +68,12 @@ struct VariableState {
   std::shared_ptr<Node> node;  ///< Null for a constant.
   std::function<void()> before_read;
   std::shared_ptr<Deferred> deferred;  ///< Set if `value` is, or was, written late.
+  /// For kernels::quantize(), if the kernel that made `value` found them.
+  struct Peaks {
+    Tensor values;
+    WriteWatch watch;
+  };
+  std::optional<Peaks> peaks;
 };
 
 struct VariableAccess {

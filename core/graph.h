@@ -30,6 +30,9 @@ class Graph {
   /// Queues the work on the stream that it was recorded on. The host does not wait.
   void launch() const;
 
+  /// A number that tells the recording that this thread is making from every other, or 0 if it makes none.
+  static uint64_t recording();
+
  private:
   Stream stream_;
   std::shared_ptr<void> memory_;

@@ -1,6 +1,5 @@
 #include <widegrad/kernels/activation.h>
 #include <widegrad/kernels/dispatch.h>
-#include <widegrad/kernels/tuning.h>
 
 namespace wg::kernels {
 namespace {
@@ -25,18 +24,41 @@ Shape activated_shape(Activation kind, const Shape& shape) {
          bias.is_contiguous();
 }
 
-}  // namespace
-
-Tensor activate(Activation kind, const Tensor& x) {
+Tensor activate_rows(Activation kind, const Tensor& x, Tensor* peaks) {
   const Device device = check_floats(activation_name(kind), {x});
   Tensor y = Tensor::empty(activated_shape(kind, x.shape()), x.dtype(), device);
-  if (y.numel() > 0) WG_ON_DEVICE(device, activate, kind, dense_rows(y), dense_rows(x));
+  if (y.numel() > 0) WG_ON_DEVICE(device, activate, kind, dense_rows(y), dense_rows(x), peaks);
   return y;
+}
+
+void activate_rows_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy,
+                            const Tensor& x, Tensor* peaks) {
+  const std::string_view op = activation_name(kind);
+  const Device device = check_floats(op, {x, dy, dx.tensor}, {dbias.tensor});
+  check_shape(op, "dy", dy, activated_shape(kind, x.shape()));
+  check_shape(op, "dx", dx.tensor, x.shape());
+  check_shape(op, "dbias", dbias.tensor, {x.size(-1)});
+  if (x.numel() == 0) return write_nothing({dbias});
+  const StagedSink staged_dx(dx, rows_shape(x.shape())), staged_dbias(dbias);
+  WG_ON_DEVICE(device, activate_backward, kind, staged_dx.sink(), staged_dbias.sink(), dense_rows(dy),
+               dense_rows(x), peaks);
+  staged_dx.commit();
+  staged_dbias.commit();
+}
+
+}  // namespace
+
+Tensor activate(Activation kind, const Tensor& x) { return activate_rows(kind, x, nullptr); }
+
+WithPeaks activate_with_peaks(Activation kind, const Tensor& x) {
+  WithPeaks result;
+  result.value = activate_rows(kind, x, &result.peaks);
+  return result;
 }
 
 ActivatedProduct matmul_activate(Activation kind, const Tensor& a, const Tensor& b, const Tensor& bias) {
 #if WG_WITH_CUDA
-  if (kind == Activation::gelu && autotune() && suits_gelu_epilogue(a, b, bias)) {
+  if (kind == Activation::gelu && !shapes_only() && suits_gelu_epilogue(a, b, bias)) {
     const profile::Scope scope("gemm_gelu", a.device());
     const Tensor product = Tensor::empty(a.shape().with(-1, b.size(1)), a.dtype(), a.device());
     const Tensor y = Tensor::empty_like(product);
@@ -51,17 +73,14 @@ ActivatedProduct matmul_activate(Activation kind, const Tensor& a, const Tensor&
 
 void activate_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy,
                        const Tensor& x) {
-  const std::string_view op = activation_name(kind);
-  const Device device = check_floats(op, {x, dy, dx.tensor}, {dbias.tensor});
-  check_shape(op, "dy", dy, activated_shape(kind, x.shape()));
-  check_shape(op, "dx", dx.tensor, x.shape());
-  check_shape(op, "dbias", dbias.tensor, {x.size(-1)});
-  if (x.numel() == 0) return write_nothing({dbias});
-  const StagedSink staged_dx(dx, rows_shape(x.shape())), staged_dbias(dbias);
-  WG_ON_DEVICE(device, activate_backward, kind, staged_dx.sink(), staged_dbias.sink(), dense_rows(dy),
-               dense_rows(x));
-  staged_dx.commit();
-  staged_dbias.commit();
+  activate_rows_backward(kind, dx, dbias, dy, x, nullptr);
+}
+
+WithPeaks activate_backward_with_peaks(Activation kind, const Sink& dbias, const Tensor& dy,
+                                       const Tensor& x) {
+  WithPeaks result = {Tensor::empty_like(x), {}};
+  activate_rows_backward(kind, result.value, dbias, dy, x, &result.peaks);
+  return result;
 }
 
 }  // namespace wg::kernels

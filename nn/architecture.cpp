@@ -8,6 +8,7 @@
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/architecture.h>
+#include <widegrad/nn/fp8.h>
 #include <widegrad/nn/gpt.h>
 
 namespace wg::nn {
@@ -51,6 +52,7 @@ void list_custom_layers(const Module& module, const Module& standard, const std:
   for (const auto& [name, layer] : layers_of(module)) {
     const auto twin = expected.extract(name);
     const Module* const other = twin ? twin.mapped() : nullptr;
+    if (other != nullptr && typeid(*layer) == typeid(Fp8Linear) && typeid(*other) == typeid(Linear)) continue;
     if (other != nullptr && typeid(*layer) == typeid(*other) && layer->details() == other->details()) {
       list_custom_layers(*layer, *other, prefix + name + ".", names);
     } else {

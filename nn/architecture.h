@@ -80,8 +80,8 @@ class ModelSpec {
   std::unique_ptr<LanguageModel> outline() const;
   /// Refuses at once weights that, made as build_options() says, would fill the memory a layer at a time.
   void require_weights_fit() const;
-  /// The dotted names of the layers in which `model` differs from what build() makes, dropout aside. For a
-  /// model of another class, it is "all".
+  /// The dotted names of the layers in which `model` differs from what build() makes, dropout and fp8 aside.
+  /// For a model of another class, it is "all".
   std::vector<std::string> custom_layers(const Module& model) const;
 
  private:

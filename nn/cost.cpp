@@ -28,6 +28,7 @@ Cost measure_cost(const ModelSpec& spec, const Workload& workload) {
     add_lora(*model, *workload.lora, peft_sites(spec));
     model->to(workload.dtype);  // as the optimizer does
   }
+  if (workload.fp8) use_fp8(*model);
   int64_t state = 0;
   for (const auto& [name, parameter] : model->parameters()) {
     state += parameter.value().nbytes();

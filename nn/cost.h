@@ -18,6 +18,7 @@ struct Workload {
   bool recompute = false;
   float dropout = 0;
   const LoraConfig* lora = nullptr;
+  bool fp8 = false;
 };
 
 struct Cost {

@@ -170,4 +170,20 @@ Variable LanguageModel::loss(const Tensor& tokens, const Tensor& targets, Reduct
   return loss + auxiliary->sum() / clamp(sum(cast(ge(targets, 0), DType::fp32)), 1);
 }
 
+std::vector<std::pair<std::string, Linear*>> projections(const Module& model) {
+  const auto* const language_model = dynamic_cast<const LanguageModel*>(&model);
+  const Module* const head = language_model != nullptr ? &language_model->head() : nullptr;
+  std::vector<std::pair<std::string, Linear*>> found;
+  const std::function<void(const Module&, const std::string&)> visit = [&](const Module& parent,
+                                                                           const std::string& prefix) {
+    for (const auto& [name, child] : parent.children()) {
+      auto* const linear = dynamic_cast<Linear*>(child.get());
+      if (linear == nullptr) visit(*child, prefix + name + ".");
+      if (linear != nullptr && linear != head) found.emplace_back(prefix + name, linear);
+    }
+  };
+  visit(model, "");
+  return found;
+}
+
 }  // namespace wg::nn

@@ -125,4 +125,7 @@ class LanguageModel : public Module {
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // a graph may outlive the blocks it recomputes
 };
 
+/// Each Linear below `model` but a language model's head, with its dotted name.
+std::vector<std::pair<std::string, Linear*>> projections(const Module& model);
+
 }  // namespace wg::nn

@@ -5,6 +5,7 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/autograd/fp8_ops.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/record.h>
@@ -23,23 +24,6 @@ namespace {
 
 std::string dotted(const std::string& first, const std::string& second) {
   return first.empty() || second.empty() ? first + second : first + "." + second;
-}
-
-void list_lora_sites(const Module& parent, const std::string& path, const Module* head,
-                     std::vector<LoraSite>& sites) {
-  for (const auto& [own_name, child] : parent.children()) {
-    const std::string name = dotted(path, own_name);
-    const auto* const linear = dynamic_cast<const Linear*>(child.get());
-    if (linear == nullptr) list_lora_sites(*child, name, head, sites);
-    if (linear == nullptr || linear == head || typeid(*linear) != typeid(Linear)) continue;
-    std::vector<RowPart> parts = linear->weight().row_parts();
-    if (parts.empty()) parts = {{"", linear->weight().size(0)}};
-    int64_t row = 0;
-    for (const auto& [part, rows] : parts) {
-      sites.push_back({dotted(name, part), name, part, row, row + rows});
-      row += rows;
-    }
-  }
 }
 
 bool is_lora_target(const LoraSite& site, std::string_view target) {
@@ -64,27 +48,37 @@ struct LowRankTerm {
 
 /// linear() with those terms added in place, so that no second result of its size is made. The inputs are x,
 /// the weight, the bias, and then each term's two factors.
-Variable linear_with_terms(const std::vector<Variable>& inputs, std::vector<LowRankTerm> terms) {
+Variable linear_with_terms(const std::vector<Variable>& inputs, std::vector<LowRankTerm> terms,
+                           Fp8Weight* fp8) {
   const Variable &x = inputs[0], &weight = inputs[1], &bias = inputs[2];
   const Tensor rows = kernels::reshape(x.value(), {-1, x.size(-1)});
-  const Tensor y = kernels::matmul(rows, weight.value().t(), bias.defined() ? bias.value() : Tensor());
+  std::optional<Fp8Product> narrow;
+  if (fp8 != nullptr) narrow.emplace(x, weight, bias, *fp8);
+  const Tensor y = narrow
+                       ? narrow->take_result()
+                       : kernels::matmul(rows, weight.value().t(), bias.defined() ? bias.value() : Tensor());
   for (const LowRankTerm& term : terms) kernels::matmul_into({term.columns(y), true}, term.low, term.b.t());
-  return record("lora", y.view(x.shape().with(-1, y.size(1))), inputs,
-                [rows, weight = weight.value(), terms = std::move(terms)](const Tensor& grad_y, Sinks& grad) {
-                  const Tensor dy = grad_y.view({rows.size(0), weight.size(0)});
-                  const auto write = [&](size_t input, const Tensor& left, const Tensor& right) {
-                    const kernels::StagedSink out(grad[input], {left.size(0), right.size(1)});
-                    if (out.sink()) kernels::matmul_into(out.sink(), left, right);
-                    out.commit();
-                  };
-                  write(0, dy, weight);
-                  write(1, dy.t(), rows);
-                  if (grad[2]) kernels::sum_into(grad[2], dy);
-                  for (size_t i = 0; i < terms.size(); ++i) {
-                    write(3 + 2 * i, terms[i].columns(dy), terms[i].b);
-                    write(4 + 2 * i, terms[i].columns(dy).t(), terms[i].low);
-                  }
-                });
+  return record(
+      "lora", y.view(x.shape().with(-1, y.size(1))), inputs,
+      [rows, narrow, weight = weight.value(), terms = std::move(terms)](const Tensor& grad_y, Sinks& grad) {
+        const Tensor dy = grad_y.view({rows.size(0), weight.size(0)});
+        const auto write = [&](size_t input, const Tensor& left, const Tensor& right) {
+          const kernels::StagedSink out(grad[input], {left.size(0), right.size(1)});
+          if (out.sink()) kernels::matmul_into(out.sink(), left, right);
+          out.commit();
+        };
+        if (narrow) {
+          narrow->backward(grad[0], grad[1], dy);
+        } else {
+          write(0, dy, weight);
+          write(1, dy.t(), rows);
+        }
+        if (grad[2]) kernels::sum_into(grad[2], dy);
+        for (size_t i = 0; i < terms.size(); ++i) {
+          write(3 + 2 * i, terms[i].columns(dy), terms[i].b);
+          write(4 + 2 * i, terms[i].columns(dy).t(), terms[i].low);
+        }
+      });
 }
 
 void write_adapter_weight(const Module& model, const std::string& name, const Tensor& value) {
@@ -107,9 +101,17 @@ std::string LoraSite::a() const { return dotted(linear, dotted(part, "lora_a"));
 std::string LoraSite::b() const { return dotted(linear, dotted(part, "lora_b")); }
 
 std::vector<LoraSite> lora_sites(const Module& model) {
-  const auto* const language_model = dynamic_cast<const LanguageModel*>(&model);
   std::vector<LoraSite> sites;
-  list_lora_sites(model, "", language_model != nullptr ? &language_model->head() : nullptr, sites);
+  for (const auto& [name, linear] : projections(model)) {
+    if (typeid(*linear) != typeid(Linear)) continue;
+    std::vector<RowPart> parts = linear->weight().row_parts();
+    if (parts.empty()) parts = {{"", linear->weight().size(0)}};
+    int64_t row = 0;
+    for (const auto& [part, rows] : parts) {
+      sites.push_back({dotted(name, part), name, part, row, row + rows});
+      row += rows;
+    }
+  }
   return sites;
 }
 
@@ -144,7 +146,7 @@ std::vector<std::string> targets_for(const std::vector<LoraSite>& chosen,
 }
 
 LoraLinear::LoraLinear(const Linear& base, const LoraConfig& config, const std::vector<LoraSite>& sites)
-    : Linear(base.weight(), base.bias()), scale_(config.scale()), dropout_(config.dropout) {
+    : Fp8Linear(base), scale_(config.scale()), dropout_(config.dropout) {
   WG_REQUIRE(config.rank >= 1 && config.rank <= LoraConfig::kMaxRank, "LoRA's rank is from 1 to {}, got {}",
              LoraConfig::kMaxRank, config.rank);
   WG_REQUIRE(scale_ > 0 && std::isfinite(scale_), "LoRA's alpha has to be positive, got {}", config.alpha);
@@ -173,7 +175,7 @@ Variable LoraLinear::forward(const Variable& x) {
     inputs.insert(inputs.end(), {low, b});
     terms.push_back({kernels::reshape(low.value(), {-1, b.size(1)}), b.value(), pair.first_row});
   }
-  return linear_with_terms(inputs, std::move(terms));
+  return linear_with_terms(inputs, std::move(terms), fp8());
 }
 
 std::string LoraLinear::details() const { return fmt::format("scale {}, dropout {}", scale_, dropout_); }

@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include <widegrad/nn/fp8.h>
 #include <widegrad/nn/layers.h>
 
 namespace wg::nn {
@@ -50,7 +51,8 @@ std::vector<std::string> targets_for(const std::vector<LoraSite>& chosen, const 
 
 /// Ties the weight and bias of `base`, and adds "lora_a" and "lora_b" for each site, after its part's name.
 /// They start in fp32, with A uniform within 1 / sqrt(in) and B zero, and multiply in the input's dtype.
-class LoraLinear : public Linear {
+/// use_fp8() changes only the base's products.
+class LoraLinear : public Fp8Linear {
  public:
   LoraLinear(const Linear& base, const LoraConfig& config, const std::vector<LoraSite>& sites);
 

@@ -20,12 +20,14 @@ constexpr NamedRecipe kRecipePresets[] = {
     {"bf16-pure", {.grad_dtype = DType::bf16, .master = Master::none, .moment_dtype = DType::bf16}},
     {"fp16-master",
      {.param_dtype = DType::fp16, .grad_dtype = DType::fp16, .loss_scaling = LossScaling::dynamic}},
+    {"fp8", {.products = Products::fp8}},
 };
 
 // In the order of each enum's values.
 constexpr std::string_view kMasterNames[] = {"none", "fp32", "split", "kahan"};
 constexpr std::string_view kRoundingNames[] = {"nearest", "stochastic"};
 constexpr std::string_view kLossScalingNames[] = {"none", "dynamic"};
+constexpr std::string_view kProductsNames[] = {"params", "fp8"};
 
 size_t choice_index(std::string_view what, std::span<const std::string_view> choices, std::string_view name) {
   const auto found = std::ranges::find(choices, name);
@@ -53,9 +55,13 @@ void set_recipe_field(Recipe& recipe, std::string_view field, std::string_view v
     recipe.moment_dtype = parse_dtype(value);
   } else if (field == "loss-scaling") {
     recipe.loss_scaling = static_cast<LossScaling>(choice_index("loss scaling", kLossScalingNames, value));
+  } else if (field == "products") {
+    recipe.products = static_cast<Products>(choice_index("products", kProductsNames, value));
   } else {
-    refuse("unknown recipe field '{}'; choose one of params, grads, master, rounding, moments, loss-scaling",
-           excerpt(field));
+    refuse(
+        "unknown recipe field '{}'; choose one of params, grads, master, rounding, moments, loss-scaling, "
+        "products",
+        excerpt(field));
   }
 }
 
@@ -107,9 +113,10 @@ std::string to_string(const Recipe& recipe) {
   for (const NamedRecipe& preset : kRecipePresets) {
     if (preset.recipe == recipe) return std::string(preset.name);
   }
-  return fmt::format("params={},grads={},master={},rounding={},moments={},loss-scaling={}",
+  return fmt::format("params={},grads={},master={},rounding={},moments={},loss-scaling={}{}",
                      recipe.param_dtype, recipe.grad_dtype, to_string(recipe.master),
-                     to_string(recipe.rounding), recipe.moment_dtype, to_string(recipe.loss_scaling));
+                     to_string(recipe.rounding), recipe.moment_dtype, to_string(recipe.loss_scaling),
+                     recipe.products == Products::fp8 ? ",products=fp8" : "");
 }
 
 std::string to_string(Master master) { return std::string(kMasterNames[static_cast<int>(master)]); }

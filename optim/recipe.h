@@ -16,6 +16,9 @@ using kernels::Rounding;
 
 enum class LossScaling : uint8_t { none, dynamic };
 
+/// What the projections multiply in. An Optimizer sees no layers: a Trainer acts on this, with nn::use_fp8().
+enum class Products : uint8_t { params, fp8 };
+
 /// The fields are independent. The defaults are the preset "bf16-master".
 struct Recipe {
   DType param_dtype = DType::bf16;
@@ -24,6 +27,7 @@ struct Recipe {
   Rounding rounding = Rounding::nearest;
   DType moment_dtype = DType::fp32;
   LossScaling loss_scaling = LossScaling::none;
+  Products products = Products::params;
 
   bool operator==(const Recipe&) const = default;
 
@@ -39,7 +43,7 @@ struct NamedRecipe {
 std::span<const NamedRecipe> recipe_presets();
 
 /// Takes a preset's name, fields, or a name and then fields that change it: "bf16-grads,master=none". The
-/// fields are params, grads, master, rounding, moments and loss-scaling. The result is valid.
+/// fields are params, grads, master, rounding, moments, loss-scaling and products. The result is valid.
 Recipe parse_recipe(std::string_view text);
 /// The preset's name if there is one, otherwise every field. parse_recipe() reads either.
 std::string to_string(const Recipe& recipe);

@@ -5,7 +5,7 @@ namespace {
 
 constexpr const Family* kFamilies[] = {&kCopy,       &kElementwise, &kReduce, &kRandom, &kEmbedding,
                                        &kActivation, &kSoftmax,     &kNorm,   &kRotary, &kMatmul,
-                                       &kAttention,  &kExact,       &kTopk};
+                                       &kAttention,  &kExact,       &kTopk,   &kFp8};
 
 }  // namespace
 

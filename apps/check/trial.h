@@ -140,7 +140,7 @@ struct Family {
 };
 
 extern const Family kCopy, kElementwise, kReduce, kRandom, kEmbedding, kActivation, kSoftmax, kNorm, kRotary,
-    kMatmul, kAttention, kExact, kTopk;
+    kMatmul, kAttention, kExact, kTopk, kFp8;
 
 }  // namespace wg::check
 

@@ -88,13 +88,16 @@ void RecipeFlags::declare(Flags& flags) {
   flags.add("--rounding KIND", rounding, "Changes its rounding", one_of({"nearest", "stochastic"}));
   flags.add("--moment-dtype DTYPE", moments, "Changes its optimizer moments", one_of(floats));
   flags.add("--loss-scaling KIND", loss_scaling, "Changes its loss scaling", one_of({"none", "dynamic"}));
+  flags.add("--products KIND", products, "Changes what its projections multiply in",
+            one_of({"params", "fp8"}));
 }
 
 optim::Recipe RecipeFlags::recipe() const {
   std::string text = precision;
   const std::pair<const char*, const std::string&> fields[] = {
       {"params", params},     {"grads", grads},     {"master", master},
-      {"rounding", rounding}, {"moments", moments}, {"loss-scaling", loss_scaling}};
+      {"rounding", rounding}, {"moments", moments}, {"loss-scaling", loss_scaling},
+      {"products", products}};
   for (const auto& [field, value] : fields) {
     if (!value.empty()) text += fmt::format(",{}={}", field, value);
   }

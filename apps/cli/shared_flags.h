@@ -43,7 +43,7 @@ struct MachineFlags {
 /// --precision, and the recipe's fields one by one.
 struct RecipeFlags {
   std::string precision = "bf16-master";
-  std::string params, grads, master, rounding, moments, loss_scaling;
+  std::string params, grads, master, rounding, moments, loss_scaling, products;
 
   void declare(Flags& flags);
   optim::Recipe recipe() const;

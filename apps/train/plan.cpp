@@ -27,7 +27,8 @@ std::vector<NamedParameter> planned_parameters(const PlanRequest& request) {
 int64_t planned_activations(const PlanRequest& request) {
   return nn::measure_cost(request.model,
                           {request.micro_batch, request.seq_len, request.recipe.param_dtype, request.device,
-                           request.recompute, 0, request.lora ? &*request.lora : nullptr})
+                           request.recompute, 0, request.lora ? &*request.lora : nullptr,
+                           request.recipe.products == optim::Products::fp8})
       .activation_bytes;
 }
 

@@ -14,6 +14,7 @@
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/kernels/tuning.h>
+#include <widegrad/nn/fp8.h>
 
 namespace wg::train {
 namespace {
@@ -111,6 +112,11 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
     buffers.require_like(model_);
   }
   model_.to(device);
+  const bool fp8 = options_.optimizer.recipe.products == optim::Products::fp8;
+  if (const auto left = nn::use_fp8(model_, fp8); fp8 && verbose_ && !left.empty()) {
+    logging::info("fp8 needs a plain Linear whose sides are multiples of 16, so it leaves out {}, such as {}",
+                  format_count(std::ssize(left), "projection"), left[0]);
+  }
   std::vector<NamedParameter> parameters = model_.parameters();
   if (options_.trained_only)
     std::erase_if(parameters, [](const NamedParameter& each) { return !each.variable.requires_grad(); });

@@ -3,7 +3,7 @@
 
 namespace wg::kernels::cpu {
 
-void activate(Activation kind, const Tensor& y, const Tensor& x) {
+void activate(Activation kind, const Tensor& y, const Tensor& x, Tensor* /*peaks*/) {
   const int64_t in_width = x.size(1), width = y.size(1);
   const auto function = kind == Activation::gelu ? simd().gelu : simd().swiglu;
   const Reader in(x);
@@ -17,8 +17,8 @@ void activate(Activation kind, const Tensor& y, const Tensor& x) {
   });
 }
 
-void activate_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy,
-                       const Tensor& x) {
+void activate_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy, const Tensor& x,
+                       Tensor* /*peaks*/) {
   const int64_t in_width = x.size(1), width = dy.size(1), bias_width = dbias ? in_width : 0;
   const auto function = kind == Activation::gelu ? simd().gelu_backward : simd().swiglu_backward;
   const Reader in(x), grad(dy);

@@ -1,6 +1,7 @@
 #include <widegrad/kernels/activation.h>
 #include <widegrad/kernels/cuda/columns.cuh>
 #include <widegrad/kernels/cuda/math.cuh>
+#include <widegrad/kernels/cuda/peak.cuh>
 
 namespace wg::kernels::cuda {
 namespace {
@@ -22,15 +23,16 @@ struct Gate {
 };
 
 // `width` is y's. A row of SwiGLU's x is the gates, then the values that they multiply.
-template <Activation kKind, bool kBf16Packs>
+template <Activation kKind, bool kBf16Packs, bool kPeaks>
 __global__ void __launch_bounds__(kThreads)
-    activate_kernel(Writer y, Reader x, Tiling tiling, int64_t width) {
+    activate_kernel(Writer y, Writer peaks, Reader x, Tiling tiling, int64_t width) {
   constexpr bool kSwiglu = kKind == Activation::swiglu;
   constexpr int kRows = kBf16Packs && !kSwiglu ? 4 : kBf16Packs || !kSwiglu ? 2 : 1;
   y = y.specialized<kBf16Packs>();
   x = x.specialized<kBf16Packs>();
   const int64_t column = tiling.column(), end = tiling.end(), pitch = kSwiglu ? 2 * width : width;
-  if (column >= width) return;
+  if (!kPeaks && column >= width) return;
+  Peak peak;
 #pragma unroll 1
   for (int64_t first = tiling.begin() + threadIdx.y; first < end; first += kRows * blockDim.y) {
     RawPack gates[kRows], values[kRows];
@@ -44,15 +46,19 @@ __global__ void __launch_bounds__(kThreads)
     for (int j = 0; j < kRows; ++j) {
       const int64_t row = first + j * blockDim.y;
       const Pack gate = x.widen(gates[j]), value = x.widen(values[j]);
-      y.overwrite(row * width + column, row < end ? width - column : 0,
-                  make_pack([&](int i) { return Gate<kKind>(gate[i]).value() * (kSwiglu ? value[i] : 1); }));
+      const Pack result =
+          make_pack([&](int i) { return Gate<kKind>(gate[i]).value() * (kSwiglu ? value[i] : 1); });
+      y.overwrite(row * width + column, row < end ? width - column : 0, result);
+      if (kPeaks) peak.add(result);
     }
   }
+  if (kPeaks) peak.store(peaks);
 }
 
-template <Activation kKind, bool kBf16Packs>
+template <Activation kKind, bool kBf16Packs, bool kPeaks>
 __global__ void __launch_bounds__(kThreads)
-    activate_backward_kernel(Writer dx, Writer dbias, Reader dy, Reader x, Tiling tiling, int64_t width) {
+    activate_backward_kernel(Writer dx, Writer dbias, Writer peaks, Reader dy, Reader x, Tiling tiling,
+                             int64_t width) {
   constexpr bool kSwiglu = kKind == Activation::swiglu;
   constexpr int kRows = kBf16Packs && !kSwiglu ? 2 : 1;
   dx = dx.specialized<kBf16Packs>();
@@ -60,6 +66,7 @@ __global__ void __launch_bounds__(kThreads)
   x = x.specialized<kBf16Packs>();
   const int64_t column = tiling.column(), end = tiling.end(), pitch = kSwiglu ? 2 * width : width;
   Pack gate_sums = {}, value_sums = {};
+  Peak peak;
 #pragma unroll 1
   for (int64_t first = tiling.begin() + threadIdx.y; first < end; first += kRows * blockDim.y) {
     RawPack upstream[kRows], gates[kRows], values[kRows];
@@ -85,37 +92,50 @@ __global__ void __launch_bounds__(kThreads)
       }
       dx.store(row * pitch + column, count, dgate);
       if (kSwiglu) dx.store(row * pitch + width + column, count, dvalue);
+      if (kPeaks) peak.add(dgate);
+      if (kPeaks && kSwiglu) peak.add(dvalue);
     }
   }
+  if (kPeaks) peak.store(peaks);
   store_column_sums(dbias, tiling.band() * pitch + column, width - column, gate_sums);
   if (kSwiglu) store_column_sums(dbias, tiling.band() * pitch + width + column, width - column, value_sums);
 }
 
-}  // namespace
-
-void activate(Activation kind, const Tensor& y, const Tensor& x) {
-  using enum Activation;
-  const int64_t width = y.size(1);
-  const Tiling tiling(y.device(), y.size(0), width);
-  const bool packs = all_bf16_packs(width, {y, x});
-  const auto for_gelu = packs ? activate_kernel<gelu, true> : activate_kernel<gelu, false>;
-  const auto for_swiglu = packs ? activate_kernel<swiglu, true> : activate_kernel<swiglu, false>;
-  launch("activate", kind == gelu ? for_gelu : for_swiglu, tiling.grid(), Writer(y), Reader(x), tiling,
-         width);
+/// choose(kind, whole packs, peaks), with each as a constant. Sets `peaks` if the instance finds them.
+template <class F>
+auto activation_instance(Activation kind, bool packs, const Tiling& tiling, Tensor* peaks, F choose) {
+  const auto of_kind = [&](auto which) {
+    if (!packs) return choose(which, std::false_type(), std::false_type());
+    if (peaks == nullptr) return choose(which, std::true_type(), std::false_type());
+    *peaks = warp_peaks(tiling.grid(), DType::bf16);
+    return choose(which, std::true_type(), std::true_type());
+  };
+  return kind == Activation::gelu ? of_kind(std::integral_constant<Activation, Activation::gelu>())
+                                  : of_kind(std::integral_constant<Activation, Activation::swiglu>());
 }
 
-void activate_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy,
-                       const Tensor& x) {
-  using enum Activation;
+}  // namespace
+
+void activate(Activation kind, const Tensor& y, const Tensor& x, Tensor* peaks) {
+  const int64_t width = y.size(1);
+  const Tiling tiling(y.device(), y.size(0), width);
+  const auto kernel = activation_instance(kind, all_bf16_packs(width, {y, x}), tiling, peaks, [](auto... is) {
+    return &activate_kernel<decltype(is)::value...>;
+  });
+  launch("activate", kernel, tiling.grid(), Writer(y), Writer(peaks != nullptr ? *peaks : Tensor()),
+         Reader(x), tiling, width);
+}
+
+void activate_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy, const Tensor& x,
+                       Tensor* peaks) {
   const int64_t width = dy.size(1);
   const Tiling tiling(dy.device(), dy.size(0), width);
   const BandSums bias_sums(dbias, tiling.bands());
-  const bool packs = all_bf16_packs(width, {dx.tensor, dy, x});
-  const auto for_gelu = packs ? activate_backward_kernel<gelu, true> : activate_backward_kernel<gelu, false>;
-  const auto for_swiglu =
-      packs ? activate_backward_kernel<swiglu, true> : activate_backward_kernel<swiglu, false>;
-  launch("activate_backward", kind == gelu ? for_gelu : for_swiglu, tiling.grid(), Writer(dx),
-         bias_sums.writer(), Reader(dy), Reader(x), tiling, width);
+  const auto kernel =
+      activation_instance(kind, all_bf16_packs(width, {dx.tensor, dy, x}), tiling, peaks,
+                          [](auto... is) { return &activate_backward_kernel<decltype(is)::value...>; });
+  launch("activate_backward", kernel, tiling.grid(), Writer(dx), bias_sums.writer(),
+         Writer(peaks != nullptr ? *peaks : Tensor()), Reader(dy), Reader(x), tiling, width);
   bias_sums.finish();
 }
 

@@ -44,7 +44,7 @@ void set_attribute(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferen
   WG_CUBLAS(cublasLtMatmulPreferenceSetAttribute(preference, name, &value, sizeof value));
 }
 
-GemmForm::Matrix matrix_form(const Tensor& x) {
+GemmForm::Matrix matrix_form(const Tensor& x, const Fp8Matrix& fp8 = {}) {
   const bool transposed = !is_row_major(x);
   const int inner = transposed ? 1 : 2, outer = transposed ? 2 : 1;
   const int64_t batch_stride = x.size(0) > 1 ? x.stride(0) : 0;
@@ -54,7 +54,10 @@ GemmForm::Matrix matrix_form(const Tensor& x) {
   const uintptr_t lowest_bit = address & -address;
   const auto alignment =
       static_cast<uint32_t>(lowest_bit == kAlignment ? lowest_bit : std::min<uintptr_t>(lowest_bit, 16));
-  return {x.dtype(), transposed, x.size(inner), x.size(outer), x.stride(outer), batch_stride, alignment};
+  return {x.dtype(),       transposed,
+          x.size(inner),   x.size(outer),
+          x.stride(outer), batch_stride,
+          alignment,       fp8.scale.defined() ? std::optional(fp8.format) : std::nullopt};
 }
 
 cublasLtMatmulDesc_t create_matmul_operation() {
@@ -67,8 +70,8 @@ cublasLtMatmulDesc_t create_matmul_operation() {
 }  // namespace
 
 GemmForm::GemmForm(const Product& product)
-    : a(matrix_form(product.a)),
-      b(matrix_form(product.b)),
+    : a(matrix_form(product.a, product.fp8_a)),
+      b(matrix_form(product.b, product.fp8_b)),
       out(matrix_form(product.out.tensor)),
       batch(product.a.size(0)),
       accumulate(product.out.accumulate),
@@ -78,7 +81,8 @@ GemmForm::GemmForm(const Product& product)
 
 std::string to_string(const GemmForm& form) {
   const auto matrix = [](const GemmForm::Matrix& m) {
-    return fmt::format("{}[{}, {}]{} (strides {}, {}; aligned {})", m.dtype, m.columns, m.rows,
+    const std::string type = !m.format ? to_string(m.dtype) : m.format == Fp8::e4m3 ? "e4m3" : "e5m2";
+    return fmt::format("{}[{}, {}]{} (strides {}, {}; aligned {})", type, m.columns, m.rows,
                        m.transposed ? ".t" : "", m.batch_stride, m.leading, m.alignment);
   };
   return fmt::format("{} x {} {} {} @ {}{}{}", form.batch, matrix(form.out), form.accumulate ? "+=" : "=",
@@ -88,7 +92,10 @@ std::string to_string(const GemmForm& form) {
 }
 
 LtPlan::Layout LtPlan::describe(const GemmForm::Matrix& matrix, int64_t batch) {
-  const cudaDataType type = for_float("cuBLASLt", matrix.dtype, CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F);
+  const cudaDataType type = !matrix.format
+                                ? for_float("cuBLASLt", matrix.dtype, CUDA_R_32F, CUDA_R_16BF, CUDA_R_16F)
+                            : matrix.format == Fp8::e4m3 ? CUDA_R_8F_E4M3
+                                                         : CUDA_R_8F_E5M2;
   cublasLtMatrixLayout_t created = nullptr;
   WG_CUBLAS(cublasLtMatrixLayoutCreate(&created, type, matrix.rows, matrix.columns, matrix.leading));
   Layout layout(created, cublasLtMatrixLayoutDestroy);
@@ -113,13 +120,19 @@ LtPlan::LtPlan(const Product& product)
   if (product.before_gelu.defined()) {
     set_attribute<int64_t>(operation_.get(), CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, form_.out.leading);
   }
-  point_epilogue_at(product);  // the heuristic reads these pointers' alignment
+  point_at(product);  // the heuristic reads these pointers' alignment
   const int64_t largest =
       std::max({form_.a.leading, form_.a.columns, form_.b.leading, form_.b.columns, form_.out.leading});
   if (largest <= INT32_MAX) ask_heuristic(product.a.device());
 }
 
-void LtPlan::point_epilogue_at(const Product& product) const {
+void LtPlan::point_at(const Product& product) const {
+  if (product.is_fp8()) {
+    set_attribute<const void*>(operation_.get(), CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+                               product.fp8_b.scale.bytes());
+    set_attribute<const void*>(operation_.get(), CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+                               product.fp8_a.scale.bytes());
+  }
   if (product.bias.defined()) {
     set_attribute<const void*>(operation_.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.bytes());
   }
@@ -165,7 +178,7 @@ void LtPlan::run(const Product& product, int algorithm) const {
   const auto workspace_bytes = static_cast<int64_t>(chosen.workspaceSize);
   const Tensor workspace =
       workspace_bytes > 0 ? Tensor::empty({workspace_bytes}, DType::uint8, device) : Tensor();
-  point_epilogue_at(product);
+  point_at(product);
   const float beta = product.out.accumulate ? 1 : 0;
   std::byte* out = product.out.tensor.mutable_bytes();
   WG_CUBLAS(cublasLtMatmul(cublas_handle(), operation_.get(), &product.alpha, product.b.bytes(), b_.get(),

@@ -3,6 +3,7 @@
 
 #include <compare>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <cublasLt.h>
@@ -19,6 +20,7 @@ struct GemmForm {
     bool transposed;
     int64_t rows, columns, leading, batch_stride;
     uint32_t alignment;
+    std::optional<Fp8> format;
     auto operator<=>(const Matrix&) const = default;
   };
 
@@ -53,7 +55,7 @@ class LtPlan {
   using Layout = Owned<cublasLtMatrixLayoutOpaque_t>;
 
   static Layout describe(const GemmForm::Matrix& matrix, int64_t batch);
-  void point_epilogue_at(const Product& product) const;
+  void point_at(const Product& product) const;
   void ask_heuristic(Device device);
 
   GemmForm form_;

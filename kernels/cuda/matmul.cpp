@@ -10,6 +10,7 @@
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/cuda/cublaslt.h>
 #include <widegrad/kernels/cuda/planning.h>
+#include <widegrad/kernels/random.h>
 #include <widegrad/kernels/tuning.h>
 
 namespace wg::kernels::cuda {
@@ -30,7 +31,7 @@ class GemmPlan {
       : plan_(product), name_(to_string(GemmForm(product))), usable_(plan_.algorithms()) {
     std::iota(usable_.begin(), usable_.end(), 0);
     // Without an epilogue there is still a fast way to the result.
-    if (usable_.empty() && !product.bias.defined()) {
+    if (usable_.empty() && (!product.bias.defined() || product.is_fp8())) {
       detail::note_fallback(fmt::format("cuBLASLt has no algorithm for {}; using a slow kernel", name_));
     }
   }
@@ -63,7 +64,11 @@ class GemmPlan {
     // A new model's bias is all zeros, which would prove nothing.
     if (product.bias.defined()) {
       product.bias = Tensor::empty_like(product.bias);
-      copy(product.bias, product.b.select(0, 0).select(0, 0));
+      if (product.is_fp8()) {
+        fill_normal(product.bias, RandomKey(1), 0, 0.1F);
+      } else {
+        copy(product.bias, product.b.select(0, 0).select(0, 0));
+      }
     }
     for (; !usable_.empty(); usable_.erase(usable_.begin())) {
       const std::string fault = fault_of(product);
@@ -131,21 +136,48 @@ void multiply(const Product& product) {
 
 void gemm(const Gemm& args) { multiply({args}); }
 
+bool gemm_fp8(const Sink& out, const Fp8Matrix& a, const Fp8Matrix& b, const Tensor& bias) {
+  const Tensor& target = out.tensor;
+  const auto aligned = [](const Tensor& x) { return reinterpret_cast<uintptr_t>(x.bytes()) % 16 == 0; };
+  if (!target.is_contiguous() || target.size(1) % kFp8Multiple != 0 || !aligned(target) ||
+      !aligned(a.codes) || !aligned(b.codes)) {
+    return false;
+  }
+  // Beside an fp32 result cuBLASLt would take a bf16 bias.
+  if (bias.defined() && (target.dtype() == DType::fp32 || bias.dtype() != target.dtype())) return false;
+  const Tensor addend = bias.defined() && !(bias.is_contiguous() && aligned(bias)) ? clone(bias) : bias;
+  const Product product = {{{target.view(target.shape().inserted(0, 1)), out.accumulate},
+                            a.codes.unsqueeze(0),
+                            b.codes.unsqueeze(0).t(),
+                            addend},
+                           1,
+                           {},
+                           a,
+                           b};
+  const auto lock = lock_plans();
+  GemmPlan& plan = gemm_plan(product);
+  if (!plan.prepare(product)) return false;
+  plan.run(product);
+  return true;
+}
+
 void gemm_gelu(const Tensor& y, const Gemm& args) {
   const auto separately = [&] {
     gemm(args);
     activate(Activation::gelu, y.select(0, 0), args.out.tensor.select(0, 0));
   };
-  if (has_misaligned_bias(args)) return separately();
+  // That is where the epilogue has been measured to win.
+  const bool by_default = device_info(y.device()).compute_capability == 90 && y.dtype() != DType::fp32;
+  if (has_misaligned_bias(args) || !(autotune() || by_default)) return separately();
   const Product fused = {{y, args.a, args.b, args.bias}, 1, args.out.tensor};
   const auto lock = lock_plans();
   GemmPlan& plan = gemm_plan(fused);
   if (!plan.prepare(fused)) return separately();
-  if (!plan.pays && may_wait(y.device())) {
+  if (autotune() && !plan.pays && may_wait(y.device())) {
     plan.pays = fastest(y.device(), "whether to fuse " + to_string(GemmForm(fused)), 2,
                         [&](int fuse) { fuse == 1 ? plan.run(fused) : separately(); }) == 1;
   }
-  plan.pays.value_or(false) ? plan.run(fused) : separately();
+  plan.pays.value_or(by_default) ? plan.run(fused) : separately();
 }
 
 }  // namespace wg::kernels::cuda

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include <widegrad/kernels/fp8.h>
 #include <widegrad/kernels/matmul.h>
 
 namespace wg::kernels::cuda {
@@ -13,9 +14,13 @@ struct Product : Gemm {
   /// If defined it gets the product, and `out` gets the product's GELU. It is laid out like `out`, which is
   /// contiguous with rows that are multiples of 8. Needs a bias.
   Tensor before_gelu;
+  /// If their scales are defined, a and b are views of these codes, and b is stored transposed.
+  Fp8Matrix fp8_a, fp8_b;
+
+  bool is_fp8() const { return fp8_a.scale.defined(); }
 };
 
-/// With the best plan there is. Takes no GELU.
+/// With the best plan there is. Takes no GELU and no fp8.
 void multiply(const Product& product);
 
 /// Without cuBLASLt or tensor cores, for what cuBLASLt refuses or gets wrong. Takes no bias.

@@ -22,10 +22,13 @@ Tensor sample_along(const Tensor& x, int dim, int64_t most) {
 /// Two matrices of a batch, cut down to so many rows and columns, on the CPU.
 class MatrixSample {
  public:
-  MatrixSample(const Tensor& x, int64_t rows, int64_t columns) {
+  MatrixSample(const Tensor& x, int64_t rows, int64_t columns, const Fp8Matrix& fp8 = {}) {
     const Tensor sample = clone(sample_along(sample_along(sample_along(x, 0, 2), 1, rows), 2, columns));
     shape = sample.shape();
     values_ = sample.to_vector();
+    if (!fp8.scale.defined()) return;
+    const float scale = fp8.scale.item();
+    for (float& value : values_) value = scale * fp8_decode(fp8.format, static_cast<uint8_t>(value));
   }
   const float* row(int64_t matrix, int64_t index) const {
     return &values_[(matrix * shape[1] + index) * shape[2]];
@@ -42,19 +45,41 @@ class MatrixSample {
   std::vector<float> values_;
 };
 
+/// What fp8's tensor cores may lose. They cut each term to 13 bits below the largest value that they hold,
+/// and hand their sum on in fp32 after 128 terms.
+double fp8_drift(const float* left, const float* right, int64_t depth) {
+  constexpr int64_t kRun = 128;
+  double drift = 0;
+  for (int64_t begin = 0; begin < depth; begin += kRun) {
+    double sum = 0, largest = 0;
+    for (int64_t i = begin; i < std::min(begin + kRun, depth); ++i) {
+      const double term = double{left[i]} * right[i];
+      sum += term;
+      largest = std::max({largest, std::abs(term), std::abs(sum)});
+    }
+    drift += kRun * 0x1p-13 * largest;
+  }
+  return drift;
+}
+
 }  // namespace
 
 Product with_telling_operands(Product product) {
   const int64_t depth = product.a.size(2);
-  if (MatrixSample(product.a, kSide, depth).is_finite_and_not_zero() &&
-      MatrixSample(product.b.t(), kSide, depth).is_finite_and_not_zero()) {
+  if (MatrixSample(product.a, kSide, depth, product.fp8_a).is_finite_and_not_zero() &&
+      MatrixSample(product.b.t(), kSide, depth, product.fp8_b).is_finite_and_not_zero()) {
     return product;
   }
   uint64_t seed = 0;
   for (Tensor* x : {&product.a, &product.b}) {
-    const Tensor values = Tensor::empty({x->extent()}, x->dtype(), x->device());
+    Tensor values = Tensor::empty({x->extent()}, product.is_fp8() ? DType::bf16 : x->dtype(), x->device());
     fill_normal(values, RandomKey(++seed), 0,
                 std::pow(static_cast<float>(depth), -0.25F));  // sums of about 1
+    if (product.is_fp8()) {
+      Fp8Matrix& fp8 = x == &product.a ? product.fp8_a : product.fp8_b;
+      fp8 = quantize(fp8.format, values.view(fp8.codes.shape())).plain;
+      values = fp8.codes;
+    }
     *x = values.as_strided(x->shape(), x->strides());
   }
   return product;
@@ -64,7 +89,8 @@ std::string product_mismatch(const Product& product, int times) {
   const int64_t depth = product.a.size(2);
   const bool gelu = product.before_gelu.defined();
   const Tensor& out = product.out.tensor;
-  const MatrixSample a(product.a, kSide, depth), b(product.b.t(), kSide, depth), got(out, kSide, kSide);
+  const MatrixSample a(product.a, kSide, depth, product.fp8_a), b(product.b.t(), kSide, depth, product.fp8_b),
+      got(out, kSide, kSide);
   const MatrixSample linear = gelu ? MatrixSample(product.before_gelu, kSide, kSide) : got;
   std::vector<float> bias(kSide);
   if (product.bias.defined()) bias = clone(sample_along(product.bias, 0, kSide)).to_vector();
@@ -91,8 +117,9 @@ std::string product_mismatch(const Product& product, int times) {
     if (!(magnitude < huge)) continue;
     // Tensor cores truncate each term to the running sum's precision, so the losses need not cancel. Wherever
     // k is split, no running sum exceeds the range of this one.
-    const double drift =
-        0x1p-16 * magnitude + 0x1p-23 * static_cast<double>(times * depth) * (highest - lowest);
+    const double drift = 0x1p-16 * magnitude +
+                         0x1p-23 * static_cast<double>(times * depth) * (highest - lowest) +
+                         (product.is_fp8() ? times * fp8_drift(left, right, depth) : 0);
     const double allowed = rounding * (std::abs(sum) + std::abs(bias[column])) + drift + tiny;
     const double value = linear.row(matrix, row)[column];
     if (!(std::abs(value - sum) <= allowed)) return fmt::format("it gave {:g} in place of {:g}", value, sum);

@@ -113,6 +113,9 @@ void use_operands(const GemmCall& call, const MatmulAlgorithm& algorithm) {
   use_matrix("D", call.d, p.d, algorithm.alignment[3]);
   if (p.op.has_bias()) use_matrix("the bias", p.op.bias, p.bias(), algorithm.bias_alignment);
   if (p.op.has_aux()) use_matrix("aux", p.op.aux, p.aux(), algorithm.aux_alignment);
+  for (const void* scale : {p.op.a_scale, p.op.b_scale}) {
+    if (scale != nullptr) use_matrix("a scale", scale, {CUDA_R_32F, 1, 1, 1}, 4);
+  }
   check_apart(call, "A", call.a, p.a);
   check_apart(call, "B", call.b, p.b);
   if (p.op.has_aux()) check_apart(call, "aux", p.op.aux, p.aux());
@@ -191,6 +194,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t op,
   if (attribute == CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD) return value.into(fields.aux_ld);
   if (attribute == CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE) return value.into(fields.aux_batch_stride);
   if (attribute == CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET) return value.into(fields.processors);
+  if (attribute == CUBLASLT_MATMUL_DESC_A_SCALE_POINTER) return value.into(fields.a_scale);
+  if (attribute == CUBLASLT_MATMUL_DESC_B_SCALE_POINTER) return value.into(fields.b_scale);
   violation("cuBLASLt: matmul attribute %d is not emulated", attribute);
 }
 
@@ -227,6 +232,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
   for (const uint32_t alignment : wishes.alignment) {
     WG_EMU_REQUIRE(alignment > 0 && (alignment & (alignment - 1)) == 0,
                    "cuBLASLt: an alignment of %u bytes is not a power of two", alignment);
+    WG_EMU_REQUIRE(alignment >= 16 || !problem.a.is_fp8(), "cuBLASLt: fp8 needs an alignment of 16 bytes");
   }
   *count = 0;
   if (fault_for(problem) == Fault::refuses) return CUBLAS_STATUS_NOT_SUPPORTED;
@@ -305,7 +311,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t op, 
     return true;
   };
   const int64_t flops = 2 * problem.depth() * problem.d.rows * problem.d.columns * problem.d.batch;
-  submit(stream, make_operation("cuBLASLt GEMM", WorkKind::gemm, run, flops));
+  const bool fp8 = problem.a.is_fp8();
+  Operation operation = make_operation(fp8 ? "cuBLASLt GEMM in fp8" : "cuBLASLt GEMM", WorkKind::gemm, run,
+                                       fp8 ? flops / 2 : flops);
+  operation.flops = flops;
+  submit(stream, std::move(operation));
   return CUBLAS_STATUS_SUCCESS;
 }
 

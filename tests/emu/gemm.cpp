@@ -4,16 +4,19 @@
 #include <cmath>
 #include <vector>
 
+#include <cuda_fp8.h>
+
 #include <widegrad/core/half.h>
 
+#include "tests/emu/control.h"
 #include "tests/emu/runtime.h"
 
 namespace wg::emu {
 namespace {
 
 void check_matrix(const MatrixLayout& m, const char* name) {
-  WG_EMU_REQUIRE(m.type == CUDA_R_32F || m.type == CUDA_R_16BF || m.type == CUDA_R_16F,
-                 "cuBLASLt: %s has type %d, not fp32, bf16 or fp16", name, m.type);
+  WG_EMU_REQUIRE(m.type == CUDA_R_32F || m.type == CUDA_R_16BF || m.type == CUDA_R_16F || m.is_fp8(),
+                 "cuBLASLt: %s has type %d, not fp32, bf16, fp16 or fp8", name, m.type);
   WG_EMU_REQUIRE(m.order == CUBLASLT_ORDER_COL, "cuBLASLt: %s is not column-major", name);
   WG_EMU_REQUIRE(std::min(m.rows, m.columns) >= 1 && std::max({m.rows, m.columns, m.ld}) <= INT32_MAX,
                  "cuBLASLt: %s is %ld x %ld with ld %ld; each has to be between 1 and 2^31 - 1", name, m.rows,
@@ -54,11 +57,39 @@ void check_epilogue(const GemmProblem& problem) {
   }
 }
 
+void check_fp8(const GemmProblem& p) {
+  const int architecture = settings().architecture;
+  WG_EMU_REQUIRE(architecture >= 89, "cuBLASLt: sm_%d has no fp8", architecture);
+  WG_EMU_REQUIRE(p.b.is_fp8() && (p.a.type == CUDA_R_8F_E4M3 || p.b.type == CUDA_R_8F_E4M3),
+                 "cuBLASLt: with fp8, A and B both have it, and at most one is e5m2");
+  WG_EMU_REQUIRE(p.c.type == p.d.type && !p.d.is_fp8(),
+                 "cuBLASLt: only a D of C's type, and not fp8, is emulated");
+  WG_EMU_REQUIRE(
+      architecture / 10 == 10 || (p.op.transpose_a == CUBLAS_OP_T && p.op.transpose_b == CUBLAS_OP_N),
+      "cuBLASLt: on sm_%d, fp8 needs A transposed and B not", architecture);
+  for (const MatrixLayout& m : {p.a, p.b, p.c, p.d}) {
+    WG_EMU_REQUIRE(
+        (m.rows | m.ld | m.batch_stride) * m.element_bytes() % 16 == 0,
+        "cuBLASLt: with fp8, columns and strides are multiples of 16 bytes, not %ld rows with ld %ld", m.rows,
+        m.ld);
+  }
+  WG_EMU_REQUIRE(!p.op.has_gelu(), "cuBLASLt: GELU after fp8 is not emulated");
+}
+
+/// From NVIDIA's own conversions.
+float fp8_element(cudaDataType type, uint8_t code) {
+  Float16 half{};
+  half.bits = __nv_cvt_fp8_to_halfraw(code, type == CUDA_R_8F_E4M3 ? __NV_E4M3 : __NV_E5M2).x;
+  return static_cast<float>(half);
+}
+
 int64_t element_index(const MatrixLayout& m, int64_t matrix, int64_t row, int64_t column) {
   return matrix * m.batch_stride + column * m.ld + row;
 }
 
 float load_element(const void* data, cudaDataType type, int64_t index) {
+  if (type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2)
+    return fp8_element(type, static_cast<const uint8_t*>(data)[index]);
   if (type == CUDA_R_32F) return static_cast<const float*>(data)[index];
   if (type == CUDA_R_16BF) return static_cast<float>(static_cast<const BFloat16*>(data)[index]);
   return static_cast<float>(static_cast<const Float16*>(data)[index]);
@@ -111,12 +142,16 @@ float tanh_gelu(float x) { return 0.5F * x * (1 + std::tanh(0.7978845608F * (x +
 
 void finish_column(const GemmCall& call, int64_t matrix, int64_t column, const std::vector<float>& sums) {
   const GemmProblem& p = call.problem;
+  const auto factor = [](const void* scale) {
+    return scale == nullptr ? 1 : *static_cast<const float*>(scale);
+  };
   for (int64_t row = 0; row < p.d.rows; ++row) {
-    float value = call.alpha * sums[row];
+    float value = call.alpha * factor(p.op.a_scale) * factor(p.op.b_scale) * sums[row];
     if (call.beta != 0)
       value += call.beta * load_element(call.c, p.c.type, element_index(p.c, matrix, row, column));
     if (call.coarse) value = rounded_to(p.d.type, value);
-    if (p.op.has_bias()) value += load_element(p.op.bias, p.d.type, element_index(p.bias(), matrix, row, 0));
+    if (p.op.has_bias())
+      value += load_element(p.op.bias, p.bias_type(), element_index(p.bias(), matrix, row, 0));
     if (p.op.has_aux()) store_element(p.op.aux, p.d.type, element_index(p.aux(), matrix, row, column), value);
     if (p.op.has_gelu()) value = tanh_gelu(value);
     store_element(call.d, p.d.type, element_index(p.d, matrix, row, column), value);
@@ -138,9 +173,13 @@ void GemmProblem::check() const {
   check_matrix(b, "B");
   check_matrix(c, "C");
   check_output(d, "D");
-  WG_EMU_REQUIRE(a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F),
-                 "cuBLASLt: types A %d, B %d, C %d, D %d: A and B share one, and C and D have that or fp32",
-                 a.type, b.type, c.type, d.type);
+  if (a.is_fp8()) check_fp8(*this);
+  WG_EMU_REQUIRE(a.is_fp8() || (op.a_scale == nullptr && op.b_scale == nullptr),
+                 "cuBLASLt: only fp8 takes a scale");
+  WG_EMU_REQUIRE(
+      a.is_fp8() || (a.type == b.type && c.type == d.type && (d.type == a.type || d.type == CUDA_R_32F)),
+      "cuBLASLt: types A %d, B %d, C %d, D %d: A and B share one, and C and D have that or fp32", a.type,
+      b.type, c.type, d.type);
   const int64_t m = op.transpose_a == CUBLAS_OP_N ? a.rows : a.columns;
   const int64_t k = op.transpose_b == CUBLAS_OP_N ? b.rows : b.columns;
   const int64_t n = op.transpose_b == CUBLAS_OP_N ? b.columns : b.rows;

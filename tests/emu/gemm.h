@@ -15,7 +15,8 @@ struct MatrixLayout {
   int32_t batch = 1;
   int64_t batch_stride = 0;
 
-  int64_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
+  bool is_fp8() const { return type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2; }
+  int64_t element_bytes() const { return type == CUDA_R_32F ? 4 : is_fp8() ? 1 : 2; }
   int64_t bytes() const { return batch * rows * columns * element_bytes(); }
   int64_t span_bytes() const {
     return ((batch - 1) * batch_stride + (columns - 1) * ld + rows) * element_bytes();
@@ -35,6 +36,7 @@ struct MatmulDescriptor {
   void* aux = nullptr;
   int64_t aux_ld = 0, aux_batch_stride = 0;
   int32_t processors = 0;
+  const void *a_scale = nullptr, *b_scale = nullptr;
 
   bool has_bias() const { return (epilogue & CUBLASLT_EPILOGUE_BIAS) != 0; }
   bool has_gelu() const { return (epilogue & CUBLASLT_EPILOGUE_GELU) != 0; }
@@ -47,7 +49,10 @@ struct GemmProblem {
   MatrixLayout a, b, c, d;
 
   int64_t depth() const { return op.transpose_a == CUBLAS_OP_N ? a.columns : a.rows; }
-  MatrixLayout bias() const { return {d.type, d.rows, 1, d.rows, d.order, d.batch, op.bias_batch_stride}; }
+  cudaDataType bias_type() const { return a.is_fp8() && d.type == CUDA_R_32F ? CUDA_R_16BF : d.type; }
+  MatrixLayout bias() const {
+    return {bias_type(), d.rows, 1, d.rows, d.order, d.batch, op.bias_batch_stride};
+  }
   MatrixLayout aux() const {
     return {d.type, d.rows, d.columns, op.aux_ld, d.order, d.batch, op.aux_batch_stride};
   }

@@ -42,6 +42,20 @@ TEST_F(Budget, OneMicroBatchOfGpt2) {
   EXPECT_LE(run.peak_bytes, 23.5e9);
 }
 
+TEST_F(Budget, Fp8TakesMostOfQwensProductsInNoMoreMemory) {
+  DryRunOptions options = {.model = "qwen2.5-1.5b-shape", .batch = 64, .micro_batch = 16};
+  const DryRun plain = dry_run(options);
+  options.precision = "fp8";
+  const DryRun fp8 = dry_run(options);
+  expect_steady(fp8);
+  EXPECT_EQ(fp8.total(WorkKind::gemm).flops, plain.total(WorkKind::gemm).flops);
+  EXPECT_GE(fp8.counters.work.at("cuBLASLt GEMM in fp8").flops, 0.8 * plain.total(WorkKind::gemm).flops);
+  EXPECT_LE(fp8.peak_bytes, plain.peak_bytes);
+  EXPECT_GE(plain.seconds / fp8.seconds, 1.3);
+  // Each of the 4 projections in 28 blocks: its weight once, and its input and gradient in 4 micro-batches.
+  EXPECT_EQ(fp8.counters.work.at("quantize").calls, 4 * 28 * (1 + 2 * 4));
+}
+
 TEST_F(Budget, AccumulationTakesNoMoreMemory) {
   const DryRun one = dry_run({.batch = 8}), three = dry_run({.batch = 24, .micro_batch = 8});
   expect_steady(three);

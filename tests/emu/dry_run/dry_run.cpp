@@ -6,6 +6,7 @@
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/tuning.h>
+#include <widegrad/nn/fp8.h>
 #include <widegrad/nn/gpt.h>
 #include <widegrad/nn/gpt_cost.h>
 
@@ -93,6 +94,7 @@ DryRun dry_run(const DryRunOptions& options) {
   const nn::GptConfig config = nn::GptConfig::preset(options.model, options.seq_len);
   nn::Gpt model(config, {.device = gpu, .initialize = false, .recompute = options.recompute});
   optim::Optimizer optimizer(model.parameters(), training.rule, training.optimizer, communicator);
+  nn::use_fp8(model, training.optimizer.recipe.products == optim::Products::fp8);
   const train::LossFunction loss = [&](const data::Batch& batch) {
     return model.loss(batch.inputs, batch.targets, Reduction::sum);
   };

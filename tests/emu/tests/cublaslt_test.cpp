@@ -66,6 +66,30 @@ TEST_F(CublasLt, EveryCandidateComputesTheProduct) {
   EXPECT_EQ(download(d, 4), (Floats{2, 8, 12, 30}));
 }
 
+TEST_F(CublasLt, Fp8HasRulesOfItsOwnOnEachArchitecture) {
+  set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, a);
+  WG_EXPECT_VIOLATION("only fp8 takes a scale", choose());
+  c_layout = d_layout = layout(16, 16, 16);
+  a_layout = b_layout = layout(16, 16, 16, CUDA_R_8F_E5M2);
+  WG_EXPECT_VIOLATION("at most one is e5m2", choose());
+  a_layout = layout(16, 16, 24, CUDA_R_8F_E4M3);
+  WG_EXPECT_VIOLATION("multiples of 16 bytes", choose());
+  a_layout = layout(16, 16, 16, CUDA_R_8F_E4M3);
+  const auto choose_on = [&](int architecture) {
+    emu::settings().architecture = architecture;
+    choose();
+    emu::settings().architecture = 90;
+  };
+  WG_EXPECT_VIOLATION("sm_86 has no fp8", choose_on(86));
+  set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_N);
+  for (const int architecture : {89, 90, 120})
+    WG_EXPECT_VIOLATION("needs A transposed", choose_on(architecture));
+  choose_on(100);
+  EXPECT_GT(count, 0);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t{8});
+  WG_EXPECT_VIOLATION("alignment of 16", choose_on(100));
+}
+
 TEST_F(CublasLt, GeluEpilogueKeepsItsInput) {
   float* aux = fresh(10);
   set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_GELU_AUX_BIAS);

@@ -400,7 +400,7 @@ TEST_F(Plans, TuningIsExportedAndImportedChoicesAreNotTimedAgain) {
   EXPECT_TRUE(refuses([] { kernels::import_tuning("1 fine\nnonsense"); }, {"line 2"}));
 }
 
-TEST_F(Plans, TheGeluEpilogueIsUsedOnlyWhereChosen) {
+TEST_F(Plans, TheGeluEpilogueIsUsedUnlessItLosesOrFails) {
   const auto fuses = [&](int64_t rows) {
     const auto layer = [&](Device device) {
       return kernels::matmul_activate(
@@ -415,7 +415,7 @@ TEST_F(Plans, TheGeluEpilogueIsUsedOnlyWhereChosen) {
     EXPECT_LT(relative_error(got.activated, expected.activated), 0.004);
     return !counters.work.contains("activate");
   };
-  EXPECT_FALSE(fuses(41));
+  EXPECT_TRUE(fuses(41));  // as on any Hopper
   kernels::set_autotune(true);
   fuses(41);
 
