@@ -11,6 +11,7 @@
 #include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/train/audit.h>
 #include <widegrad/apps/train/chat_setup.h>
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/gpt_facts.h>
@@ -54,6 +55,7 @@
 #include <widegrad/kernels/sink.h>
 #include <widegrad/nn/attention.h>
 #include <widegrad/nn/auxiliary_loss.h>
+#include <widegrad/nn/fp8.h>
 #include <widegrad/nn/generate.h>
 #include <widegrad/nn/gpt.h>
 #include <widegrad/nn/gpt_config.h>

@@ -34,6 +34,7 @@ constexpr Command kCommands[] = {
     {"inspect", run_inspect, "Describe a run, a model folder or data"},
     {"plan", run_plan, "Show the memory that training takes on each rank"},
     {"study", run_study, "Compare the precision recipes on one model"},
+    {"audit", run_audit, "Measure what a recipe does to each gradient of a model"},
     {"report", run_report, "Compare runs on one HTML page"},
     {"doctor", run_doctor, "Check this machine's driver, libraries, kernels and collectives"}};
 

@@ -2,33 +2,27 @@
 #include <algorithm>
 
 #include <widegrad/apps/cli/command.h>
-#include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/data/sources.h>
+#include <widegrad/apps/cli/subject_flags.h>
 #include <widegrad/apps/study/study.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/log.h>
+#include <widegrad/kernels/fp8.h>
 
 namespace wg::cli {
 
 int run_study(Flags& flags) {
-  std::vector<std::filesystem::path> paths;
+  SubjectFlags subject_flags;
   std::filesystem::path out;
-  std::string model = "tiny";
   std::vector<std::string> recipes;
   int64_t seq_len = 64;
   study::Options options;
-  DataFlags reading;
   MachineFlags machine;
   bool json = false;
-  flags
-      .add("--data PATH...", paths, "Text, read as bytes, or token files; the last tenth of each is held out")
-      ->required();
-  reading.declare(flags);
+  subject_flags.declare(flags);
   flags.add("--out DIR", out, "The folder for study.html and study.json")->required();
   flags.add_config();
-  flags.add("--model PRESET", model, "The model to train", one_of(nn::GptConfig::preset_names()));
   flags.add("--recipes NAME...", recipes,
             "The recipes to compare, the baseline first (default: every preset)");
   flags.add("--steps N", options.steps, "Optimizer steps per recipe", between(1, 1 << 24));
@@ -49,19 +43,18 @@ int run_study(Flags& flags) {
                "--recipes: {} is given twice", recipe);
     options.recipes.push_back(recipe);
   }
-  if (recipes.empty()) {
-    for (const optim::NamedRecipe& preset : optim::recipe_presets()) options.recipes.push_back(preset.recipe);
-  }
-  options.model = nn::GptConfig::preset(model, seq_len);
-  const data::Tokenizer tokenizer = reading.load_tokenizer({});
-  options.model.vocab_size = std::max(options.model.vocab_size, tokenizer.vocab_size());
-  const data::Sources sources(paths, {}, {seq_len, options.model.vocab_size, tokenizer},
-                              {.reading = reading.options()});
+  const Subject subject = subject_flags.open(seq_len, data::Packing::stream);
+  const data::Sources& sources = subject.sources;
+  options.model = subject.model.spec;
+  options.build = [&](const nn::ModelOptions& how) { return subject.model.build_merged(how); };
   WG_REQUIRE(sources.validation() != nullptr, "--data: is too small to hold out a tenth; add data");
-  sources.log();
   const data::TokenSplit data = {dynamic_cast<const data::TokenDataset&>(sources.train()),
                                  dynamic_cast<const data::TokenDataset&>(*sources.validation())};
   options.device = machine.select();
+  for (const auto& [name, recipe] : optim::recipe_presets()) {
+    if (recipes.empty() && (recipe.products != optim::Products::fp8 || kernels::has_fp8(options.device)))
+      options.recipes.push_back(recipe);
+  }
 
   // Opened now, so that a folder that cannot be written is found before the work and not after it.
   make_folder(out);

@@ -42,6 +42,8 @@ std::string escape(std::string_view text) {
   return out;
 }
 
+Cell share_cell(double share) { return {fmt::format("{:.1f}%", 100 * share), share}; }
+
 std::string to_html(const Table& table) {
   std::string html = "<table>";
   for (const std::vector<Cell>& row : table) {

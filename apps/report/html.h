@@ -16,6 +16,9 @@ struct Cell {
   double shade = 0;  ///< From 0 to 1: how strongly the cell is coloured.
 };
 
+/// A percentage, shaded by its size.
+Cell share_cell(double share);
+
 /// The first row is the header.
 using Table = std::vector<std::vector<Cell>>;
 

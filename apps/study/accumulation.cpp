@@ -1,11 +1,13 @@
-// Measures three ways to sum gradients over micro-batches.
+// Measures four ways to sum gradients over micro-batches.
 #include <bit>
 #include <cmath>
 
 #include <widegrad/apps/data/order.h>
 #include <widegrad/apps/study/study.h>
+#include <widegrad/autograd/fp8_ops.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/nn/fp8.h>
 
 namespace wg::study {
 namespace {
@@ -16,7 +18,9 @@ using Parameters = std::vector<Variable>;
 std::vector<double> flat_gradient(const Parameters& parameters) {
   std::vector<double> flat;
   for (const Variable& parameter : parameters) {
-    const std::vector<double> values = parameter.grad().to_vector<double>();
+    const Tensor gradient = parameter.grad();
+    const auto values =
+        gradient.defined() ? gradient.to_vector<double>() : std::vector<double>(parameter.numel());
     flat.insert(flat.end(), values.begin(), values.end());
   }
   return flat;
@@ -38,10 +42,10 @@ struct Subject {
 };
 
 /// `exact` gives the reference gradient of one micro-batch.
-std::vector<AccumulationError> measure_accumulation(const std::function<Subject()>& make,
+std::vector<AccumulationError> measure_accumulation(const std::function<Subject(bool fp8)>& make,
                                                     const std::function<std::vector<double>(int64_t)>& exact,
                                                     int64_t depth) {
-  const Subject narrow = make(), rounded = make(), direct = make();
+  const Subject narrow = make(false), rounded = make(false), direct = make(false), fp8 = make(true);
   for (const Subject* subject : {&narrow, &rounded}) {
     for (const Variable& parameter : subject->parameters) parameter.set_grad_dtype(DType::bf16);
   }
@@ -49,7 +53,7 @@ std::vector<AccumulationError> measure_accumulation(const std::function<Subject(
   std::vector<AccumulationError> errors;
   for (int64_t count = 1; count <= depth; ++count) {
     for (const Variable& parameter : rounded.parameters) parameter.zero_grad();
-    for (const Subject* subject : {&narrow, &rounded, &direct}) subject->backward(count - 1);
+    for (const Subject* subject : {&narrow, &rounded, &direct, &fp8}) subject->backward(count - 1);
     const std::vector<double> term = exact(count - 1), rounded_term = flat_gradient(rounded.parameters);
     reference.resize(term.size());
     main_grad.resize(term.size());
@@ -59,16 +63,19 @@ std::vector<AccumulationError> measure_accumulation(const std::function<Subject(
           static_cast<float>(main_grad[i] + rounded_term[i]);  // an fp32 buffer beside the bf16 one
     }
     if (!std::has_single_bit(static_cast<uint64_t>(count)) && count != depth) continue;
-    errors.push_back({count, distance_from(reference, flat_gradient(narrow.parameters)),
-                      distance_from(reference, main_grad),
-                      distance_from(reference, flat_gradient(direct.parameters))});
+    errors.push_back(
+        {count, distance_from(reference, flat_gradient(narrow.parameters)),
+         distance_from(reference, main_grad), distance_from(reference, flat_gradient(direct.parameters)),
+         fp8.parameters.empty() ? NAN : distance_from(reference, flat_gradient(fp8.parameters))});
   }
   return errors;
 }
 
-std::shared_ptr<nn::Gpt> copy_with_bf16_weights(const nn::Gpt& source, DType dtype) {
-  auto copy = std::make_shared<nn::Gpt>(
-      source.config(), nn::GptOptions{.dtype = dtype, .device = source.device(), .initialize = false});
+std::unique_ptr<nn::LanguageModel> copy_with_bf16_weights(const nn::ModelSpec& spec,
+                                                          const nn::LanguageModel& source, DType dtype) {
+  auto copy = spec.build({.dtype = dtype, .device = source.device()});
+  const std::vector<nn::NamedBuffer> buffers = source.buffers(), own = copy->buffers();
+  for (size_t i = 0; i < buffers.size(); ++i) kernels::copy_into(own[i].value, buffers[i].value);
   for (const auto& [name, parameter] : source.parameters()) {
     kernels::copy_into(copy->parameter(name).value(), kernels::cast(parameter.value(), DType::bf16));
   }
@@ -84,11 +91,11 @@ std::vector<AccumulationError> layer_accumulation_errors(const Options& options)
     const Tensor x = randn({kRows, kWidth}, DType::bf16, options.device);
     return std::pair(x, randn({kRows, kWidth}, DType::bf16, options.device));
   };
-  const auto make = [&] {
+  const auto make = [&](bool fp8) {
     const Variable weight = Variable::parameter(Tensor::zeros({kWidth, kWidth}, DType::bf16, options.device));
-    return Subject{{weight}, [=](int64_t index) {
+    return Subject{{weight}, [=, kept = std::make_shared<Fp8Weight>()](int64_t index) {
                      const auto [x, dy] = inputs(index);
-                     linear(x, weight).backward(dy);
+                     (fp8 ? fp8_linear(x, weight, {}, *kept) : linear(x, weight)).backward(dy);
                    }};
   };
   const auto exact = [&](int64_t index) {
@@ -105,27 +112,30 @@ std::vector<AccumulationError> layer_accumulation_errors(const Options& options)
   return measure_accumulation(make, exact, options.depth);
 }
 
-std::vector<AccumulationError> model_accumulation_errors(const nn::Gpt& trained, const data::Dataset& data,
-                                                         const Options& options) {
+std::vector<AccumulationError> model_accumulation_errors(const nn::LanguageModel& trained,
+                                                         const data::Dataset& data, const Options& options) {
   const data::EpochOrder order(data.size(), options.seed + 1);
-  const auto make = [&](DType dtype) {
-    const std::shared_ptr<nn::Gpt> model = copy_with_bf16_weights(trained, dtype);
+  const auto make = [&](DType dtype, bool fp8) {
+    if (fp8 && !kernels::has_fp8(options.device)) return Subject{{}, [](int64_t /*index*/) {}};
+    const std::shared_ptr<nn::LanguageModel> model = copy_with_bf16_weights(options.model, trained, dtype);
+    nn::use_fp8(*model, fp8);
     Subject subject{{}, [model, &data, &order](int64_t index) {
                       const data::Batch batch =
                           data::read_batch(data, order.indices(index, 1), model->device());
                       model->loss(batch.inputs, batch.targets).backward();
                     }};
-    for (const NamedParameter& parameter : model->parameters())
-      subject.parameters.push_back(parameter.variable);
+    for (const auto& [name, parameter] : model->parameters()) {
+      if (parameter.requires_grad()) subject.parameters.push_back(parameter);
+    }
     return subject;
   };
-  const Subject wide = make(DType::fp32);
+  const Subject wide = make(DType::fp32, false);
   const auto exact = [&](int64_t index) {
     for (const Variable& parameter : wide.parameters) parameter.zero_grad();
     wide.backward(index);
     return flat_gradient(wide.parameters);
   };
-  return measure_accumulation([&] { return make(DType::bf16); }, exact, options.depth);
+  return measure_accumulation([&](bool fp8) { return make(DType::bf16, fp8); }, exact, options.depth);
 }
 
 }  // namespace wg::study

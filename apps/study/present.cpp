@@ -13,9 +13,8 @@ namespace {
 
 using report::Chart;
 using report::Scale;
+using report::share_cell;
 using report::Table;
-
-report::Cell share_cell(double share) { return {fmt::format("{:.1f}%", 100 * share), share}; }
 
 Table recipe_table(const Results& results) {
   const RecipeResult& first = results.recipes[0];
@@ -62,11 +61,11 @@ Table lost_by_layer_table(const Results& results) {
 }
 
 Table error_table(const char* title, const std::vector<AccumulationError>& errors) {
-  Table table = {{{title}, {"bf16 sum"}, {"round, then add"}, {"direct fp32"}}};
+  Table table = {{{title}, {"bf16 sum"}, {"round, then add"}, {"direct fp32"}, {"from fp8"}}};
   for (const AccumulationError& error : errors) {
     table.push_back(
         {{fmt::format("{} micro-batch{}", error.micro_batches, error.micro_batches == 1 ? "" : "es")}});
-    for (const double value : {error.bf16, error.round_then_add, error.direct}) {
+    for (const double value : {error.bf16, error.round_then_add, error.direct, error.fp8}) {
       table.back().push_back({fmt::format("{:.1e}", value)});
     }
   }
@@ -76,12 +75,13 @@ Table error_table(const char* title, const std::vector<AccumulationError>& error
 std::string error_chart(const std::vector<AccumulationError>& errors) {
   Chart chart{{"micro-batches summed", Scale::log2},
               {"relative error", Scale::log10},
-              {{"bf16 sum"}, {"round to bf16, add in fp32"}, {"direct fp32"}}};
+              {{"bf16 sum"}, {"round to bf16, add in fp32"}, {"direct fp32"}, {"fp8 products into fp32"}}};
   for (const AccumulationError& error : errors) {
     const auto x = static_cast<double>(error.micro_batches);
     chart.series[0].points.push_back({x, error.bf16});
     chart.series[1].points.push_back({x, error.round_then_add});
     chart.series[2].points.push_back({x, error.direct});
+    chart.series[3].points.push_back({x, error.fp8});
   }
   return to_svg(chart);
 }
@@ -89,9 +89,12 @@ std::string error_chart(const std::vector<AccumulationError>& errors) {
 Json errors_json(const std::vector<AccumulationError>& errors) {
   std::vector<Json> rows;
   rows.reserve(errors.size());
-  for (const auto& [count, bf16, round_then_add, direct] : errors) {
-    rows.push_back(Json::object(
-        {{"micro_batches", count}, {"bf16", bf16}, {"round_then_add", round_then_add}, {"direct", direct}}));
+  for (const auto& [count, bf16, round_then_add, direct, fp8] : errors) {
+    rows.push_back(Json::object({{"micro_batches", count},
+                                 {"bf16", bf16},
+                                 {"round_then_add", round_then_add},
+                                 {"direct", direct},
+                                 {"fp8", fp8}}));
   }
   return rows;
 }
@@ -163,7 +166,7 @@ std::string to_html(const Results& results) {
            error_chart(results.model_errors));
   return report::page(
       "What gradient and weight dtypes do",
-      fmt::format("A GPT of {} parameters ({}), trained from one seed under each recipe: {} of {} of "
+      fmt::format("A model of {} parameters ({}), trained from one seed under each recipe: {} of {} of "
                   "{}, peak learning rate {:g}, on {}.",
                   format_count(results.parameters), describe(options.model),
                   format_count(options.steps, "step"), format_count(options.batch, "sequence"),

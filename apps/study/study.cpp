@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <widegrad/apps/study/parameter_place.h>
 #include <widegrad/apps/study/study.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/progress.h>
@@ -13,15 +14,15 @@
 namespace wg::study {
 namespace {
 
-/// The part of a Gpt that a parameter belongs to. Norm gains sit near 1, where bf16 is coarsest, so they are
-/// kept apart from the matrices around them.
+/// The part of a model that a parameter belongs to. Norm gains sit near 1, where bf16 is coarsest, so they
+/// are kept apart from the matrices around them.
 std::string layer_of(const std::string& parameter) {
   if (parameter.ends_with("bias")) return "biases";
   if (parameter.find("norm.") != std::string::npos) return "norm gains";
-  if (!parameter.starts_with("blocks.")) return parameter.starts_with("head") ? "head" : "embeddings";
-  const size_t index = parameter.find('.') + 1, part = parameter.find('.', index) + 1;
-  return parameter.substr(part, parameter.find('.', part) - part) + " " +
-         parameter.substr(index, part - 1 - index);
+  if (parameter.find("embedding") != std::string::npos) return "embeddings";
+  const auto [block, part] = ParameterPlace(parameter);
+  const std::string layer = part.substr(0, part.find('.'));
+  return block.empty() ? layer : layer + " " + block.substr(block.rfind('.') + 1);
 }
 
 void add_by_layer(std::vector<optim::ParameterQuality>& layers, const optim::ParameterQuality& parameter) {
@@ -39,12 +40,14 @@ Results run(const data::TokenSplit& data, const Options& options) {
   results.seq_len = data.train.layout().input_shape[0];
   const int64_t memory = usable_memory(options.device);
   for (const optim::Recipe& recipe : options.recipes) {
-    const int64_t needed = train::plan_memory({.model = options.model,
-                                               .recipe = recipe,
-                                               .micro_batch = options.batch,
-                                               .seq_len = results.seq_len,
-                                               .device = options.device})
-                               .total();
+    const train::MemoryPlan plan = train::plan_memory({.model = options.model,
+                                                       .recipe = recipe,
+                                                       .micro_batch = options.batch,
+                                                       .seq_len = results.seq_len,
+                                                       .device = options.device});
+    // The errors of accumulation take five more copies of the model, and on the host five of its gradient in
+    // fp64.
+    const int64_t needed = plan.total() + plan.parameters * (options.device.is_cpu() ? 70 : 30);
     WG_REQUIRE(needed <= memory,
                "study: {} needs {} of memory, and {} has {}; use a smaller --batch, --seq-len or --model",
                recipe, format_bytes(needed), options.device, format_bytes(memory));
@@ -53,7 +56,9 @@ Results run(const data::TokenSplit& data, const Options& options) {
   int64_t steps_done = 0;
   for (const optim::Recipe& recipe : options.recipes) {
     manual_seed(options.seed);
-    nn::Gpt model(options.model, {.device = options.device});
+    const nn::ModelOptions how = {.device = options.device};
+    const auto owner = options.build ? options.build(how) : options.model.build(how);
+    nn::LanguageModel& model = *owner;
     RecipeResult& result = results.recipes.emplace_back(RecipeResult{recipe});
     std::optional<train::Trainer> trainer;
 

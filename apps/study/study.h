@@ -1,4 +1,4 @@
-// The precision study: one model trained under each recipe, and the error of three ways to accumulate
+// The precision study: one model trained under each recipe, and the error of four ways to accumulate
 // gradients.
 #pragma once
 
@@ -7,14 +7,14 @@
 
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/train/metrics.h>
-#include <widegrad/nn/gpt.h>
+#include <widegrad/nn/architecture.h>
 #include <widegrad/optim/recipe.h>
 #include <widegrad/optim/report.h>
 
 namespace wg::study {
 
 struct Options {
-  nn::GptConfig model;
+  nn::ModelSpec model;
   std::vector<optim::Recipe> recipes;
   int64_t steps = 1500;
   int64_t batch = 16;
@@ -23,6 +23,8 @@ struct Options {
   int64_t depth = 512;  ///< The most micro-batches to accumulate.
   uint64_t seed = 0;
   Device device;
+  /// Makes the model with its first weights. By default they are random.
+  std::function<std::unique_ptr<nn::LanguageModel>(const nn::ModelOptions&)> build = {};
 };
 
 struct RecipeResult {
@@ -39,6 +41,7 @@ struct AccumulationError {
   double bf16 = 0;            ///< Summed in a bf16 gradient.
   double round_then_add = 0;  ///< Each term rounded to bf16, and summed in fp32.
   double direct = 0;          ///< Summed straight into an fp32 gradient.
+  double fp8 = 0;             ///< The same from products in fp8.
 };
 
 struct Results {
@@ -54,8 +57,8 @@ Results run(const data::TokenSplit& data, const Options& options);
 std::vector<AccumulationError> layer_accumulation_errors(const Options& options);
 /// All gradients of `trained` in bf16, against those of the same weights with fp32 activations, summed in
 /// fp64.
-std::vector<AccumulationError> model_accumulation_errors(const nn::Gpt& trained, const data::Dataset& data,
-                                                         const Options& options);
+std::vector<AccumulationError> model_accumulation_errors(const nn::LanguageModel& trained,
+                                                         const data::Dataset& data, const Options& options);
 
 std::string to_text(const Results& results);
 std::string to_json(const Results& results);

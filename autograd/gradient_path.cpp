@@ -1,0 +1,74 @@
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include <widegrad/autograd/gradient_path.h>
+#include <widegrad/autograd/graph.h>
+
+namespace wg {
+namespace {
+
+using detail::Node;
+
+/// The graph does not know which constants are data. One counts as a mask or a frozen weight if it is joined
+/// to a parameter, or meets one element by element.
+bool takes_data(const Node& node) {
+  const auto with_gradient =
+      std::ranges::count_if(node.inputs, [](const auto& input) { return bool(input); });
+  // An op watches its result and each input that it was given.
+  if (node.kind == Node::Kind::view || std::ssize(node.watches) == with_gradient + 1)
+    return node.name == "recompute";
+  static const std::set<std::string> elementwise = {"add",     "subtract", "multiply", "divide",
+                                                    "maximum", "minimum",  "where"};
+  const auto as_large = [&](const auto& input) { return input && input->shape == node.shape; };
+  return node.name != "concat" &&
+         !(elementwise.contains(node.name) && std::ranges::any_of(node.inputs, as_large));
+}
+
+}  // namespace
+
+std::vector<GradientPath> gradient_paths(const Variable& loss, const std::vector<Variable>& leaves) {
+  const auto nodes = detail::nodes_behind(detail::VariableAccess::node(loss), 0);
+  std::map<const Node*, std::vector<const Node*>> readers;  // oldest first
+  std::set<const Node*> of_parameters;
+  for (auto next = nodes.rbegin(); next != nodes.rend(); ++next) {
+    const Node& node = **next;
+    bool alone = !takes_data(node);
+    for (const auto& input : node.inputs) {
+      if (!input) continue;
+      readers[input.get()].push_back(&node);
+      alone = alone && (input->kind == Node::Kind::leaf || of_parameters.contains(input.get()));
+    }
+    if (alone) of_parameters.insert(&node);
+  }
+
+  std::vector<GradientPath> paths;
+  for (const Variable& leaf : leaves) {
+    const auto step_at = [&](const Node* node) {
+      return PathStep{node->name, node->grad_dtype,
+                      node->kind == Node::Kind::op && of_parameters.contains(node) &&
+                          size_of(node->grad_dtype) < size_of(leaf.grad_dtype())};
+    };
+    GradientPath& path = paths.emplace_back();
+    const Node* at = detail::VariableAccess::node(leaf).get();
+    // A search through what depends on parameters alone, which remembers the way to its first finding.
+    std::map<const Node*, const Node*> came_from;
+    std::vector<const Node*> queue = {at};
+    for (size_t i = 0; i < queue.size(); ++i) {
+      for (const Node* reader : readers[queue[i]]) {
+        if (!of_parameters.contains(reader) || !came_from.emplace(reader, queue[i]).second) continue;
+        queue.push_back(reader);
+        const PathStep step = step_at(reader);
+        if (!step.narrows || std::ranges::count(path.narrowings, step) > 0) continue;
+        if (path.narrowings.empty()) at = reader;
+        path.narrowings.push_back(step);
+      }
+    }
+    for (const Node* back = at; back != queue[0]; back = came_from.at(back))
+      path.steps.insert(path.steps.begin(), step_at(back));
+    while (!readers[at].empty()) path.steps.push_back(step_at(at = readers[at].back()));
+  }
+  return paths;
+}
+
+}  // namespace wg

@@ -1,0 +1,85 @@
+// fp8, `audit` and `study` through the command.
+#include <cstdlib>
+
+#include <widegrad/core/file.h>
+
+#include "tests/cli/program.h"
+
+namespace wg::testing {
+namespace {
+
+WG_DEVICE_SUITE(Fp8Run);
+
+TEST_P(Fp8Run, ResumesExactlyAndIsTheSameInAGraph) {
+  const Workshop shop(device());
+  const Words flags = {"--precision", "fp8", "--steps", "6", "--val-every", "1", "--micro-batch", "3"};
+  ASSERT_TRUE(exited(shop.train("whole", flags), 0));
+  ASSERT_TRUE(exited(shop.train("run", flags + Words{"--stop-after", "2"}), 0));
+  EXPECT_TRUE(exited(shop.train("run", {"--steps", "6"}), 2, {"fp8", "bf16-master"}));
+  ASSERT_TRUE(exited(shop.train("run", flags + Words{"--cuda-graph"}), 0));
+  EXPECT_EQ(shop.history("run"), shop.history("whole"));
+  EXPECT_EQ(shop.state("run"), shop.state("whole"));
+  ASSERT_TRUE(exited(shop.train("plain", flags + Words{"--products", "params"}), 0));
+  EXPECT_NE(shop.metrics("plain")[0].grad_norm, shop.metrics("run")[0].grad_norm);
+  EXPECT_NEAR(shop.metrics("plain").back().loss, shop.metrics("run").back().loss, 0.05);
+  EXPECT_TRUE(exited(shop.run({"export", "run", "--out", "exported"}), 0));
+}
+
+TEST(Fp8Card, WithoutItIsRefusedByName_cuda) {
+  if (cuda_device_count() == 0 || !device_info(Device::cuda()).name.starts_with("Emulated"))
+    GTEST_SKIP() << "only an emulated GPU can be made older";
+  const Workshop shop(Device::cuda());
+  setenv("WIDEGRAD_EMU_ARCH", "86", 1);
+  const Exit exit = shop.train("run", {"--precision", "fp8"});
+  unsetenv("WIDEGRAD_EMU_ARCH");
+  EXPECT_TRUE(exited(exit, 2, {"Emulated GPU (sm_86) has no fp8"}));
+}
+
+TEST(AuditCommand, TakesAPresetAFolderOrARun) {
+  const Workshop shop;
+  const Words audit = {"audit", "--data", "text.txt", "--seq-len", "8", "--device", "cpu", "--threads", "1"};
+  ASSERT_TRUE(exited(shop.train("<run>"), 0));
+  for (const char* model : {"llama-tiny", "model", "<run>"}) {
+    const Json json = json_output(shop.run(audit + Words{"--model", model, "--json", "--out", "page.html"}));
+    const Json embedding = json["parameters"]["token_embedding.weight"];
+    EXPECT_EQ(embedding.get<std::string>("dtype"), "bf16");
+    EXPECT_EQ(embedding.get<std::string>("grad_dtype"), "fp32");
+    EXPECT_GT(embedding.get<double>("error"), 1e-4);
+    EXPECT_LT(embedding.get<double>("error"), 0.05);
+    EXPECT_TRUE(json["findings"].elements().empty());
+  }
+  const std::string page = read_file(shop / "page.html");
+  for (const char* part : {"Error by layer", "<svg", "blocks.0", "&#60;run&#62;"})
+    EXPECT_NE(page.find(part), std::string::npos) << part;
+
+  // The fp32 pass does not depend on how the batch is cut.
+  const auto fp32_loss = [&](const char* rows) {
+    return json_output(shop.run(audit + Words{"--json", "--micro-batch", rows})).get<double>("fp32_loss");
+  };
+  EXPECT_NEAR(fp32_loss("3"), fp32_loss("4"), 1e-5);
+  EXPECT_NE(shop.run(audit + Words{"--precision", "bf16-pure"}).out.find("Rounding drops"),
+            std::string::npos);
+  EXPECT_TRUE(
+      exited(shop.run(audit + Words{"--model", "gpt2-xl", "--batch", "100000", "--micro-batch", "100000"}), 2,
+             {"needs"}));
+}
+
+TEST(StudyCommand, TakesARunOfAnotherArchitecture) {
+  const Workshop shop;
+  const ProcessOptions own = {.example = "custom_model"};
+  ASSERT_TRUE(
+      exited(shop.run(shop.training("run") + Words{"--model", "modern-tiny", "--seq-len", "8"}, own), 0));
+  const Json json = json_output(
+      shop.run({"study", "--model", "run",      "--data",  "text.txt",  "--out",   "study", "--seq-len",
+                "8",     "--steps", "2",        "--batch", "2",         "--depth", "2",     "--recipes",
+                "fp32",  "fp8",     "--device", "cpu",     "--threads", "1",       "--json"},
+               own));
+  // It goes on from the run's weights.
+  EXPECT_NEAR(json["recipes"]["fp8"].get<double>("val_loss"), shop.metrics("run").back().val_loss.value_or(0),
+              0.1);
+  const Json errors = json["accumulation"]["model"].elements().back();
+  EXPECT_GT(errors.get<double>("fp8"), 2 * errors.get<double>("direct"));
+}
+
+}  // namespace
+}  // namespace wg::testing
