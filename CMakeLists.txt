@@ -107,9 +107,11 @@ set_target_properties(widegrad PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
 if(WG_WITH_CUDA)
   add_library(widegrad_device OBJECT ${WG_DEVICE_SOURCES})
   target_link_libraries(widegrad_device PRIVATE widegrad_options)
-  target_compile_options(widegrad_device PRIVATE -Xptxas=--warn-on-spills ${WG_CUDA_CODE_FLAGS})
+  target_compile_options(widegrad_device PRIVATE -Xptxas=--warn-on-spills)
   if(WG_CUDA_CODE_FLAGS)
     set_target_properties(widegrad_device PROPERTIES CUDA_ARCHITECTURES OFF)
+    set_source_files_properties(${WG_DEVICE_SOURCES} PROPERTIES COMPILE_OPTIONS "${WG_CUDA_CODE_FLAGS}")
+    set_source_files_properties(kernels/cuda/fp8.cu PROPERTIES COMPILE_OPTIONS "${WG_CUDA_FP8_CODE_FLAGS}")
   endif()
   target_sources(widegrad PRIVATE $<TARGET_OBJECTS:widegrad_device>)
   # Last, so that the linker prefers everyone else's optimised copies of shared templates.

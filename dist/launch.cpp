@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <fstream>
 
 #include <sched.h>
 #include <unistd.h>
 
 #include <widegrad/config.h>
+#include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/dist/backends.h>
 #include <widegrad/dist/launch.h>
@@ -13,6 +15,8 @@
 
 namespace wg::dist {
 namespace {
+
+std::atomic<int> local_rank_count = 1;
 
 /// Containers on different machines can share a host name, so the kernel's boot id goes with it.
 std::string machine_identity() {
@@ -67,6 +71,17 @@ bool launched() {
   return placement.size > 1 || placement.launcher == "widegrad";
 }
 
+int ranks_on_this_machine() { return local_rank_count; }
+
+std::string shared_memory_problem(int ranks, const std::filesystem::path& folder) {
+  constexpr int64_t kPerRank = 34'000'000;
+  std::error_code error;
+  const auto room = static_cast<int64_t>(std::filesystem::space(folder, error).available);
+  if (ranks < 2 || (!error && room >= ranks * kPerRank)) return "";
+  return fmt::format("{} has {} free, and NCCL may need {} for {} ranks; give a container --shm-size=1g",
+                     folder.string(), format_bytes(error ? 0 : room), format_bytes(ranks * kPerRank), ranks);
+}
+
 std::shared_ptr<Communicator> join(const JoinOptions& options) {
   const Placement placement = read_placement();
   const double timeout = read_timeout(options.timeout_seconds);
@@ -79,10 +94,17 @@ std::shared_ptr<Communicator> join(const JoinOptions& options) {
   logging::debug("joining run \"{}\" of {} ranks on {}", placement.run, placement.size, device);
   auto roster = std::make_unique<Roster>(placement, timeout);
   const std::string address = roster->find_own_address();
+  const std::string machine = machine_identity();
+  local_rank_count = static_cast<int>(std::ranges::count(roster->all_gather(machine), machine));
   share_cores(*roster);
   [[maybe_unused]] const bool shared = find_shared_gpu(*roster, device, options.share_gpu);
 #if WG_WITH_CUDA
-  if (device.is_cuda()) return connect_nccl(std::move(roster), address, device, shared);
+  if (device.is_cuda()) {
+    const std::string problem =
+        shared || placement.local_rank > 0 ? "" : shared_memory_problem(local_rank_count);
+    if (!problem.empty()) logging::warning("{}", problem);
+    return connect_nccl(std::move(roster), address, device, shared);
+  }
 #endif
 #ifdef WG_WITHOUT_GLOO
   refuse(

@@ -1,6 +1,7 @@
 // How a process joins the run that launched it, and the supervisor that launches a run on one machine.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -29,6 +30,12 @@ struct JoinOptions {
 /// here on, and ranks that share a machine share its cores, unless the user has set OMP_NUM_THREADS; a later
 /// set_num_threads() overrides that. Call it once, early in main().
 std::shared_ptr<Communicator> join(const JoinOptions& options = {});
+
+/// How many ranks of this process's run are on its machine. It is 1 before join().
+int ranks_on_this_machine();
+
+/// What is wrong with this machine's /dev/shm for that many ranks under NCCL. Empty if nothing is.
+std::string shared_memory_problem(int ranks, const std::filesystem::path& folder = "/dev/shm");
 
 /// The signals that ask a run to stop: SIGINT, SIGTERM, SIGUSR1, and SIGHUP unless nohup has it ignored.
 std::vector<int> stop_signals();

@@ -37,7 +37,8 @@ constexpr double kLongEnough = 0.02;
 std::string bus_bandwidths(dist::Communicator& world) {
   const double others = double(world.size() - 1) / world.size();
   std::vector<std::string> parts;
-  const auto measure = [&](const char* name, double traffic, const std::function<dist::Work(const Tensor&)>& issue) {
+  const auto measure = [&](const char* name, double traffic,
+                           const std::function<dist::Work(const Tensor&)>& issue) {
     for (int64_t count = 1 << 18;; count *= 4) {
       const Tensor buffer = Tensor::zeros({world.size(), count / world.size()}, DType::fp32, world.device());
       const double seconds = std::ranges::max(seconds_by_rank(world, [&] { issue(buffer).wait(); }));
@@ -80,11 +81,14 @@ void require_shared_folder(dist::Communicator& world, const std::filesystem::pat
     write_file(trial / "before" / fmt::to_string(world.rank()), "written");
     return std::string();
   });
-  train::on_first_rank(world, "renaming a folder", [&] { std::filesystem::rename(trial / "before", trial / "after"); });
+  train::on_first_rank(world, "renaming a folder",
+                       [&] { std::filesystem::rename(trial / "before", trial / "after"); });
   train::together(world, "reading a folder", [&] {
-    const std::filesystem::path neighbours = trial / "after" / fmt::to_string((world.rank() + 1) % world.size());
+    const std::filesystem::path neighbours =
+        trial / "after" / fmt::to_string((world.rank() + 1) % world.size());
     train::await_path(neighbours, world);
-    WG_REQUIRE(read_file(neighbours) == "written", "rank {} reads other bytes than were written", world.rank());
+    WG_REQUIRE(read_file(neighbours) == "written", "rank {} reads other bytes than were written",
+               world.rank());
     return std::string();
   });
 }

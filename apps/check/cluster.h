@@ -7,7 +7,8 @@
 
 namespace wg::check {
 
-/// Each collective's bus bandwidth, which is what one link carries and so does not depend on the ranks' number.
+/// Each collective's bus bandwidth, which is what one link carries and so does not depend on the ranks'
+/// number.
 std::string bus_bandwidths(dist::Communicator& world);
 
 /// Names the rank that takes the longest over a matrix product. Every collective waits for that one.

@@ -4,15 +4,19 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <map>
 
 #include <sys/mman.h>
 
+#include <widegrad/apps/check/cluster.h>
 #include <widegrad/apps/check/collectives.h>
 #include <widegrad/apps/check/versions.h>
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/format.h>
+#include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 #include <widegrad/dist/launch.h>
 #include <widegrad/kernels/tuning.h>
 
@@ -95,18 +99,13 @@ class Doctor {
               between(1, 240));
     flags.add("--share-gpu", share_gpu_, kShareGpuHelp);
     flags.add("--only CHECK...", only_, "Run just these rows of the table", one_of(all_families()));
+    flags.add("--folder DIR", folder_, "Under a launcher: where runs will go (default: the working folder)");
     flags.add("--json", json_, "Print one JSON object");
     flags.parse({"widegrad doctor", "widegrad doctor --device cuda --only matmul attention",
                  "srun widegrad doctor    # the collectives, across a whole job"});
 
     if (const char* family = std::getenv(kFamilyVariable)) return run_family(family);
-    if (dist::launched()) {
-      const auto world = dist::join({.device = device_name_, .share_gpu = share_gpu_});
-      Finding finding = examine_collectives(world, [](const Finding&) {});
-      if (world->rank() > 0) return finding.problem.empty() ? 0 : 1;
-      print_machine();
-      return print_findings(world->device(), {finding.family}, [&](const std::string&) { return finding; });
-    }
+    if (dist::launched()) return examine_job();
     print_machine();
     const Device device = select_device(device_name_);
     return print_findings(device, only_.empty() ? all_families() : only_,
@@ -165,6 +164,48 @@ class Doctor {
     return failed == 0 ? 0 : 1;
   }
 
+  int examine_job() const {
+    const auto world = dist::join({.device = device_name_, .share_gpu = share_gpu_});
+    std::map<std::string, Finding> findings = {
+        {kCollectivesFamily, examine_collectives(world, [](const Finding&) {})}};
+    std::vector<std::string> rows = {kCollectivesFamily};
+    const auto add = [&](const char* family, const std::function<std::string()>& find, bool fatal = true) {
+      Finding& finding = findings[rows.emplace_back(family)] = {.family = family};
+      try {
+        finding.note = find();
+        finding.cases = finding.passed = 1;
+      } catch (const Error& error) {
+        (fatal ? finding.problem : finding.note) = error.what();
+        if (!fatal && world->rank() == 0) logging::warning("{}", error.what());
+      }
+    };
+    add("bandwidth", [&] { return check::bus_bandwidths(*world); });
+    add("speed", [&] { return check::slowest_rank(*world); });
+    // A working folder that is not shared is no fault, since runs may go elsewhere.
+    add(
+        "folder",
+        [&] {
+          check::require_shared_folder(*world, folder_.value_or("."));
+          return "every rank can write, rename and read in " + printable(folder_.value_or(".").string());
+        },
+        folder_.has_value());
+    add(
+        "/dev/shm",
+        [&] {
+          const std::string own = dist::shared_memory_problem(dist::ranks_on_this_machine());
+          const std::string problem = std::ranges::max(world->all_gather_text(own, "checking /dev/shm"));
+          WG_ENSURE(problem.empty(), "{}", problem);
+          return "large enough on every machine";
+        },
+        false);
+    if (world->rank() > 0)
+      return std::ranges::all_of(findings, [](const auto& row) { return row.second.problem.empty(); }) ? 0
+                                                                                                       : 1;
+    print_machine();
+    return print_findings(world->device(), rows,
+                          [&](const std::string& family) { return findings.at(family); });
+  }
+
   bool has_one_gpu() const {
     return device_name_ != "cpu" && (device_name_.starts_with("cuda:") || cuda_device_count() == 1);
   }
@@ -209,6 +250,7 @@ class Doctor {
 
   std::string device_name_ = "auto";
   std::optional<int> ranks_;
+  std::optional<std::filesystem::path> folder_;
   std::vector<std::string> only_;
   bool share_gpu_ = false, json_ = false;
 };

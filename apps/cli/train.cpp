@@ -262,6 +262,7 @@ int TrainCommand::run(Flags& flags) {
     model_ = {};  // each rank opens its own
     return machine_.supervise();
   }
+  set_deterministic(deterministic_);  // NCCL is set up by it
   const std::shared_ptr<dist::Communicator> communicator = machine_.join();
   model_.agree_on_checkpoint(*communicator);
   const train::MemoryPlan plan = fit_in_memory(*communicator);
@@ -275,7 +276,6 @@ int TrainCommand::run(Flags& flags) {
 
 void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& communicator) {
   const bool first_rank = communicator->rank() == 0;
-  set_deterministic(deterministic_);
   kernels::set_autotune(autotune_);
   if (first_rank) warn_of_wrong_tokenizer(model_, own_tokenizer_);
   TrainData data(data_, options_.folder, {seq_len_, model_.spec.vocab_size(), tokenizer_.tokenizer},

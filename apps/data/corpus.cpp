@@ -5,6 +5,7 @@
 #include <widegrad/apps/data/corpus.h>
 #include <widegrad/core/device.h>
 #include <widegrad/core/log.h>
+#include <widegrad/dist/launch.h>
 
 namespace wg::data {
 namespace {
@@ -15,7 +16,7 @@ void require_text_fits(const TextJob& job) {
   const int64_t bytes = job.bytes();
   if (bytes < int64_t{256} << 20) return;
   WG_REQUIRE(
-      bytes < device_info(Device::cpu()).memory_bytes,
+      bytes < usable_memory(Device::cpu(), dist::ranks_on_this_machine()),
       "{}: {} GB of text is too much to tokenize in memory; turn it into shards with `widegrad tokenize`",
       job.files[0].path.string(), bytes / 1'000'000'000);
   logging::info("tokenizing {} MB of text; shards from `widegrad tokenize` would open at once",

@@ -261,9 +261,13 @@ void save_checkpoint(const fs::path& run, Manifest manifest, const optim::Optimi
   };
   try {
     on_first_rank(communicator, "starting a checkpoint", [&] { make_folder(partial); });
-    const std::vector<std::string> checksums =
-        together(communicator, "writing a checkpoint", [&] { return optimizer.save(partial).checksum; });
+    const std::vector<std::string> checksums = together(communicator, "writing a checkpoint", [&] {
+      await_path(partial, communicator);
+      return optimizer.save(partial).checksum;
+    });
     on_first_rank(communicator, "finishing a checkpoint", [&] {
+      for (int rank = 0; rank < communicator.size(); ++rank)
+        await_path(partial / optim::state_file_name(rank), communicator);
       commit_checkpoint(partial, folder, std::move(manifest), checksums, buffers);
       if (keep > 0) prune_checkpoints(run, keep);
     });

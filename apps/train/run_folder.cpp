@@ -99,9 +99,7 @@ RunFolder::RunFolder(const fs::path& folder, dist::Communicator& communicator) :
     if (!path_exists(path_ / "metrics.jsonl")) write_file(path_ / "metrics.jsonl", "");
   });
   together(communicator_, "finding the run folder", [&] {
-    WG_REQUIRE(fs::exists(folder / kRunMarker),
-               "rank {} cannot see {}; put the run on a file system that all share", communicator_.rank(),
-               folder.string());
+    await_path(folder / kRunMarker, communicator_);
     if (!lock_) path_ = (folder_ = open_folder(folder)).path();
     return std::string();
   });

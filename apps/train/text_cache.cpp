@@ -149,6 +149,7 @@ data::TokenizedText TextCache::tokens_of(const data::TextJob& job) {
   })[0];
   std::optional<data::TokenizedText> text;
   together_without_timeout(communicator_, "opening the tokens", [&](const Stop& stop) {
+    for (const fs::path& file : {ids_file(key), index_file(key)}) await_path(file, communicator_);
     text.emplace(job, ids_file(key), index_file(key));
     WG_ENSURE(!stop(), "interrupted");
     return std::string();

@@ -3,6 +3,9 @@
 
 #include <widegrad/apps/train/signals.h>
 #include <widegrad/apps/train/together.h>
+#include <widegrad/core/file.h>
+#include <widegrad/core/log.h>
+#include <widegrad/dist/rendezvous/placement.h>
 
 namespace wg::train {
 
@@ -37,6 +40,22 @@ void on_first_rank(dist::Communicator& communicator, std::string_view label,
     if (communicator.rank() == 0) action();
     return std::string();
   });
+}
+
+void await_path(const std::filesystem::path& path, const dist::Communicator& communicator) {
+  // The other ranks wait meanwhile.
+  const double patience = communicator.size() == 1 ? 0 : std::min(90.0, dist::read_timeout({}) / 2);
+  for (int tenths = 0; !path_exists(path); ++tenths) {
+    WG_REQUIRE(tenths < 10 * patience, "rank {} cannot see {}; use a file system that all ranks share",
+               communicator.rank(), shown_path(path));
+    if (tenths == 30) logging::warning("waiting for {} to appear on this machine", shown_path(path));
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    // Opening a folder makes an NFS client ask whether it has changed.
+    for (auto above = std::filesystem::absolute(path); above.has_relative_path();) {
+      std::error_code ignored;
+      const std::filesystem::directory_iterator opened(above = above.parent_path(), ignored);
+    }
+  }
 }
 
 std::vector<std::string> together_without_timeout(

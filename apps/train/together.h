@@ -2,6 +2,7 @@
 // Internal.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
@@ -17,6 +18,10 @@ std::vector<std::string> together(dist::Communicator& communicator, std::string_
 /// Runs `action` on rank 0 while the others wait. If it throws, all do.
 void on_first_rank(dist::Communicator& communicator, std::string_view label,
                    const std::function<void()>& action);
+
+/// Waits until this rank sees what another has just made, and refuses if it never does. A network file system
+/// can take a minute to forget that a name was absent.
+void await_path(const std::filesystem::path& path, const dist::Communicator& communicator);
 
 /// As together(), for an action that may outlast the communicator's timeout. Among several ranks it runs on a
 /// thread of its own, while they keep answering each other; so it must not use the communicator or the

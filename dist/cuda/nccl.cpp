@@ -1,6 +1,7 @@
 // Collectives between GPUs: one NCCL communicator on one stream, which events join to the caller's streams.
 #include <atomic>
 #include <cstdlib>
+#include <future>
 
 #include <nccl.h>
 
@@ -8,6 +9,7 @@
 #include <widegrad/core/log.h>
 #include <widegrad/dist/backends.h>
 #include <widegrad/dist/cuda/watchdog.h>
+#include <widegrad/dist/launch.h>
 
 namespace wg::dist {
 namespace {
@@ -84,6 +86,10 @@ class NcclCommunicator final : public Communicator {
       logging::warning("{}", error.what());
     }
     watchdog_.stand_down();
+    if (std::uncaught_exceptions() > 0) {
+      abandon();
+      return;
+    }
     watchdog_.watch("closing NCCL", [&] {
       // ncclCommFinalize would wait for ranks that may have given up on this one. Nothing is left to flush.
       ncclCommAbort(communicator_);
@@ -100,6 +106,15 @@ class NcclCommunicator final : public Communicator {
   }
 
  private:
+  /// An abort ends this rank's kernels at once, but may then wait for the other ranks. They are still at
+  /// work, and the error that is on its way out has yet to be printed.
+  void abandon() const {
+    std::packaged_task abort([communicator = communicator_.load()] { ncclCommAbort(communicator); });
+    const std::future<void> done = abort.get_future();
+    std::jthread thread = background_thread(std::move(abort));
+    if (done.wait_for(std::chrono::seconds(1)) == std::future_status::timeout) thread.detach();
+  }
+
   Work issue(Collective collective) override {
     const Stream current = Stream::current(device());
     const auto flight = std::make_shared<InFlight>(collective.tensor, stream_);
@@ -139,7 +154,10 @@ class NcclCommunicator final : public Communicator {
     if (status == ncclRemoteError || (status == ncclSystemError && roster_->broken())) {
       fail("{}; NCCL says: {}", roster_->explain(operation, Clock::now()), detail);
     }
-    fail("{} failed: {}; NCCL_DEBUG=WARN shows more", operation, detail);
+    fail("{} failed: {}; NCCL_DEBUG=WARN shows more{}", operation, detail,
+         cuda_device_count() == 1 && ranks_on_this_machine() > 1 && status == ncclUnhandledCudaError
+             ? ". Each rank sees only its own GPU; under Slurm, give --gpus-per-node and not --gpus-per-task"
+             : "");
   }
 
   std::string asynchronous_error() const {
@@ -155,6 +173,13 @@ class NcclCommunicator final : public Communicator {
   Watchdog watchdog_;
 };
 
+/// Overrides a setting under which NCCL would not do what this backend relies on.
+void insist_on(const char* name, const char* value, const char* reason) {
+  const std::string old = process_variable(name);
+  if (!old.empty() && old != value) logging::warning("using {}={}, because {}", name, value, reason);
+  setenv(name, value, /*replace=*/1);
+}
+
 }  // namespace
 
 std::shared_ptr<Communicator> connect_nccl(std::unique_ptr<Roster> roster, const std::string& address,
@@ -165,6 +190,11 @@ std::shared_ptr<Communicator> connect_nccl(std::unique_ptr<Roster> roster, const
     setenv("NCCL_HOSTID", fmt::format("widegrad-rank-{}", roster->rank()).c_str(), /*replace=*/1);
     setenv("NCCL_MAX_CTAS", "2", /*replace=*/0);
   }
+  insist_on("NCCL_COMM_BLOCKING", "1", "a collective has to be on its stream when the call returns");
+  insist_on("NCCL_GRAPH_MIXING_SUPPORT", "1", "a CUDA graph's collectives take turns with others");
+  if (deterministic()) insist_on("NCCL_NVLS_ENABLE", "0", "sums in an NVLink switch vary from run to run");
+  // Otherwise NCCL takes its buffers at the first collective of each kind, near the peak of memory.
+  setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
   // NCCL sets itself up over sockets, and prefers any other interface to loopback.
   if (address.empty()) setenv("NCCL_SOCKET_IFNAME", "=lo", /*replace=*/0);
   return std::make_shared<NcclCommunicator>(std::move(roster), device);

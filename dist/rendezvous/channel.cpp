@@ -12,6 +12,8 @@
 #include <unistd.h>
 
 #include <widegrad/core/error.h>
+#include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 #include <widegrad/dist/rendezvous/channel.h>
 
 namespace wg::dist {
@@ -34,13 +36,18 @@ Endpoint unix_endpoint(const Placement& placement) {
   return endpoint;
 }
 
-std::vector<Endpoint> tcp_endpoints(const std::string& host, int port) {
+/// Tries again until the deadline, since a name on Kubernetes appears only some time after its machine.
+std::vector<Endpoint> tcp_endpoints(const std::string& host, int port, Clock::time_point deadline) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
-  const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first);
-  WG_REQUIRE(status == 0,
-             "cannot look up rank 0's machine \"{}\": {}; set MASTER_ADDR to its name or address", host,
-             gai_strerror(status));
+  for (bool warned = false;
+       const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first);) {
+    const std::string problem =
+        fmt::format("cannot look up rank 0's machine \"{}\": {}", excerpt(host), gai_strerror(status));
+    WG_REQUIRE(Clock::now() < deadline, "{}; set MASTER_ADDR to its name or address", problem);
+    if (!std::exchange(warned, true)) logging::warning("{}; trying again", problem);
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
   std::vector<Endpoint> endpoints;
   for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
@@ -51,9 +58,9 @@ std::vector<Endpoint> tcp_endpoints(const std::string& host, int port) {
   return endpoints;
 }
 
-std::vector<Endpoint> rank_zero_endpoints(const Placement& placement) {
+std::vector<Endpoint> rank_zero_endpoints(const Placement& placement, Clock::time_point deadline) {
   if (placement.host.empty()) return {unix_endpoint(placement)};
-  return tcp_endpoints(placement.host, placement.port);
+  return tcp_endpoints(placement.host, placement.port, deadline);
 }
 
 /// Options are best effort: those for TCP do not apply to a Unix socket.
@@ -109,11 +116,12 @@ bool is_loopback(std::string_view host) {
   return host == "localhost" || host == "::1" || host.starts_with("127.");
 }
 
-Socket listen_for_ranks(const Placement& placement) {
-  std::vector<Endpoint> endpoints = rank_zero_endpoints(placement);
+Socket listen_for_ranks(const Placement& placement, Clock::time_point deadline) {
+  std::vector<Endpoint> endpoints = rank_zero_endpoints(placement, deadline);
   if (!placement.host.empty() && !is_loopback(placement.host)) {
     // Every interface, because a machine's own name often resolves to loopback on that machine.
-    endpoints = tcp_endpoints(endpoints[0].storage.ss_family == AF_INET6 ? "::" : "0.0.0.0", placement.port);
+    endpoints = tcp_endpoints(endpoints[0].storage.ss_family == AF_INET6 ? "::" : "0.0.0.0", placement.port,
+                              deadline);
   }
   int error = 0;
   for (Endpoint& endpoint : endpoints) {
@@ -135,9 +143,16 @@ Socket listen_for_ranks(const Placement& placement) {
 }
 
 Socket connect_to_rank_zero(const Placement& placement, Clock::time_point deadline) {
-  std::vector<Endpoint> endpoints = rank_zero_endpoints(placement);
+  std::vector<Endpoint> endpoints = rank_zero_endpoints(placement, deadline);
+  const std::string where =
+      placement.host.empty() ? "on this machine" : fmt::format("{} port {}", placement.host, placement.port);
   int error = 0;
+  Clock::time_point complaint = Clock::now() + kQuietWait;
   do {
+    if (Clock::now() > complaint) {
+      logging::warning("still waiting for rank 0 ({}: {})", where, std::strerror(error));
+      complaint = Clock::time_point::max();
+    }
     for (Endpoint& endpoint : endpoints) {
       Socket socket = open_socket(endpoint);
       // This also bounds connect(), for a machine that drops packets.
@@ -147,8 +162,7 @@ Socket connect_to_rank_zero(const Placement& placement, Clock::time_point deadli
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(placement.host.empty() ? 10 : 100));
   } while (Clock::now() < deadline);
-  fail("rendezvous failed: rank 0 never joined ({}: {}); WIDEGRAD_TIMEOUT sets how long ranks wait",
-       placement.host.empty() ? "on this machine" : fmt::format("{} port {}", placement.host, placement.port),
+  fail("rendezvous failed: rank 0 never joined ({}: {}); WIDEGRAD_TIMEOUT sets how long ranks wait", where,
        std::strerror(error));
 }
 

@@ -16,6 +16,9 @@ namespace wg::dist {
 
 using Clock = std::chrono::steady_clock;
 
+/// After this long, ranks that have not met yet say who is missing.
+inline constexpr std::chrono::seconds kQuietWait{5};
+
 /// Whether `host` is "localhost" or a loopback address. It is not looked up.
 bool is_loopback(std::string_view host);
 
@@ -23,7 +26,7 @@ using Socket = Descriptor;
 
 /// Where rank 0 waits for the others. On one machine this is a Unix socket in the abstract namespace, named
 /// after the run: it needs no port and no file, and vanishes with its process, so nothing can go stale.
-Socket listen_for_ranks(const Placement& placement);
+Socket listen_for_ranks(const Placement& placement, Clock::time_point deadline);
 
 /// Keeps trying until `deadline`, because rank 0 may start last.
 Socket connect_to_rank_zero(const Placement& placement, Clock::time_point deadline);

@@ -10,6 +10,7 @@
 
 #include <widegrad/config.h>
 #include <widegrad/core/format.h>
+#include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/dist/rendezvous/hub.h>
 
@@ -24,6 +25,7 @@ class Hub {
   }
 
   void run() {
+    Clock::time_point complaint = Clock::now() + kQuietWait;
     while (members_[0].channel.is_open()) {
       // poll() passes over closed sockets, whose descriptor is -1.
       std::vector<pollfd> watched{{listener_.descriptor(), POLLIN}};
@@ -44,6 +46,15 @@ class Hub {
       strangers_.remove_if([](const Channel& stranger) { return !stranger.is_open(); });
       if (watched[0].revents != 0 && listener_.is_open()) accept_stranger();
       if (roll_call_ends_ && (Clock::now() > *roll_call_ends_ || all(&Member::answered))) end_roll_call();
+      if (Clock::now() > complaint && !all(&Member::joined)) {
+        logging::warning("still waiting for {}, of the {} ranks that {} announced{}",
+                         ranks_without(&Member::joined), placement_.size, placement_.launcher,
+                         placement_.launcher == "srun"
+                             ? ". In a shell from `srun --pty`, put `srun --overlap` before the command, or "
+                               "unset SLURM_PROCID to run alone"
+                             : "");
+        complaint = Clock::time_point::max();
+      }
     }
   }
 

@@ -10,7 +10,7 @@ Roster::Roster(Placement placement, double timeout_seconds)
     : placement_(std::move(placement)),
       timeout_(std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(timeout_seconds))) {
   if (rank() == 0) {
-    Socket listener = listen_for_ranks(placement_);
+    Socket listener = listen_for_ranks(placement_, Clock::now() + timeout_);
     auto [own_end, hub_end] = socket_pair();
     channel_ = Channel(std::move(own_end));
     hub_ = background_thread(run_hub, placement_, std::move(listener), Channel(std::move(hub_end)));

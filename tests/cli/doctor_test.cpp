@@ -1,4 +1,4 @@
-#include <cstdlib>
+#include <list>
 
 #include <widegrad/core/json.h>
 
@@ -23,15 +23,33 @@ TEST_P(Doctor, PassesASoundMachine) {
   for (const Json& check : checks) EXPECT_EQ(check.get<int>("passed"), check.get<int>("cases"));
 }
 
+TEST(DoctorUnderALauncher, MeasuresTheJobAndTriesItsFolder) {
+  const Workshop shop;
+  const auto job = [&](const std::string& folder_of_rank_1) {
+    std::list<Process> ranks;
+    for (const std::string rank : {"0", "1"}) {
+      const std::map<std::string, std::string> variables = {
+          {"RANK", rank}, {"WORLD_SIZE", "2"}, {"WIDEGRAD_RUN_ID", shop.path()}, {"WIDEGRAD_TIMEOUT", "6"}};
+      ranks.emplace_back(shop.path(),
+                         Words{"doctor", "--device", "cpu", "--folder", rank == "0" ? "." : folder_of_rank_1},
+                         ProcessOptions{.variables = variables});
+    }
+    return ranks.front().wait();
+  };
+  const auto before = shop.files(".");
+  const Exit sound = job("."), apart = job("model");
+  EXPECT_TRUE(exited(sound, 0));
+  for (const char* part :
+       {"GB/s: reduce-scatter", "broadcast", "is the slowest", "can write, rename and read", "/dev/shm"})
+    EXPECT_NE(sound.out.find(part), std::string::npos) << sound.out;
+  EXPECT_TRUE(exited(apart, 1));
+  EXPECT_NE(apart.out.find("rank 1 cannot see"), std::string::npos) << apart.out;
+  EXPECT_EQ(shop.files("."), before);
+}
+
 /// Runs doctor with one more environment variable.
 Exit doctor_with(const char* name, const char* value, const Words& flags) {
-  const char* current = std::getenv(name);
-  const std::optional<std::string> previous =
-      current == nullptr ? std::nullopt : std::optional<std::string>(current);
-  setenv(name, value, 1);
-  Exit exit = Workshop().run(Words{"doctor"} + flags);
-  previous ? setenv(name, previous->c_str(), 1) : unsetenv(name);
-  return exit;
+  return Workshop().run(Words{"doctor"} + flags, {.variables = {{name, value}}});
 }
 
 TEST(DoctorFindings, SayWhyThereIsNoGpu) {

@@ -1,4 +1,6 @@
 // Results do not depend on how a step is laid out over ranks, micro-batches and graphs.
+#include <thread>
+
 #include <widegrad/core/json.h>
 
 #include "tests/cli/program.h"
@@ -87,6 +89,22 @@ TEST_P(Layouts, AutotunedChoicesAreSavedWithTheRun) {
   ASSERT_TRUE(exited(shop.train("run", {"--stop-after", "2"}), 0));
   EXPECT_NE(tuning(1), "");
   EXPECT_EQ(tuning(2), tuning(1));
+}
+
+// Rank 1 reaches the run through a link that appears late, as a new folder does on another machine under NFS.
+TEST(Ranks, WaitForARunThatTheirMachineDoesNotSeeYet) {
+  const Workshop shop;
+  const auto start = [&](const std::string& rank, const std::string& out) {
+    return Process(shop.path(), shop.training(out),
+                   {.variables = {{"RANK", rank}, {"WORLD_SIZE", "2"}, {"WIDEGRAD_RUN_ID", shop.path()}}});
+  };
+  Process first = start("0", "run"), second = start("1", "seen");
+  while (first.running() && !std::filesystem::exists(shop / "run/run.json")) std::this_thread::yield();
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  std::filesystem::create_directory_symlink("run", shop / "seen");
+  EXPECT_TRUE(exited(second.wait(), 0));
+  EXPECT_TRUE(exited(first.wait(), 0));
+  EXPECT_EQ(shop.metrics("run").size(), 12);
 }
 
 TEST(Ranks, StepsWithOnlyPromptsWarnAndStayFinite) {

@@ -1,6 +1,4 @@
 // fp8, `audit` and `study` through the command.
-#include <cstdlib>
-
 #include <widegrad/core/file.h>
 
 #include "tests/cli/program.h"
@@ -29,9 +27,8 @@ TEST(Fp8Card, WithoutItIsRefusedByName_cuda) {
   if (cuda_device_count() == 0 || !device_info(Device::cuda()).name.starts_with("Emulated"))
     GTEST_SKIP() << "only an emulated GPU can be made older";
   const Workshop shop(Device::cuda());
-  setenv("WIDEGRAD_EMU_ARCH", "86", 1);
-  const Exit exit = shop.train("run", {"--precision", "fp8"});
-  unsetenv("WIDEGRAD_EMU_ARCH");
+  const Exit exit = shop.run(shop.training("run") + Words{"--precision", "fp8"},
+                             {.variables = {{"WIDEGRAD_EMU_ARCH", "86"}}});
   EXPECT_TRUE(exited(exit, 2, {"Emulated GPU (sm_86) has no fp8"}));
 }
 

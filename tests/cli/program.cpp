@@ -52,6 +52,7 @@ Process::Process(const fs::path& folder, const Words& arguments, const ProcessOp
   if (options.file_size_limit > 0) setrlimit(RLIMIT_FSIZE, &limit);
   const rlimit memory{options.memory_limit, options.memory_limit};
   if (options.memory_limit > 0) setrlimit(RLIMIT_AS, &memory);
+  for (const auto& [name, value] : options.variables) setenv(name.c_str(), value.c_str(), 1);
   if (chdir(folder.c_str()) == 0) execv(argv[0], argv.data());
   _exit(127);
 }

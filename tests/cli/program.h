@@ -23,13 +23,14 @@ struct Exit {
 };
 
 struct ProcessOptions {
-  rlim_t file_size_limit = 0;             ///< In bytes; 0 for none.
-  bool closed_output = false;             ///< Standard output is a pipe that nobody reads.
-  bool no_streams = false;                ///< Standard output and error are closed.
-  rlim_t memory_limit = 0;                ///< Of the address space, in bytes; 0 for none.
-  int output = -1;                        ///< A descriptor to use as standard output.
-  std::string example = {};               ///< An example program to run in place of `widegrad`.
-  std::optional<std::string> input = {};  ///< All of standard input.
+  rlim_t file_size_limit = 0;                         ///< In bytes; 0 for none.
+  bool closed_output = false;                         ///< Standard output is a pipe that nobody reads.
+  bool no_streams = false;                            ///< Standard output and error are closed.
+  rlim_t memory_limit = 0;                            ///< Of the address space, in bytes; 0 for none.
+  int output = -1;                                    ///< A descriptor to use as standard output.
+  std::string example = {};                           ///< An example program to run in place of `widegrad`.
+  std::optional<std::string> input = {};              ///< All of standard input.
+  std::map<std::string, std::string> variables = {};  ///< More for its environment.
 };
 
 /// `widegrad`, or `widegrad-emu` in the emulated tests, started in `folder`. It does not outlive this object.

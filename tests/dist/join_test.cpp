@@ -43,6 +43,7 @@ int rank_main() {
     std::this_thread::sleep_for(std::chrono::milliseconds(500));
     const std::string fate = process_variable("FATE");
     if (fate == "return") return 0;
+    if (fate == "throw") fail("a fault of its own");
     if (fate == "nap") logging::info("napping");
     if (fate.starts_with("dawdle")) std::this_thread::sleep_for(std::chrono::minutes(5));
     std::raise(fate.starts_with("kill") ? SIGKILL : SIGSTOP);
@@ -55,6 +56,8 @@ int rank_main() {
     reduce();
   }
   const float total = sum.item();
+  logging::info("NVLS {}, connecting late {}", process_variable("NCCL_NVLS_ENABLE"),
+                process_variable("NCCL_RUNTIME_CONNECT"));
   logging::info("sum {} on {} with {} threads", total, world->device(), num_threads());
   return 0;
 }
@@ -146,6 +149,17 @@ TEST_P(LostRank, OneThatReturnsEarlyIsNamedAtOnce) {
   expect_blame(device(), "return", "600", "all-reduce (loss) failed", "has exited");
 }
 
+TEST_P(LostRank, OneThatThrowsSaysWhyAndAllEndLongBeforeTheTimeout) {
+  testing::in_started_process(rank_main);
+  Launcher launcher(device());
+  const Process::Variables variables = {{"VICTIM", "1"}, {"FATE", "throw"}, {"WIDEGRAD_TIMEOUT", "600"}};
+  Process &first = launcher.start("run", 0, 3, variables), &thrower = launcher.start("run", 1, 3, variables),
+          &third = launcher.start("run", 2, 3, variables);
+  launcher.go();
+  EXPECT_TRUE(thrower.ends_with(1, {"a fault of its own"}));
+  for (Process* other : {&first, &third}) EXPECT_TRUE(other->ends_with(1, {"rank 1 has exited"}));
+}
+
 TEST_P(LostRank, OneThatIsStoppedIsNamedAfterTheTimeout) {
   expect_blame(device(), "stop", short_timeout(device()), "all-reduce (loss)", "stopped responding");
 }
@@ -182,6 +196,43 @@ TEST(LostRankBehindTheDriver, IsNamedAfterTheTimeout_cuda) {
 
 TEST_P(LostRank, OneThatNeverStartsIsNamedAfterTheTimeout) {
   expect_blame(device(), "absent", "2", "rendezvous", "never joined");
+}
+
+TEST(Rendezvous, SaysWithinSecondsWhoIsMissing) {
+  testing::in_started_process(rank_main);
+  Launcher launcher;
+  // What a shell from `srun -n 3 --pty bash` has.
+  const Process& in_shell =
+      launcher.start("shell", 0, 3, {{"RANK", ""}, {"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "3"}});
+  const Process& without_first = launcher.start("other", 1, 2);
+  launcher.go();
+  EXPECT_TRUE(testing::eventually([&] {
+    return in_shell.output().find(
+               "still waiting for rank 1, rank 2, of the 3 ranks that srun announced. In a shell") !=
+               std::string::npos &&
+           without_first.output().find("still waiting for rank 0") != std::string::npos;
+  }));
+}
+
+TEST(NcclSettings, ThatWouldBreakARunAreOverridden_cuda) {
+  testing::in_started_process(rank_main);
+  if (cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
+  Launcher launcher(Device::cuda());
+  const Process::Variables variables = {
+      {"FATE", "deterministic"}, {"NCCL_COMM_BLOCKING", "0"}, {"NCCL_GRAPH_MIXING_SUPPORT", "0"}};
+  Process &first = launcher.start("run", 0, 2, variables), &second = launcher.start("run", 1, 2, variables);
+  launcher.go();
+  for (Process* rank : {&first, &second}) {
+    EXPECT_TRUE(rank->ends_with(0, {"using NCCL_COMM_BLOCKING=1", "using NCCL_GRAPH_MIXING_SUPPORT=1",
+                                    "NVLS 0, connecting late 0", "sum 3"}));
+  }
+}
+
+TEST(SharedMemory, IsHeldToWhatNcclTakesForEachRank) {
+  const testing::ScratchDir folder;
+  EXPECT_EQ(shared_memory_problem(2, folder.path()), "");
+  EXPECT_NE(shared_memory_problem(1 << 30, folder.path()).find("--shm-size"), std::string::npos);
+  EXPECT_NE(shared_memory_problem(2, folder / "absent").find("has 0 B free"), std::string::npos);
 }
 
 TEST(Rendezvous, WorksAgainAfterARunOfTheSameNameIsKilled) {
@@ -245,6 +296,7 @@ TEST(Rendezvous, RanksShareTheCoresUnlessToldOtherwise) {
 #ifndef WG_WITHOUT_GLOO
 TEST(Gloo, AnErrorOnItsOwnThreadIsAnExitAndNotAnAbort) {
   testing::in_started_process([] {
+    set_deterministic(process_variable("FATE") == "deterministic");
     const auto world = join({.device = "cpu"});
     world->barrier("start");
     std::fputs("past the barrier\n", stderr);

@@ -1,5 +1,6 @@
 #include "tests/emu/exchange.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
@@ -21,7 +22,8 @@ namespace wg::emu {
 struct Exchange::Shared {
   struct Rank {
     std::atomic<int> process;
-    std::atomic<bool> left;
+    std::atomic<bool> closing, left;
+    bool gone() const { return left || (process != 0 && kill(process, 0) != 0 && errno == ESRCH); }
     std::atomic<uint64_t> rounds;
     uint64_t gpu;
     int size;
@@ -116,11 +118,16 @@ bool Exchange::awaited() const {
   return false;
 }
 
+bool Exchange::all_closing() {
+  shared_->ranks[rank_].closing = true;
+  return std::all_of(shared_->ranks, shared_->ranks + size_,
+                     [](const Shared::Rank& other) { return other.closing || other.gone(); });
+}
+
 int Exchange::lost_rank() const {
   for (int r = 0; r < size_; ++r) {
     const Shared::Rank& other = shared_->ranks[r];
-    const bool gone = other.left || (other.process != 0 && kill(other.process, 0) != 0 && errno == ESRCH);
-    if (gone && other.rounds < shared_->ranks[rank_].rounds) return r;
+    if (other.gone() && other.rounds < shared_->ranks[rank_].rounds) return r;
   }
   return -1;
 }

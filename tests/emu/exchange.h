@@ -44,6 +44,8 @@ class Exchange {
 
   /// Whether another rank is waiting in a round that this one has not started.
   bool awaited() const;
+  /// Marks this rank as closing, and says whether every other is too, or has gone.
+  bool all_closing();
   /// A rank that has left or died without joining this rank's round, or -1.
   int lost_rank() const;
 

@@ -1,5 +1,6 @@
 // The double of NCCL, for blocking communicators with one process per rank. As on a GPU, a collective whose
-// peer is lost stays on its stream until the communicator is aborted. In a dry run there are no peers.
+// peer is lost stays on its stream until the communicator is aborted, and as with older drivers, an abort
+// then waits for the peers. In a dry run there are no peers.
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -172,6 +173,27 @@ void help_peers(ncclComm& comm) {
   }
 }
 
+ncclResult_t close_communicator(ncclComm_t comm, bool waits_for_peers) {
+  if (comm == nullptr) return ncclSuccess;
+  comm->closing = true;
+  if (comm->helper.joinable()) comm->helper.join();
+  QueueLock lock = lock_queues();
+  const std::unique_ptr<Exchange> exchange = std::move(comm->group->exchange);
+  if (comm->held_by_graphs.use_count() > 1) wait_for(everything(), lock);  // launches hold it too
+  WG_EMU_REQUIRE(comm->held_by_graphs.use_count() == 1,
+                 "hang: NCCL closes a communicator only after every graph that uses it is destroyed");
+  delete comm;
+  lock.unlock();
+  while (waits_for_peers && exchange && !exchange->all_closing())
+    std::this_thread::sleep_for(kNcclPollInterval);
+  return ncclSuccess;
+}
+
+bool is_off(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && std::string_view(value) == "0";
+}
+
 void finish_collectives() {
   QueueLock lock = lock_queues();
   wait_for(everything(), lock);
@@ -203,6 +225,11 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
   if (rank < 0 || rank >= size) return nccl_failure(ncclInvalidArgument, "the rank is out of range");
+  WG_EMU_REQUIRE(!is_off("NCCL_COMM_BLOCKING"),
+                 "NCCL: with NCCL_COMM_BLOCKING=0, calls return ncclInProgress");
+  WG_EMU_REQUIRE(
+      !is_off("NCCL_GRAPH_MIXING_SUPPORT"),
+      "NCCL: with NCCL_GRAPH_MIXING_SUPPORT=0, no collective may follow a graph that is still running");
   const auto group = std::make_shared<NcclGroup>();
   group->rank = rank;
   group->size = size;
@@ -237,22 +264,11 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  if (comm == nullptr) return ncclSuccess;
-  comm->closing = true;
-  if (comm->helper.joinable()) comm->helper.join();
-  QueueLock lock = lock_queues();
-  comm->group->exchange.reset();
-  if (comm->held_by_graphs.use_count() > 1) wait_for(everything(), lock);  // launches hold it too
-  WG_EMU_REQUIRE(comm->held_by_graphs.use_count() == 1,
-                 "hang: NCCL closes a communicator only after every graph that uses it is destroyed");
-  delete comm;
-  return ncclSuccess;
-}
+ncclResult_t ncclCommAbort(ncclComm_t comm) { return close_communicator(comm, true); }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   finish_collectives();
-  return ncclCommAbort(comm);
+  return close_communicator(comm, false);
 }
 
 ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDataType_t type, ncclRedOp_t op,

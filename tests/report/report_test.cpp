@@ -90,14 +90,14 @@ TEST(Study, ShowsWhatEachRecipeAndEachWayOfSummingLoses) {
   std::string text;
   for (int i = 0; i < 300; ++i) text += fmt::format("{} squared is {}.\n", i, i * i);
   const data::TokenDataset dataset = data::TokenDataset::from_text(text, {.seq_len = 16});
-  const study::Results results =
-      study::run({dataset, dataset},
-                 {.model = {.vocab_size = 256, .context_length = 16, .layers = 1, .width = 16, .heads = 2},
-                  .recipes = {optim::parse_recipe("bf16-master"), optim::parse_recipe("bf16-nomaster")},
-                  .steps = 40,
-                  .batch = 4,
-                  .lr = 3e-5,
-                  .depth = 100});
+  const study::Results results = study::run(
+      {dataset, dataset},
+      {.model = nn::GptConfig{.vocab_size = 256, .context_length = 16, .layers = 1, .width = 16, .heads = 2},
+       .recipes = {optim::parse_recipe("bf16-master"), optim::parse_recipe("bf16-nomaster")},
+       .steps = 40,
+       .batch = 4,
+       .lr = 3e-5,
+       .depth = 100});
   const Json json = Json::parse(study::to_json(results), "study");
   const Json master = json["recipes"]["bf16-master"], bare = json["recipes"]["bf16-nomaster"];
   EXPECT_EQ(master.get<double>("bytes_per_parameter"), 18);
@@ -113,6 +113,7 @@ TEST(Study, ShowsWhatEachRecipeAndEachWayOfSummingLoses) {
   EXPECT_LT(layer.direct, 1e-6);
   EXPECT_NEAR(layer.round_then_add, 1.7e-3, 2e-4);
   EXPECT_GT(layer.bf16, 5 * layer.round_then_add);
+  EXPECT_GT(layer.fp8, 0.02);  // the operands' rounding, which no sum can mend
   EXPECT_GT(model.direct, 1e-4);
   EXPECT_GT(model.bf16, 2 * model.direct);
   EXPECT_TRUE(contains(study::to_html(results), "Lost updates by layer"));

@@ -2,6 +2,7 @@
 
 #include <widegrad/core/half.h>
 
+#include "tests/emu/control.h"
 #include "tests/emu/tests/fixture.h"
 
 namespace wg::testing {
