@@ -1,6 +1,7 @@
 #include <widegrad/autograd/fp8_ops.h>
 #include <widegrad/autograd/graph.h>
 #include <widegrad/core/graph.h>
+#include <widegrad/core/lender.h>
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/reduce.h>
@@ -10,6 +11,9 @@ namespace wg {
 using kernels::Fp8;
 
 kernels::Quantized Fp8Weight::forms(const Tensor& weight) {
+  if (const detail::Lender* lender = detail::Loan::of(weight).lender;
+      lender != nullptr && lender->takes_back())
+    return {};
   const std::lock_guard lock(mutex_);
   // A graph changes the weight without the host's knowing, and has to make its own forms at each launch.
   const uint64_t recording = Graph::recording();

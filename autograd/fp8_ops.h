@@ -13,7 +13,7 @@ namespace wg {
 /// Keeps a weight's fp8 forms for as long as the weight stays the same, so that a step makes them once.
 class Fp8Weight {
  public:
-  /// Undefined forms if they cannot be kept.
+  /// Undefined forms if they cannot be kept, as those of a sharded weight cannot.
   kernels::Quantized forms(const Tensor& weight);
 
  private:

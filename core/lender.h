@@ -19,6 +19,8 @@ class Lender : Scoped {
   virtual void before_op() {}
   /// An op that used it has ended, so nothing holds a pointer to any lent memory.
   virtual void after_op() {}
+  /// Whether it takes the memory back between uses, in which case nothing should keep a copy.
+  virtual bool takes_back() const { return false; }
 };
 
 struct Loan {

@@ -46,7 +46,8 @@ Cost measure_cost(const ModelSpec& spec, const Workload& workload) {
   const Variable loss = model->loss(tokens, Tensor::empty_like(tokens), Reduction::sum);
   if (loss.requires_grad()) loss.backward();
   Cost cost{.flops_per_token = counts.flops / double(tokens.numel()),
-            .draws_random_numbers = wg::detail::modes().random.draws > 0};
+            .draws_random_numbers = wg::detail::modes().random.draws > 0,
+            .kept_bytes = counts.live_bytes - state};
   // A model may take more in validation, as one does that drops tokens only in training.
   const NoGrad no_grad;
   model->eval();

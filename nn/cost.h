@@ -29,6 +29,7 @@ struct Cost {
   /// Of matrix products and attention, without what a mask hides.
   double flops_per_token = 0;
   bool draws_random_numbers = false;
+  int64_t kept_bytes = 0;  ///< The part of activation_bytes that outlasts a pass, such as weights in fp8.
 };
 
 Cost measure_cost(const ModelSpec& spec, const Workload& workload);

@@ -49,6 +49,7 @@ class ShardedWeights final : public WeightStore,
     }
     void before_op() override { store->use(bucket); }
     void after_op() override { store->release_oldest(store->used_, dist::Rounds::kKeptBlocks); }
+    bool takes_back() const override { return true; }
 
     std::shared_ptr<ShardedWeights> store;
     size_t bucket;

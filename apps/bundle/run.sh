@@ -3,6 +3,8 @@
 #
 #   run.sh [REPORT]           Checks this machine's GPU, within eight minutes, and writes one report
 #                             (default: widegrad-report.txt). Exits 0 only if there is a GPU and nothing failed.
+#   run.sh ranks [REPORT]     Only the part of that which compares two and three ranks with one.
+#   run.sh bench [ARGS...]    Measures the speed of GPT-2, Qwen2.5 and LoRA on Qwen3-8B beside torch.compile.
 #   run.sh widegrad ARGS...   Runs the widegrad command.
 #
 # NVIDIA's libraries come from LD_LIBRARY_PATH, CUDA_HOME, the nvidia-* wheels of $PYTHON (default: python3), or
@@ -92,15 +94,15 @@ step() {
   esac
 }
 
-# compare_training PRECISION TOLERANCE: each step's loss on the device against the CPU's.
-compare_training() {
-  local precision=$1 tolerance=$2 steps=20 side
-  for side in device:"$device" reference:cpu; do
-    step "train $precision, ${side%:*}" 30 "${loader[@]}" "$here/bin/widegrad" train --device "${side#*:}" \
-      --data "$here/text.txt" --out "$work/$precision-${side%:*}" --model tiny --precision "$precision" \
-      --steps $steps --seq-len 128 --batch 8 --seed 1
-  done
-  step "losses agree, $precision" 5 awk -v tolerance="$tolerance" -v steps=$steps '
+# train_tiny NAME FLAGS... takes 20 steps into $work/NAME.
+train_tiny() {
+  step "train $1" 60 "${loader[@]}" "$here/bin/widegrad" train --data "$here/text.txt" --out "$work/$1" \
+    --model tiny --steps 20 --seq-len 128 --batch 8 --seed 1 --val-tokens 1024 "${@:2}"
+}
+
+# compare_losses NAME REFERENCE TOLERANCE
+compare_losses() {
+  step "losses agree, $1" 5 awk -v tolerance="$3" -v steps=20 '
     match($0, /"loss": *[0-9][-+.0-9e]*/) {
       loss = substr($0, RSTART + 7, RLENGTH - 7) + 0
       if (NR == FNR) { got[FNR] = loss; next }
@@ -112,7 +114,35 @@ compare_training() {
     END {
       printf "largest relative difference %.2g over %d steps; the limit is %g\n", worst, compared, tolerance
       exit !(compared == steps && worst <= tolerance)
-    }' "$work/$precision-device/metrics.jsonl" "$work/$precision-reference/metrics.jsonl"
+    }' "$work/$1/metrics.jsonl" "$work/$2/metrics.jsonl"
+}
+
+# compare_training PRECISION TOLERANCE: each step's loss on the device against the CPU's.
+compare_training() {
+  train_tiny "$1" --precision "$1" --device "$device"
+  train_tiny "$1-on-cpu" --precision "$1" --device cpu
+  compare_losses "$1" "$1-on-cpu" "$2"
+}
+
+# Two and three ranks against one, at every stage, with and without a graph. They share GPUs if there are too few.
+compare_ranks() {
+  local ranks zero more name
+  for ranks in 2 3; do
+    for zero in 1 2 3; do
+      more=()
+      (((ranks + zero) % 2 == 0)) || more=(--cuda-graph)
+      ((ranks == 2)) || more+=(--offload)
+      name=ranks$ranks-zero$zero
+      train_tiny "$name" --precision fp32 --device "$device" --ranks "$ranks" --zero "$zero" --share-gpu \
+        ${more[@]+"${more[@]}"}
+      compare_losses "$name" fp32 1e-4
+    done
+  done
+}
+
+write_wrapper() {
+  printf '#!/usr/bin/env bash\nexec %s "$@"\n' "$(printf '%q ' "${loader[@]}" "$here/bin/widegrad")" >"$work/widegrad"
+  chmod +x "$work/widegrad"
 }
 
 # benchmark SECONDS PYTORCH_MODE FLAGS...
@@ -123,14 +153,12 @@ benchmark() {
     return
   fi
   "$python" -c 'import importlib.util as u; exit(not u.find_spec("torch"))' || name="$name, no PyTorch" modes=()
-  printf '#!/usr/bin/env bash\nexec %s "$@"\n' "$(printf '%q ' "${loader[@]}" "$here/bin/widegrad")" >"$work/widegrad"
-  chmod +x "$work/widegrad"
+  write_wrapper
   step "$name" "$1" "$python" -B "$here/bench/compare.py" gpt2 --device cuda --binary "$work/widegrad" \
     --repeats 1 "${@:3}" --modes ${modes[@]+"${modes[@]}"}
 }
 
-check_machine() {
-  local program sanitizer
+find_device() {
   device=cuda
   if "${loader[@]}" "$here/bin/widegrad" doctor --device cuda --only collectives --ranks 1 &>"$work/gpu"; then
     conclude "GPU" "ok"
@@ -138,9 +166,20 @@ check_machine() {
     conclude "GPU" "FAILED, so what follows ran on the CPU: $(tail -n 1 "$work/gpu")"
     device=cpu
   fi
+}
+
+check_ranks() {
+  step collectives 90 "${loader[@]}" "$here/bin/widegrad" doctor --device "$device" --only collectives
+  train_tiny fp32 --precision fp32 --device "$device"
+  compare_ranks
+}
+
+check_machine() {
+  local program sanitizer
   step doctor 90 "${loader[@]}" "$here/bin/widegrad" doctor --device $device
   compare_training fp32 1e-3
   compare_training bf16-master 2e-2
+  compare_ranks
   step "op table" 60 "${loader[@]}" "$libraries/tests/kernels_test" --gtest_brief=1 "--gtest_filter=*$device*"
 
   benchmark 120 eager
@@ -187,6 +226,21 @@ unpack_libraries
 find_libraries
 [[ ${1:-} != widegrad ]] || exec "${loader[@]}" "$here/bin/widegrad" "${@:2}"
 
+if [[ ${1:-} == bench ]]; then
+  work=$(mktemp -d) || refuse "cannot make a temporary folder; set TMPDIR"
+  trap 'rm -rf "$work"' EXIT
+  write_wrapper
+  (($# > 1)) || set -- bench gpt2-512 qwen-0.5b qwen-1.5b lora-8b --precisions bf16-master fp8 --repeats 1 \
+    --modes compile --peft-modes compile
+  "$python" -B "$here/bench/compare.py" --device cuda --binary "$work/widegrad" "${@:2}"
+  exit
+fi
+
+checks=check_machine
+if [[ ${1:-} == ranks ]]; then
+  checks=check_ranks
+  shift
+fi
 report=${1:-widegrad-report.txt}
 if [[ -s $report && $(head -c 12 "$report") != "Widegrad on " ]]; then
   refuse "$report exists and is not a report; name another file"
@@ -199,5 +253,6 @@ export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-passive} OMP_NUM_THREADS=${OMP_NUM_THR
 running=
 trap write_report EXIT
 trap '[[ -z $running ]] || kill "$running"; wait; conclude "the rest" "FAILED: interrupted"; exit 1' INT TERM
-check_machine
+find_device
+"$checks"
 ! grep -q FAILED "$work/summary"

@@ -41,11 +41,12 @@ std::vector<dist::ParameterSpec> planned_parameters(const PlanRequest& request) 
 }
 
 int64_t planned_activations(const PlanRequest& request) {
-  return nn::measure_cost(request.model,
-                          {request.micro_batch, request.seq_len, request.recipe.param_dtype, request.device,
-                           request.recompute, 0, request.lora ? &*request.lora : nullptr,
-                           request.recipe.products == optim::Products::fp8})
-      .activation_bytes;
+  const bool fp8 = request.recipe.products == optim::Products::fp8;
+  const nn::Cost cost = nn::measure_cost(
+      request.model, {request.micro_batch, request.seq_len, request.recipe.param_dtype, request.device,
+                      request.recompute, 0, request.lora ? &*request.lora : nullptr, fp8});
+  // Sharded weights are quantized at each use.
+  return cost.activation_bytes - (fp8 && request.sharding.zero == 3 ? cost.kept_bytes : 0);
 }
 
 std::vector<std::pair<const char*, int64_t>> plan_rows(const MemoryPlan& plan) {
@@ -158,7 +159,7 @@ std::string to_json(const MemoryPlan& plan, int64_t memory) {
 
 std::optional<std::string> flags_that_fit(const MemoryPlan& plan, int64_t memory) {
   const PlanRequest& now = plan.request;
-  std::map<std::pair<int64_t, bool>, int64_t> activations;
+  std::map<std::tuple<int64_t, bool, bool>, int64_t> activations;
   // The outer loops cost more speed than the inner ones.
   for (const bool offload : {false, true}) {
     for (const bool recompute : {false, true}) {
@@ -169,7 +170,7 @@ std::optional<std::string> flags_that_fit(const MemoryPlan& plan, int64_t memory
         other.recompute = recompute;
         const int64_t room = memory - plan_state(other).total();
         for (; room > 0; other.micro_batch = ceil_div(other.micro_batch, 2)) {
-          const auto [entry, fresh] = activations.try_emplace({other.micro_batch, recompute});
+          const auto [entry, fresh] = activations.try_emplace({other.micro_batch, recompute, zero == 3});
           if (fresh) entry->second = planned_activations(other);
           if (entry->second <= room) return changed_flags(now, other);
           if (other.micro_batch == 1) break;

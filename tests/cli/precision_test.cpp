@@ -23,6 +23,26 @@ TEST_P(Fp8Run, ResumesExactlyAndIsTheSameInAGraph) {
   EXPECT_TRUE(exited(shop.run({"export", "run", "--out", "exported"}), 0));
 }
 
+TEST_P(Fp8Run, IsTheSameAtEveryStageAndWithRecompute) {
+  const Workshop shop(device());
+  const Words flags = {"--precision", "fp8", "--steps", "4", "--ranks", "2", "--batch", "4"};
+  ASSERT_TRUE(exited(shop.train("1", flags), 0));
+  ASSERT_TRUE(exited(shop.train("2", flags + Words{"--zero", "2", "--offload"}), 0));
+  ASSERT_TRUE(exited(shop.train("3", flags + Words{"--zero", "3", "--recompute"}), 0));
+  for (const char* stage : {"2", "3"}) {
+    for (int step = 0; step < 4; ++step)
+      EXPECT_NEAR(shop.metrics(stage)[step].loss, shop.metrics("1")[step].loss, 1e-4) << stage;
+  }
+  const auto planned = [&](const char* recipe, const char* stage) {
+    return json_output(shop.run({"plan", "--model", "gpt2", "--precision", recipe, "--zero", stage,
+                                 "--seq-len", "16", "--json"}))
+        .get<double>("activations_bytes");
+  };
+  // GPT-2's blocks have 85 million weights, which are kept in two forms unless they are sharded.
+  EXPECT_NEAR(planned("fp8", "1") - planned("bf16-master", "1"), 170e6, 15e6);
+  EXPECT_NEAR(planned("fp8", "3"), planned("bf16-master", "3"), 15e6);
+}
+
 TEST(Fp8Card, WithoutItIsRefusedByName_cuda) {
   if (cuda_device_count() == 0 || !device_info(Device::cuda()).name.starts_with("Emulated"))
     GTEST_SKIP() << "only an emulated GPU can be made older";
