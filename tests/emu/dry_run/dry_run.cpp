@@ -6,6 +6,7 @@
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/tuning.h>
+#include <widegrad/nn/fp8.h>
 #include <widegrad/nn/gpt.h>
 #include <widegrad/nn/gpt_cost.h>
 #include <widegrad/nn/hugging_face.h>
@@ -105,6 +106,7 @@ DryRun dry_run(const DryRunOptions& options) {
     training.optimizer.groups = {{.parameters = model.hidden_matrices(), .rule = rules.back()}};
   }
   optim::Optimizer optimizer(model.parameters(), training.rule, training.optimizer, communicator);
+  nn::use_fp8(model, training.optimizer.recipe.products == optim::Products::fp8);
   const train::LossFunction loss = [&](const data::Batch& batch) {
     return model.loss(batch.inputs, batch.targets, Reduction::sum);
   };
