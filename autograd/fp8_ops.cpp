@@ -15,18 +15,16 @@ kernels::Quantized Fp8Weight::forms(const Tensor& weight) {
       lender != nullptr && lender->takes_back())
     return {};
   const std::lock_guard lock(mutex_);
-  // A graph changes the weight without the host's knowing, and has to make its own forms at each launch.
-  const uint64_t recording = Graph::recording();
-  if (recording == 0 && recording_ != 0) return {};
-  const bool same = watch_ && !watch_->written() && recording == recording_ &&
-                    (shapes_only() || source_.bytes() == weight.bytes());
+  const uint64_t epoch = Graph::epoch();
+  const bool same =
+      watch_ && !watch_->written() && epoch == epoch_ && (shapes_only() || source_.bytes() == weight.bytes());
   if (same) return forms_;
   watch_.reset();
   forms_ = {};
   forms_ = kernels::quantize(Fp8::e4m3, weight, {.transposed = true});
   source_ = weight;
   watch_.emplace(weight);
-  recording_ = recording;
+  epoch_ = epoch;
   return forms_;
 }
 

@@ -13,7 +13,7 @@ namespace wg {
 /// Keeps a weight's fp8 forms for as long as the weight stays the same, so that a step makes them once.
 class Fp8Weight {
  public:
-  /// Undefined forms if they cannot be kept, as those of a sharded weight cannot.
+  /// Undefined forms for a sharded weight, of which no copy may stay.
   kernels::Quantized forms(const Tensor& weight);
 
  private:
@@ -21,7 +21,7 @@ class Fp8Weight {
   kernels::Quantized forms_;
   Tensor source_;
   std::optional<WriteWatch> watch_;
-  uint64_t recording_ = 0;  // of the CUDA graph that makes the forms
+  uint64_t epoch_ = 0;  // of CUDA graphs
 };
 
 /// One x @ weight transposed, and what its backward pass needs.

@@ -30,8 +30,9 @@ class Graph {
   /// Queues the work on the stream that it was recorded on. The host does not wait.
   void launch() const;
 
-  /// A number that tells the recording that this thread is making from every other, or 0 if it makes none.
-  static uint64_t recording();
+  /// Changes whenever any graph is launched, or begins or ends its recording. A graph writes to tensors
+  /// without the host's knowing, so what was worked out from one holds only until then.
+  static uint64_t epoch();
 
  private:
   Stream stream_;

@@ -28,7 +28,7 @@ struct JoinOptions {
 /// Finds this process's rank in its launcher's environment variables, selects its device and meets the other
 /// ranks. With no launcher the process runs alone. With several ranks, log lines start with the rank from
 /// here on, and ranks that share a machine share its cores, unless the user has set OMP_NUM_THREADS; a later
-/// set_num_threads() overrides that. Call it once, early in main().
+/// set_num_threads() overrides that. Call it once, early in main(), and after any set_deterministic().
 std::shared_ptr<Communicator> join(const JoinOptions& options = {});
 
 /// How many ranks of this process's run are on its machine. It is 1 before join().

@@ -43,7 +43,10 @@ AttentionInputs checked_attention_inputs(const AttentionInputs& in) {
 int64_t gpu_scratch_bytes(const AttentionInputs& in) {
   const int64_t q = in.q.numel(), qkv = q + 2 * in.k.numel(), element = size_of(in.q.dtype());
   // cuDNN sums dq in fp32 and, for grouped queries, holds a 16-bit dk and dv for each query head.
-  if (in.q.dtype() != DType::fp32 && in.q.size(3) % 8 == 0) return (in.k.size(2) < in.q.size(2) ? 8 : 4) * q;
+  // Its repeatable algorithm also keeps every score's gradient.
+  if (in.q.dtype() != DType::fp32 && in.q.size(3) % 8 == 0)
+    return (in.k.size(2) < in.q.size(2) ? 8 : 4) * q +
+           (deterministic() ? 2 * q / in.q.size(3) * in.k.size(1) : 0);
   // Plain attention copies its operands, sums their gradients in fp32, and has three matrices of scores.
   const int64_t scores = std::min(q / in.q.size(3), cuda::kMaxScores) * in.k.size(1);
   return element * (qkv + q) + 4 * qkv + (2 * element + 4) * std::min(scores, cuda::kMaxScores);

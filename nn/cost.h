@@ -23,8 +23,8 @@ struct Workload {
 
 struct Cost {
   /// The most memory held at once, by that or by a pass in evaluation mode, beyond parameters and their
-  /// gradients. Of what kernels take for themselves it has only an estimate for attention on a GPU, without
-  /// what set_deterministic() adds.
+  /// gradients. Of what kernels take for themselves it has only an estimate for attention on a GPU, which
+  /// follows set_deterministic().
   int64_t activation_bytes = 0;
   /// Of matrix products and attention, without what a mask hides.
   double flops_per_token = 0;

@@ -2,6 +2,7 @@
 #include <typeinfo>
 
 #include <widegrad/autograd/fp8_ops.h>
+#include <widegrad/core/format.h>
 #include <widegrad/nn/fp8.h>
 #include <widegrad/nn/language_model.h>
 
@@ -16,13 +17,12 @@ bool suits_fp8(const Linear& linear) {
 }  // namespace
 
 Variable Fp8Linear::forward(const Variable& x) {
-  return fp8() != nullptr ? fp8_linear(x, weight(), bias(), *fp8()) : linear(x, weight(), bias());
+  return fp8() != nullptr ? fp8_linear(x, weight(), bias(), *fp8()) : Linear::forward(x);
 }
 
 Variable Fp8Linear::forward_activate(Activation kind, const Variable& x) {
-  if (typeid(*this) != typeid(Fp8Linear)) return Linear::forward_activate(kind, x);
-  return fp8() != nullptr ? fp8_linear_activate(kind, x, weight(), bias(), *fp8())
-                          : linear_activate(kind, x, weight(), bias());
+  return fp8() != nullptr && is_plain() ? fp8_linear_activate(kind, x, weight(), bias(), *fp8())
+                                        : Linear::forward_activate(kind, x);
 }
 
 std::vector<std::string> use_fp8(Module& model, bool on) {
@@ -49,6 +49,13 @@ std::vector<std::string> use_fp8(Module& model, bool on) {
     }
   }
   return left;
+}
+
+std::string describe_left_out_of_fp8(const std::vector<std::string>& names) {
+  if (names.empty()) return "";
+  return fmt::format(
+      "fp8 needs a plain Linear whose sides are multiples of 16, so it leaves out {}, such as {}",
+      format_count(std::ssize(names), "projection"), names[0]);
 }
 
 }  // namespace wg::nn

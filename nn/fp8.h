@@ -20,7 +20,7 @@ class Fp8Linear : public Linear {
 
  protected:
   /// Null unless the products are to be in fp8 now.
-  Fp8Weight* fp8() const { return is_training() ? fp8_.get() : nullptr; }
+  Fp8Weight* fp8() const { return is_training() && !is_replaced() ? fp8_.get() : nullptr; }
 
  private:
   friend std::vector<std::string> use_fp8(Module& model, bool on);
@@ -31,5 +31,8 @@ class Fp8Linear : public Linear {
 /// the names of the projections that it cannot be on in: other subclasses, and those with a side that is not
 /// a multiple of 16. Refuses a GPU without fp8. Call it after add_lora(); a Trainer does, as its recipe says.
 std::vector<std::string> use_fp8(Module& model, bool on = true);
+
+/// One sentence on those names, for a log. Empty if there are none.
+std::string describe_left_out_of_fp8(const std::vector<std::string>& names);
 
 }  // namespace wg::nn

@@ -5,7 +5,7 @@
 #include <widegrad/autograd/ops.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/matmul.h>
-#include <widegrad/nn/linear.h>
+#include <widegrad/nn/fp8.h>
 
 namespace wg::nn {
 
@@ -26,7 +26,9 @@ Linear::Linear(const Variable& weight, const Variable& bias) : weight_(tie_param
   bias_ = tie_parameter("bias", bias);
 }
 
-bool Linear::is_plain() const { return typeid(*this) == typeid(Linear); }
+bool Linear::is_plain() const {
+  return typeid(*this) == typeid(Linear) || typeid(*this) == typeid(Fp8Linear);
+}
 
 Variable Linear::forward(const Variable& x) {
   return successor_ ? successor_->forward(x) : linear(x, weight_, bias_);

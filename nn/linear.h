@@ -45,10 +45,14 @@ class Linear : public Layer {
   /// Undefined if there is none.
   const Variable& bias() const { return successor_ ? successor_->bias() : bias_; }
 
+  /// Whether its weight and bias are all there is to it: it is no subclass, other than Fp8Linear.
+  bool is_plain() const;
+
+ protected:
+  bool is_replaced() const { return successor_ != nullptr; }
+
  private:
   friend void replace_linears(Module& model, const LinearFactory& make);
-  /// Whether this is no subclass, so that its weight and bias are all there is to it.
-  bool is_plain() const;
 
   Variable weight_, bias_;
   Linear* successor_ = nullptr;

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
-#include <typeinfo>
 
 #include <fmt/ranges.h>
 
@@ -104,7 +103,7 @@ std::string LoraSite::b() const { return dotted(linear, dotted(part, "lora_b"));
 std::vector<LoraSite> lora_sites(const Module& model) {
   std::vector<LoraSite> sites;
   for (const auto& [name, linear] : projections(model)) {
-    if (typeid(*linear) != typeid(Linear)) continue;
+    if (!linear->is_plain()) continue;
     std::vector<RowPart> parts = linear->weight().row_parts();
     if (parts.empty()) parts = {{"", linear->weight().size(0)}};
     int64_t row = 0;

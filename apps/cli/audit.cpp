@@ -4,7 +4,6 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/cli/subject_flags.h>
-#include <widegrad/apps/data/order.h>
 #include <widegrad/apps/study/audit_page.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/token_loss.h>
@@ -43,9 +42,11 @@ int run_audit(Flags& flags) {
        "widegrad audit --model runs/book --data book.txt --precision bf16-pure --batch 64 --micro-batch 1"});
 
   options.recipe = recipe.recipe();
+  WG_REQUIRE(!out || !path_exists(*out) || out->extension() == ".html",
+             "--out {}: that exists and is not a page; give a name that ends in .html", out->string());
   // Found before the work and not after it.
   if (out) AtomicFile(*out).write("");
-  const Subject subject = subject_flags.open(seq_len, data::Packing::by_kind);
+  const Subject subject = subject_flags.open(seq_len);
   const Device device = machine.select();
   // The fp32 pass takes the most. One moment stands in for the weights and gradients that are set aside.
   train::PlanRequest request{.model = subject.model.spec,
@@ -62,7 +63,7 @@ int run_audit(Flags& flags) {
              format_bytes(needed), device, format_bytes(memory));
 
   const data::Dataset& data = subject.sources.train();
-  const std::vector<int64_t> examples = data::EpochOrder(data.size(), seed).indices(0, batch);
+  const std::vector<int64_t> examples = data::examples_at(data, seed, 0, batch);
   const int64_t targets = data::count_targets(data, examples);
   WG_REQUIRE(targets > 0, "--data: no target of these {} counts; raise --batch",
              format_count(batch, "sequence"));

@@ -106,6 +106,8 @@ class Doctor {
 
     if (const char* family = std::getenv(kFamilyVariable)) return run_family(family);
     if (dist::launched()) return examine_job();
+    WG_REQUIRE(!folder_,
+               "--folder is for a check of a whole job; start doctor with srun, torchrun or mpirun");
     print_machine();
     const Device device = select_device(device_name_);
     return print_findings(device, only_.empty() ? all_families() : only_,

@@ -35,7 +35,7 @@ int run_plan(Flags& flags) {
   RecipeFlags recipe;
   RuleFlags rule;
   LoraFlags lora;
-  bool json = false;
+  bool repeatable = false, json = false;
   flags.add("--model PRESET|DIR", model, "A preset, a Hugging Face folder or a run")->required();
   lora.declare(flags);
   flags.add("--chat-format NAME|FILE", chat_format,
@@ -46,6 +46,7 @@ int run_plan(Flags& flags) {
             between(1, nn::GptConfig::kMaxContextLength));
   flags.add("--micro-batch N", request.micro_batch, "Sequences per forward pass", between(1, 1 << 24));
   flags.add("--recompute", request.recompute, "With each block run again in the backward pass");
+  flags.add("--deterministic", repeatable, "With attention's repeatable algorithm on a GPU");
   declare_sharding(flags, request.sharding);
   rule.declare_name(flags);
   flags.add("--memory SIZE", memory,
@@ -58,6 +59,7 @@ int run_plan(Flags& flags) {
        "widegrad plan --model Llama-3-8B/ --seq-len 2048 --memory 24GiB",
        "widegrad plan --model Llama-3-8B/ --lora-rank 16 --seq-len 2048 --recompute",
        "widegrad plan --model Llama-3.2-1B/ --precision bf16-split --seq-len 4096 --recompute --json"});
+  set_deterministic(repeatable);
 
   const std::optional<int64_t> room = memory.empty() ? std::nullopt : std::optional(parse_memory(memory));
   train::ModelSource source = train::ModelSource::open(model);

@@ -43,13 +43,12 @@ int run_study(Flags& flags) {
                "--recipes: {} is given twice", recipe);
     options.recipes.push_back(recipe);
   }
-  const Subject subject = subject_flags.open(seq_len, data::Packing::stream);
+  const Subject subject = subject_flags.open(seq_len);
   const data::Sources& sources = subject.sources;
+  if (subject.model.lora) logging::info("the adapter is merged, and all of the model's weights train");
   options.model = subject.model.spec;
   options.build = [&](const nn::ModelOptions& how) { return subject.model.build_merged(how); };
   WG_REQUIRE(sources.validation() != nullptr, "--data: is too small to hold out a tenth; add data");
-  const data::TokenSplit data = {dynamic_cast<const data::TokenDataset&>(sources.train()),
-                                 dynamic_cast<const data::TokenDataset&>(*sources.validation())};
   options.device = machine.select();
   for (const auto& [name, recipe] : optim::recipe_presets()) {
     if (recipes.empty() && (recipe.products != optim::Products::fp8 || kernels::has_fp8(options.device)))
@@ -59,7 +58,7 @@ int run_study(Flags& flags) {
   // Opened now, so that a folder that cannot be written is found before the work and not after it.
   make_folder(out);
   AtomicFile(out / "study.html").write("");
-  const study::Results results = study::run(data, options);
+  const study::Results results = study::run(sources.train(), *sources.validation(), options);
   write_file(out / "study.html", study::to_html(results));
   write_file(out / "study.json", study::to_json(results));
   print(json ? study::to_json(results) : study::to_text(results));

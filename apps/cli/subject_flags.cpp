@@ -8,13 +8,17 @@ namespace wg::cli {
 void SubjectFlags::declare(Flags& flags) {
   flags.add("--data PATH...", paths, "Text, records or token files; the last tenth of each is held out")
       ->required();
+  flags.add("--mix W...", mix, kMixHelp);
   reading.declare(flags);
+  packing.declare(flags);
   flags.add("--model PRESET|DIR", model, "One of train's presets, a Hugging Face folder or a run");
+  adapter.declare(flags);
   flags.add("--tokenizer DIR", tokenizer, kTokenizerHelp);
 }
 
-Subject SubjectFlags::open(std::optional<int64_t> seq_len, data::Packing packing) {
+Subject SubjectFlags::open(std::optional<int64_t> seq_len) {
   train::ModelSource source = train::ModelSource::open(model);
+  adapter.apply(source);
   train::TokenizerSource tokens = source.tokenizer(tokenizer);
   warn_of_wrong_tokenizer(source, tokens);
   reading.set_up_chat(source, tokens);
@@ -23,8 +27,9 @@ Subject SubjectFlags::open(std::optional<int64_t> seq_len, data::Packing packing
   if (source.is_preset())
     spec = spec.with("vocab_size", std::max(spec.vocab_size(), tokens.tokenizer.vocab_size()));
   data::Sources sources(paths, {}, {length, spec.vocab_size(), tokens.tokenizer},
-                        {.reading = reading.options(),
-                         .packing = packing,
+                        {.mix = mix,
+                         .reading = reading.options(),
+                         .packing = packing.packing(),
                          .shares_rows = spec.outline()->supports_documents()});
   sources.log();
   return {std::move(source), length, std::move(sources)};

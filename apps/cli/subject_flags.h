@@ -1,8 +1,8 @@
 // The model and the data of `study` and `audit`.
 #pragma once
 
-#include <widegrad/apps/cli/data_flags.h>
-#include <widegrad/apps/data/sources.h>
+#include <widegrad/apps/cli/model_flags.h>
+#include <widegrad/apps/cli/train_data.h>
 
 namespace wg::cli {
 
@@ -12,16 +12,19 @@ struct Subject {
   data::Sources sources;
 };
 
-/// --model, --tokenizer, --data and the reading flags.
+/// The flags of `train` that choose a model and its training data.
 struct SubjectFlags {
   std::string model = "tiny";
   std::optional<std::filesystem::path> tokenizer;
   std::vector<std::filesystem::path> paths;
+  std::vector<double> mix;
   DataFlags reading;
+  PackingFlag packing;
+  AdapterFlags adapter;
 
   void declare(Flags& flags);
   /// Opens them as `train` would, and logs what the data holds.
-  Subject open(std::optional<int64_t> seq_len, data::Packing packing);
+  Subject open(std::optional<int64_t> seq_len);
 };
 
 }  // namespace wg::cli

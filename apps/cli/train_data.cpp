@@ -52,7 +52,7 @@ data::Packing PackingFlag::packing() const {
 void TrainDataFlags::declare(Flags& flags) {
   flags.add("--data PATH...", train, "Text, records, token files, or folders of them")->required();
   flags.add("--val PATH...", validation, "Validation data (default: the last tenth of each --data path)");
-  flags.add("--mix W...", mix, "One weight per --data path: its share of the examples (default: by size)");
+  flags.add("--mix W...", mix, kMixHelp);
   reading.declare(flags);
   packing.declare(flags);
 }

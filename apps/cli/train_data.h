@@ -9,6 +9,9 @@
 
 namespace wg::cli {
 
+inline constexpr const char* kMixHelp =
+    "One weight per --data path: its share of the examples (default: by size)";
+
 class PackingFlag {
  public:
   void declare(Flags& flags);

@@ -101,4 +101,12 @@ Fingerprint MixedDataset::fingerprint() const {
   return facts;
 }
 
+std::vector<int64_t> examples_at(const Dataset& data, uint64_t seed, int64_t first, int64_t count) {
+  const auto* mixed = dynamic_cast<const MixedDataset*>(&data);
+  if (mixed == nullptr) return EpochOrder(data.size(), seed).indices(first, count);
+  std::vector<int64_t> indices(count);
+  for (int64_t& index : indices) index = mixed->example_at(first++, seed);
+  return indices;
+}
+
 }  // namespace wg::data

@@ -43,4 +43,7 @@ class MixedDataset : public Dataset {
   std::vector<int64_t> starts_ = {0}, weight_sums_ = {0};
 };
 
+/// The examples that a run with this seed takes from position `first` on, from any data set.
+std::vector<int64_t> examples_at(const Dataset& data, uint64_t seed, int64_t first, int64_t count);
+
 }  // namespace wg::data

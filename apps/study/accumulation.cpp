@@ -2,10 +2,12 @@
 #include <bit>
 #include <cmath>
 
-#include <widegrad/apps/data/order.h>
+#include <widegrad/apps/data/mixed_dataset.h>
 #include <widegrad/apps/study/study.h>
+#include <widegrad/apps/train/token_loss.h>
 #include <widegrad/autograd/fp8_ops.h>
 #include <widegrad/autograd/modes.h>
+#include <widegrad/autograd/ops.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/nn/fp8.h>
 
@@ -114,15 +116,21 @@ std::vector<AccumulationError> layer_accumulation_errors(const Options& options)
 
 std::vector<AccumulationError> model_accumulation_errors(const nn::LanguageModel& trained,
                                                          const data::Dataset& data, const Options& options) {
-  const data::EpochOrder order(data.size(), options.seed + 1);
+  // An example whose targets are all masked has no gradient to be wrong about.
+  std::vector<int64_t> examples;
+  for (int64_t place = 0; std::ssize(examples) < options.depth; ++place) {
+    WG_REQUIRE(place < data.size() || !examples.empty(), "study: every target is masked");
+    const int64_t example = data::examples_at(data, options.seed + 1, place, 1)[0];
+    if (data.target_count(example) > 0) examples.push_back(example);
+  }
   const auto make = [&](DType dtype, bool fp8) {
     if (fp8 && !kernels::has_fp8(options.device)) return Subject{{}, [](int64_t /*index*/) {}};
     const std::shared_ptr<nn::LanguageModel> model = copy_with_bf16_weights(options.model, trained, dtype);
     nn::use_fp8(*model, fp8);
-    Subject subject{{}, [model, &data, &order](int64_t index) {
+    Subject subject{{}, [model, &data, &examples](int64_t index) {
                       const data::Batch batch =
-                          data::read_batch(data, order.indices(index, 1), model->device());
-                      model->loss(batch.inputs, batch.targets).backward();
+                          data::read_batch(data, std::span(examples).subspan(index, 1), model->device());
+                      (train::token_loss(*model)(batch) / float(batch.targets.numel())).backward();
                     }};
     for (const auto& [name, parameter] : model->parameters()) {
       if (parameter.requires_grad()) subject.parameters.push_back(parameter);

@@ -136,8 +136,8 @@ std::string to_text(const Audit& audit) {
 }
 
 std::string to_json(const Audit& audit) {
-  constexpr std::array kKinds = {"narrow_op", "narrow_gradient", "overflow",
-                                 "underflow", "lost_updates",    "unseen_ops"};
+  constexpr std::array kKinds = {"narrow_op",    "narrow_gradient", "overflow",    "underflow",
+                                 "lost_updates", "unseen_ops",      "no_gradient", "not_in_fp8"};
   Json::Members parameters;
   for (const ParameterAudit& p : audit.parameters) {
     std::vector<Json> narrowed;

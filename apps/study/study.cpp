@@ -6,6 +6,7 @@
 #include <widegrad/apps/study/study.h>
 #include <widegrad/apps/train/plan.h>
 #include <widegrad/apps/train/progress.h>
+#include <widegrad/apps/train/token_loss.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/format.h>
@@ -34,10 +35,10 @@ void add_by_layer(std::vector<optim::ParameterQuality>& layers, const optim::Par
 
 }  // namespace
 
-Results run(const data::TokenSplit& data, const Options& options) {
+Results run(const data::Dataset& data, const data::Dataset& validation, const Options& options) {
   WG_REQUIRE(!options.recipes.empty(), "study: needs at least one recipe");
   Results results{options};
-  results.seq_len = data.train.layout().input_shape[0];
+  results.seq_len = data.layout().input_shape[0];
   const int64_t memory = usable_memory(options.device);
   for (const optim::Recipe& recipe : options.recipes) {
     const train::MemoryPlan plan = train::plan_memory({.model = options.model,
@@ -78,10 +79,7 @@ Results run(const data::TokenSplit& data, const Options& options) {
       }
       progress.update(++steps_done, fmt::format("{}, loss {:.3f}", recipe, step.loss));
     };
-    const auto loss = [&](const data::Batch& batch) {
-      return model.loss(batch.inputs, batch.targets, Reduction::sum);
-    };
-    trainer.emplace(model, loss, data.train, &data.validation, training);
+    trainer.emplace(model, train::token_loss(model), data, &validation, training);
     try {
       result.val_loss = trainer->run().value_or(train::StepMetrics()).val_loss.value_or(NAN);
     } catch (const optim::Diverged&) {
@@ -91,7 +89,7 @@ Results run(const data::TokenSplit& data, const Options& options) {
 
     if (results.recipes.size() == 1) {
       results.parameters = model.parameter_count();
-      results.model_errors = model_accumulation_errors(model, data.train, options);
+      results.model_errors = model_accumulation_errors(model, data, options);
     }
   }
   results.layer_errors = layer_accumulation_errors(options);

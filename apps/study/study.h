@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <widegrad/apps/data/token_dataset.h>
+#include <widegrad/apps/data/dataset.h>
 #include <widegrad/apps/train/metrics.h>
 #include <widegrad/nn/architecture.h>
 #include <widegrad/optim/recipe.h>
@@ -51,7 +51,7 @@ struct Results {
   std::vector<AccumulationError> layer_errors, model_errors;
 };
 
-Results run(const data::TokenSplit& data, const Options& options);
+Results run(const data::Dataset& data, const data::Dataset& validation, const Options& options);
 
 /// One linear layer's weight gradient, against fp64 arithmetic on the same bf16 inputs.
 std::vector<AccumulationError> layer_accumulation_errors(const Options& options);

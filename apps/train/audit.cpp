@@ -19,6 +19,7 @@ class AuditedModel : wg::detail::Scoped {
     double loss = 0;
     std::vector<Tensor> gradients;  ///< Of trained(), on the CPU, with the loss scale on them.
     std::vector<GradientPath> paths;
+    std::vector<std::string> not_in_fp8;
   };
 
   AuditedModel(nn::Module& model, std::function<Variable(int64_t)> loss, const AuditOptions& options)
@@ -50,9 +51,8 @@ class AuditedModel : wg::detail::Scoped {
       variable.bind_grad(Tensor::empty(variable.shape(), dtype, variable.device()));
       leaves.push_back(variable);
     }
-    nn::use_fp8(model_, recipe && recipe->products == optim::Products::fp8);
-
     Pass pass;
+    if (recipe && recipe->products == optim::Products::fp8) pass.not_in_fp8 = nn::use_fp8(model_);
     const GradScope recording(true);
     for (int64_t index = 0; index < options_.micro_batches; ++index) {
       const RandomScope same_masks({.step = index});
@@ -146,7 +146,7 @@ struct GradientSums {
   }
 };
 
-void add_findings(Audit& audit, const ParameterAudit& parameter) {
+void add_findings(Audit& audit, const ParameterAudit& parameter, bool has_gradient) {
   using enum AuditFinding::Kind;
   const optim::Recipe& recipe = audit.options.recipe;
   const auto add = [&](AuditFinding::Kind kind, const std::string& text) {
@@ -154,6 +154,11 @@ void add_findings(Audit& audit, const ParameterAudit& parameter) {
     (known == audit.findings.end() ? audit.findings.emplace_back(AuditFinding{kind, text, {}}) : *known)
         .parameters.push_back(parameter.name);
   };
+  if (!has_gradient) {
+    add(no_gradient,
+        "The gradient is zero in fp32 too, so nothing was measured. That is so for a parameter that is not "
+        "used, or that lies behind a weight that starts at zero; audit after a few steps.");
+  }
   for (const PathStep& step : parameter.path.narrowings) {
     add(narrow_op,
         fmt::format(
@@ -184,11 +189,15 @@ void add_findings(Audit& audit, const ParameterAudit& parameter) {
                         ? "One scale for a whole tensor drops its smallest values; try bf16-master."
                         : "bf16 and fp32 have the range for it, and fp16 only at a larger loss scale."));
   }
-  if (parameter.lost_updates > 0.1 && recipe.rounding == optim::Rounding::nearest) {
-    add(lost_updates,
-        fmt::format("Rounding drops over 10% of updates of size {:g}. Keep a master, as bf16-master "
-                    "and bf16-split do, round stochastically, or raise the rate.",
-                    audit.options.lr));
+  if (parameter.lost_updates > 0.1) {
+    const bool keeps_fp32 = parameter.dtype == DType::fp32 || recipe.master == optim::Master::fp32 ||
+                            recipe.master == optim::Master::split;
+    add(lost_updates, fmt::format("Rounding drops over 10% of updates of size {:g}. {}", audit.options.lr,
+                                  recipe.rounding == optim::Rounding::stochastic
+                                      ? "It is stochastic, and makes up for them with rare large ones."
+                                  : keeps_fp32 ? "Even fp32 is too coarse for those; raise the rate."
+                                               : "Keep an fp32 master, as bf16-master and bf16-split do, "
+                                                 "round stochastically, or raise the rate."));
   }
   if (!parameter.path.steps.empty() && parameter.path.steps[0].op == "recompute")
     add(unseen_ops, "The ops inside recompute() cannot be seen. Turn it off to have their dtypes checked.");
@@ -200,8 +209,10 @@ Audit audit(nn::Module& model, const std::function<Variable(int64_t)>& loss, con
   const optim::Recipe& recipe = options.recipe;
   recipe.validate();
   WG_REQUIRE(loss && options.micro_batches >= 1, "audit: needs a loss function and at least one micro-batch");
-  WG_REQUIRE(options.lr >= 0 && options.loss_weight > 0 && std::isfinite(options.lr + options.loss_weight),
+  WG_REQUIRE(options.lr > 0 && options.loss_weight > 0 && std::isfinite(options.lr + options.loss_weight),
              "audit: lr and loss_weight have to be positive, got {} and {}", options.lr, options.loss_weight);
+  WG_REQUIRE(model.is_training() || recipe.products != optim::Products::fp8,
+             "audit: a model uses fp8 only while it is training; call train() on it");
   const auto overflows = [](const AuditedModel::Pass& pass) {
     return std::ranges::any_of(pass.gradients,
                                [](const Tensor& x) { return kernels::count_non_finite(x) > 0; });
@@ -245,10 +256,13 @@ Audit audit(nn::Module& model, const std::function<Variable(int64_t)>& loss, con
         .overflow = share_of_gradient(expected, [&](size_t i) { return !std::isfinite(at_first[i]); }),
         .path = settled.paths[p]};
     measure_lost_updates(parameter, variable.value().to_vector(), expected, options);
-    add_findings(result, parameter);
+    add_findings(result, parameter, sums.reference > 0);
     result.parameters.push_back(std::move(parameter));
   }
   result.error = all.error();
+  if (!settled.not_in_fp8.empty())
+    result.findings.push_back({AuditFinding::Kind::not_in_fp8,
+                               nn::describe_left_out_of_fp8(settled.not_in_fp8) + ".", settled.not_in_fp8});
   return result;
 }
 

@@ -28,7 +28,16 @@ struct ParameterAudit {
 };
 
 struct AuditFinding {
-  enum class Kind { narrow_op, narrow_gradient, overflow, underflow, lost_updates, unseen_ops };
+  enum class Kind {
+    narrow_op,
+    narrow_gradient,
+    overflow,
+    underflow,
+    lost_updates,
+    unseen_ops,
+    no_gradient,
+    not_in_fp8
+  };
 
   Kind kind;
   std::string text;  ///< What happens and what would help, in plain words.

@@ -42,7 +42,6 @@ StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, co
       options_(options),
       communicator_(communicator),
       device_(communicator.device()),
-      order_(data.size(), options.seed),
       share_(share_of(options.batch, communicator)),
       first_position_(position),
       steps_(steps),
@@ -57,11 +56,7 @@ StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, co
 }
 
 std::vector<int64_t> StepRunner::examples(int64_t first, int64_t count) const {
-  const auto* mixed = dynamic_cast<const data::MixedDataset*>(&data_);
-  if (mixed == nullptr) return order_.indices(first, count);
-  std::vector<int64_t> indices(count);
-  for (int64_t& index : indices) index = mixed->example_at(first++, options_.seed);
-  return indices;
+  return data::examples_at(data_, options_.seed, first, count);
 }
 
 bool StepRunner::can_read(int64_t ahead) {

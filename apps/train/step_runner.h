@@ -5,7 +5,6 @@
 #include <deque>
 #include <optional>
 
-#include <widegrad/apps/data/order.h>
 #include <widegrad/apps/data/prefetch.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/apps/train/tally.h>
@@ -76,7 +75,6 @@ class StepRunner {
   const Options& options_;
   dist::Communicator& communicator_;
   const Device device_;
-  const data::EpochOrder order_;
   const Share share_;
   const int64_t first_position_, steps_;
   int64_t launched_ = 0;

@@ -114,10 +114,8 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
   }
   model_.to(device);
   const bool fp8 = options_.optimizer.recipe.products == optim::Products::fp8;
-  if (const auto left = nn::use_fp8(model_, fp8); fp8 && verbose_ && !left.empty()) {
-    logging::info("fp8 needs a plain Linear whose sides are multiples of 16, so it leaves out {}, such as {}",
-                  format_count(std::ssize(left), "projection"), left[0]);
-  }
+  const std::string left_out = nn::describe_left_out_of_fp8(nn::use_fp8(model_, fp8));
+  if (fp8 && communicator_->rank() == 0 && !left_out.empty()) logging::info("{}", left_out);
   std::vector<NamedParameter> parameters = model_.parameters();
   if (options_.trained_only) {
     options_.optimizer.save_frozen = false;

@@ -108,7 +108,7 @@ class GlooCommunicator final : public Communicator {
     }
     worker_.request_stop();
     worker_.join();
-    if (!unwinding) roster_->leave();
+    unwinding ? roster_->hang_up() : roster_->leave();
     context_.reset();
     if (std::get_terminate() == exit_on_uncaught_gloo_error) std::set_terminate(earlier_terminate);
     gloo_roster = nullptr;

@@ -86,6 +86,7 @@ class NcclCommunicator final : public Communicator {
       logging::warning("{}", error.what());
     }
     watchdog_.stand_down();
+    roster_->hang_up();
     if (std::uncaught_exceptions() > 0) {
       abandon();
       return;
@@ -106,8 +107,8 @@ class NcclCommunicator final : public Communicator {
   }
 
  private:
-  /// An abort ends this rank's kernels at once, but may then wait for the other ranks. They are still at
-  /// work, and the error that is on its way out has yet to be printed.
+  /// An abort ends this rank's kernels at once, but may then wait for the other ranks. They may be busy for
+  /// long, and the error that is on its way out has yet to be printed.
   void abandon() const {
     std::packaged_task abort([communicator = communicator_.load()] { ncclCommAbort(communicator); });
     const std::future<void> done = abort.get_future();
@@ -188,6 +189,7 @@ std::shared_ptr<Communicator> connect_nccl(std::unique_ptr<Roster> roster, const
     if (roster->rank() == 0) logging::warning("ranks share a GPU, which is slow and only meant for tests");
     // NCCL refuses two ranks on a GPU only if it takes them to be on one machine.
     setenv("NCCL_HOSTID", fmt::format("widegrad-rank-{}", roster->rank()).c_str(), /*replace=*/1);
+    setenv("NCCL_MNNVL_ENABLE", "0", /*replace=*/1);  // or it looks for NVLink between those machines
     setenv("NCCL_MAX_CTAS", "2", /*replace=*/0);
   }
   insist_on("NCCL_COMM_BLOCKING", "1", "a collective has to be on its stream when the call returns");

@@ -40,7 +40,7 @@ class Roster {
 
   /// Connects to rank 0's hub, or starts it. The first all_gather() is where the ranks meet.
   Roster(Placement placement, double timeout_seconds);
-  ~Roster() { channel_.hang_up(); }
+  ~Roster() { hang_up(); }
 
   int rank() const { return placement_.rank; }
   int size() const { return placement_.size; }
@@ -60,6 +60,8 @@ class Roster {
   /// Waits a moment for the others to finish too, so that closing connections cuts nobody's last collective
   /// short. Only the first call waits.
   void leave();
+  /// Tells the others that this rank has exited, before it closes connections that may wait for them.
+  void hang_up() const { channel_.hang_up(); }
 
  private:
   void listen();

@@ -112,8 +112,18 @@ bool is_for_cudnn(const AttentionInputs& in, DType dtype) {
 /// The ways to tell cuDNN of a mask's documents, the fastest first.
 std::vector<Packing> packings(const AttentionMask& mask) {
   if (!mask.documents.defined()) return {Packing::none};
-  return mask.documents.most() > 0 ? std::vector{Packing::ragged, Packing::masked}
-                                   : std::vector{Packing::masked};
+  // Spare slots are empty sequences, which cuDNN supports from 9.25 on.
+  return mask.documents.most() > 0 && cudnnGetVersion() >= 92500
+             ? std::vector{Packing::ragged, Packing::masked}
+             : std::vector{Packing::masked};
+}
+
+/// On Hopper, cuDNN before 9.26 leaves the end of a half-filled tile of keys unmasked in the backward pass,
+/// unless causality or a ragged plan hides it. That makes dq NaN wherever all of a row's scores are below
+/// -88.
+bool spoils_last_tile(const AttentionInputs& in, Packing packing) {
+  return !in.mask.causal && packing != Packing::ragged && in.k.size(1) % 128 == 64 &&
+         device_info(in.q.device()).compute_capability == 90 && cudnnGetVersion() < 92600;
 }
 
 Tensor flash_input(const Tensor& x, Packing packing) { return suits_cudnn(x, packing) ? x : clone(x); }
@@ -146,6 +156,7 @@ void attention_backward(const AttentionSinks& grad, const Tensor& dout, const At
                         const AttentionResult& result) {
   if (is_for_cudnn(in, gradient_dtype(grad, in))) {
     for (const Packing packing : packings(in.mask)) {
+      if (spoils_last_tile(in, packing)) continue;
       const FlashCall call = {flash_inputs(in, packing),
                               result,
                               flash_input(dout, packing),

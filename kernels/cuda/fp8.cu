@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kPeakThreads) peak_kernel(float* peaks, Reader
 
 /// Two codes, the first in the low byte.
 __device__ __forceinline__ uint32_t encode_pair(Fp8 format, float low, float high) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890 && CUDART_VERSION >= 12010
   uint16_t pair;
   if (format == Fp8::e4m3) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));

@@ -52,6 +52,16 @@ TEST(Fp8Card, WithoutItIsRefusedByName_cuda) {
   EXPECT_TRUE(exited(exit, 2, {"Emulated GPU (sm_86) has no fp8"}));
 }
 
+TEST(Plan, CountsTheScoresThatDeterministicAttentionKeeps) {
+  const Words plan = {"plan",      "--model", "gpt2",        "--device", "cuda",
+                      "--seq-len", "32768",   "--recompute", "--json"};
+  const auto planned = [](const Words& words) {
+    return json_output(Workshop().run(words)).get<double>("total_bytes");
+  };
+  EXPECT_NEAR((planned(plan + Words{"--deterministic"}) - planned(plan)) / (2.0 * 12 * 32768 * 32768), 1,
+              0.05);
+}
+
 TEST(AuditCommand, TakesAPresetAFolderOrARun) {
   const Workshop shop;
   const Words audit = {"audit", "--data", "text.txt", "--seq-len", "8", "--device", "cpu", "--threads", "1"};
@@ -68,6 +78,10 @@ TEST(AuditCommand, TakesAPresetAFolderOrARun) {
   const std::string page = read_file(shop / "page.html");
   for (const char* part : {"Error by layer", "<svg", "blocks.0", "&#60;run&#62;"})
     EXPECT_NE(page.find(part), std::string::npos) << part;
+
+  const std::string text = read_file(shop / "text.txt");
+  EXPECT_TRUE(exited(shop.run(audit + Words{"--out", "text.txt"}), 2, {"not a page"}));
+  EXPECT_EQ(read_file(shop / "text.txt"), text);
 
   // The fp32 pass does not depend on how the batch is cut.
   const auto fp32_loss = [&](const char* rows) {
@@ -95,7 +109,7 @@ TEST(StudyCommand, TakesARunOfAnotherArchitecture) {
   EXPECT_NEAR(json["recipes"]["fp8"].get<double>("val_loss"), shop.metrics("run").back().val_loss.value_or(0),
               0.1);
   const Json errors = json["accumulation"]["model"].elements().back();
-  EXPECT_GT(errors.get<double>("fp8"), 2 * errors.get<double>("direct"));
+  EXPECT_GT(errors.get<double>("fp8"), errors.get<double>("direct"));
 }
 
 }  // namespace

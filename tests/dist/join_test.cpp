@@ -31,6 +31,7 @@ int rank_main() {
   std::fputs("loaded\n", stderr);
   testing::eventually([&] { return exists(go); });
 
+  set_deterministic(process_variable("FATE") == "deterministic");
   const auto world =
       join({.device = process_variable("DEVICE"), .share_gpu = process_variable("SHARE") == "yes"});
   const Tensor sum = Tensor::full({1}, world->rank() + 1, DType::fp32, world->device());
@@ -296,7 +297,6 @@ TEST(Rendezvous, RanksShareTheCoresUnlessToldOtherwise) {
 #ifndef WG_WITHOUT_GLOO
 TEST(Gloo, AnErrorOnItsOwnThreadIsAnExitAndNotAnAbort) {
   testing::in_started_process([] {
-    set_deterministic(process_variable("FATE") == "deterministic");
     const auto world = join({.device = "cpu"});
     world->barrier("start");
     std::fputs("past the barrier\n", stderr);

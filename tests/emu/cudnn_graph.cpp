@@ -7,6 +7,8 @@
 #include <numeric>
 #include <vector>
 
+#include <cudnn_graph.h>
+
 #include <widegrad/core/half.h>
 #include <widegrad/kernels/attention_mask.h>
 #include <widegrad/kernels/cudnn/graph.h>
@@ -119,6 +121,7 @@ struct AttentionCall {
     if (p.packing == Packing::masked) return {p.causal, p.window, p.length, begins, ends};
     const int64_t length = p.packing == Packing::ragged ? lengths[sequence] : p.length;
     if (length < 0 || length > p.length) emu::violation("cuDNN: a slot holds %ld tokens", length);
+    if (length == 0 && cudnnGetVersion() < 92500) emu::violation("cuDNN: before 9.25, no slot may be empty");
     return {p.causal, p.window, length};
   }
 
@@ -183,6 +186,9 @@ struct AttentionCall {
           add(head_dkeys, j, dscore, queries, i);
           add(dqueries, i, dscore, keys, j);
         }
+        // Hopper's kernel also takes the zeros that fill up its last tile of keys, with a score of 0.
+        if (!p.causal && p.packing != Packing::ragged && length % 128 == 64 && cudnnGetVersion() < 92600)
+          add(dqueries, i, 0 * std::exp(-log_sum(sequence, head, i)), keys, 0);
       }
       dq.store(sequence, head, dqueries);
       for (size_t i = 0; i < keys.size(); ++i) {

@@ -24,7 +24,7 @@ struct Faults {
   Fault cudnn_ragged = Fault::none;  ///< Only plans with a slot for each document.
   Fault cublas = Fault::none;
   Fault cublas_epilogues = Fault::none;  ///< Only products with a bias or GELU.
-  uint64_t cudnn_version = 0;            ///< In place of that of the headers.
+  uint64_t cudnn_version = 0;            ///< In place of 9.25.0.
   bool queries_block = false;  ///< cudaEventQuery never returns, as behind a thread stuck in the driver.
 };
 

@@ -237,6 +237,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
     ExchangeId exchange = {};
     std::memcpy(&exchange, id.internal, sizeof exchange);
     const char* host = std::getenv("NCCL_HOSTID");
+    WG_EMU_REQUIRE(host == nullptr || is_off("NCCL_MNNVL_ENABLE"),
+                   "NCCL: ranks that pose as machines need NCCL_MNNVL_ENABLE=0");
     const uint64_t gpu = std::hash<std::string_view>()(host == nullptr ? "" : host) + physical_device();
     group->exchange = std::make_unique<Exchange>(exchange, rank, size, gpu);
     if (!group->exchange->open()) return nccl_failure(ncclSystemError, "the maker of the unique id has gone");

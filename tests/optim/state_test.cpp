@@ -154,7 +154,7 @@ TEST(StateFiles, DamageIsRefusedBeforeAnythingIsAllocated) {
   EXPECT_TRUE(refuses(open(good, "[2,4]", "[4000000000,4000000000]"), {"parameters"}));
   EXPECT_TRUE(refuses(open(good, "[2,4]", "[-2,-4]"), {"shape"}));
   EXPECT_TRUE(refuses(open(good, "\"version\":1", "\"version\":3"), {"newer Widegrad"}));
-  EXPECT_TRUE(refuses(open(good, "\"recipe\":\"fp32", "\"recipe\":\"fp8"), {"rank-00000", "fp8"}));
+  EXPECT_TRUE(refuses(open(good, "\"recipe\":\"fp32", "\"recipe\":\"fp4"), {"rank-00000", "fp4"}));
   EXPECT_TRUE(refuses(open(good, "\"ranks\":2", "\"ranks\":2000000000"), {"rank-00002"}));
   EXPECT_TRUE(refuses(open(good, "\"loss_scale\":1", "\"loss_scale\":0"), {"loss_scale"}));
   EXPECT_TRUE(refuses(open(good, "\"updates\":0", "\"updates\":-1"), {"updates"}));

@@ -87,7 +87,7 @@ def slurm(binary):
 def test_srun_and_sbatch(slurm, repository, train, expected, tmp_path):  # noqa: F811
     slurm("srun", "-n", 3, *train(tmp_path / "srun"))
     assert curve(tmp_path / "srun") == expected
-    script = repository / "apps" / "examples" / "cluster" / "train.sbatch"
+    script = repository / "apps" / "cluster" / "train.sbatch"
     slurm("sbatch", "--wait", "-n", 2, "--time", 60, "-o", tmp_path / "log", script, *train(tmp_path / "batch")[2:])
     assert "2 ranks" in (tmp_path / "log").read_text()
     assert curve(tmp_path / "batch") == expected
@@ -107,7 +107,7 @@ def test_a_shell_from_srun(slurm, train, expected, tmp_path):  # noqa: F811
 
 
 def test_the_signal_before_the_time_limit_and_a_requeue(slurm, repository, train, tmp_path):  # noqa: F811
-    script, log = repository / "apps" / "examples" / "cluster" / "train.sbatch", tmp_path / "log"
+    script, log = repository / "apps" / "cluster" / "train.sbatch", tmp_path / "log"
     job = slurm("sbatch", "--parsable", "-n", 2, "--time", 4, "-o", log, script, *train(tmp_path / "run")[2:], *ENDLESS)
     eventually(lambda: log.exists() and "resumed" in log.read_text(), 300)
     slurm("scancel", job.strip())

@@ -40,7 +40,8 @@ function(expect_kernel pattern least_loads least_stores most_registers)
 endfunction()
 
 # Lb1E marks the instance for whole bf16 packs.
-expect_kernel("activate_kernel[A-Za-z0-9_]*Lb1E" 4 2 40)
+expect_kernel("activate_kernel[A-Za-z0-9_]*Lb1ELb0E" 4 2 40)
+expect_kernel("activate_kernel[A-Za-z0-9_]*Lb1ELb1E" 4 2 48)  # with the peaks for fp8
 expect_kernel("activate_backward_kernel[A-Za-z0-9_]*Lb1E" 4 2 64)
 expect_kernel(norm_kernelILb1E 16 8 64)
 expect_kernel(norm_backward_kernelILb1E 5 1 80)

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <set>
 
+#include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/report/chart.h>
 #include <widegrad/apps/report/html.h>
 #include <widegrad/apps/report/runs.h>
@@ -91,7 +92,7 @@ TEST(Study, ShowsWhatEachRecipeAndEachWayOfSummingLoses) {
   for (int i = 0; i < 300; ++i) text += fmt::format("{} squared is {}.\n", i, i * i);
   const data::TokenDataset dataset = data::TokenDataset::from_text(text, {.seq_len = 16});
   const study::Results results = study::run(
-      {dataset, dataset},
+      dataset, dataset,
       {.model = nn::GptConfig{.vocab_size = 256, .context_length = 16, .layers = 1, .width = 16, .heads = 2},
        .recipes = {optim::parse_recipe("bf16-master"), optim::parse_recipe("bf16-nomaster")},
        .steps = 40,

@@ -118,7 +118,11 @@ TEST(Audit, FlagsNothingInTheStandardModelsAndLeavesThemAsTheyWere) {
                   !variable.grad().defined());
   }
   nn::Gpt adapted = random_gpt(tiny_llama());
+  EXPECT_EQ(findings_of(audit_of(adapted, "fp8")).at(FindingKind::not_in_fp8).size(), 2 * 2);  // an MLP of 24
   nn::add_lora(adapted, {.rank = 2});
+  EXPECT_EQ(findings_of(audit_of(adapted, "bf16-master")).at(FindingKind::no_gradient).size(),
+            2 * 7);  // B is zero
+  randomize(adapted);
   const train::Audit audit = audit_of(adapted, "bf16-master");
   EXPECT_EQ(findings_of(audit), Findings{});
   EXPECT_EQ(audit.parameters.size(), 2 * 7 * 2);
@@ -129,6 +133,8 @@ TEST(Audit, SaysWhatItCannotSeeOrDo) {
   EXPECT_TRUE(findings_of(audit_of(model, "bf16-master")).contains(FindingKind::unseen_ops));
   EXPECT_TRUE(refuses([&] { train::audit(model, [](int64_t) { return Variable(); }); }, {"one number"}));
   expect_same_weights(model, random_gpt(tiny_gpt2()));
+  model.eval();
+  EXPECT_TRUE(refuses([&] { audit_of(model, "fp8"); }, {"only while it is training"}));
   const optim::Optimizer optimizer(model.parameters(), optim::adamw());
   EXPECT_TRUE(refuses([&] { audit_of(model, "fp32"); }, {"an optimizer owns"}));
 }

@@ -102,8 +102,11 @@ TEST_P(Fp8Products, EachGraphFollowsTheWeightAtEveryLaunch) {
   forward();
   const Graph doubling(device(), [&] { kernels::copy_into({weight, true}, kernels::clone(weight)); });
   forward();
+  doubling.launch();
+  forward();
+  EXPECT_NEAR(y.to_vector()[0], 32, 1e-3);
   const Graph first(device(), forward), second(device(), forward);
-  float expected = 16;
+  float expected = 32;
   for (const auto& run : std::vector<std::function<void()>>{[&] { first.launch(); }, [&] { second.launch(); },
                                                             forward, forward}) {
     doubling.launch();
@@ -137,6 +140,7 @@ TEST_P(Fp8Products, LorasBaseTakesThemAndItsAdapterDoesNot) {
     nn::Linear& layer = add_module<nn::Linear>("layer", 16, 32);
   } model;
   model.to(device());
+  nn::use_fp8(model);  // as an audit or an earlier trainer may have done
   nn::add_lora(model, {.rank = 2, .alpha = 2});
   randomize(model);
   EXPECT_TRUE(nn::use_fp8(model).empty());

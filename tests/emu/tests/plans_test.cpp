@@ -10,6 +10,7 @@
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/cuda/cublaslt.h>
 #include <widegrad/kernels/cuda/plain_attention.h>
+#include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/generate.h>
 
@@ -231,6 +232,19 @@ TEST_F(Plans, AnOldCudnnsPaddedBackwardPassIsNotCaptured) {
   const Graph graph(kGpu, [&] { whole.run(); });
   graph.launch();
   EXPECT_LT(whole.error(), 0.01);
+}
+
+TEST_F(Plans, ACudnnThatTakesNoEmptySlotMasksWholeRows) {
+  emu::faults().cudnn_version = 91900;
+  EXPECT_LT(Attention(kGpu, 25).in_documents(9).run().error(), 0.01);
+  EXPECT_EQ(warnings, "");
+}
+
+TEST_F(Plans, VeryLowScoresInAHalfFilledTileGiveFiniteGradients) {
+  Attention attention(kGpu, 64);
+  kernels::fill(attention.in.q, 5);
+  kernels::fill(attention.in.k, -5);
+  EXPECT_EQ(kernels::count_non_finite(attention.in_window(0, false).run().dqkv), 0);
 }
 
 TEST_F(Plans, GenerationBuildsNoAttentionPlan) {

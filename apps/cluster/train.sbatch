@@ -11,5 +11,5 @@ ranks=$!
 wait "$ranks"
 status=$?
 [ "$stopped" = yes ] || exit "$status"
-wait "$ranks" # the signal cut the first wait short
-scontrol requeue "$SLURM_JOB_ID"
+# The signal cut the first wait short.
+wait "$ranks" && scontrol requeue "$SLURM_JOB_ID"
