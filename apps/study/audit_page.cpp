@@ -61,10 +61,11 @@ report::Table error_map(const Audit& audit) {
     }
   }
   report::Table table(1 + parts.size(), std::vector<report::Cell>(1 + blocks.size()));
+  table[0][0].text = "in block";
   for (const ParameterAudit& p : audit.parameters) {
     const ParameterPlace place(p.name);
     const auto row = index_in(parts, place.part), column = index_in(blocks, place.block);
-    table[0][column].text = place.block.empty() ? "other" : place.block;
+    table[0][column].text = place.block.empty() ? "other" : place.block.substr(place.block.rfind('.') + 1);
     table[row][0].text = place.part;
     table[row][column] = {fmt::format("{:.2g}%", 100 * p.error), error_cell(p.error).shade};
   }
@@ -81,7 +82,7 @@ const ParameterAudit& most_telling(const Audit& audit) {
 /// Boxes from the loss on the left to the parameter's gradient on the right.
 std::string path_drawing(const ParameterAudit& parameter) {
   constexpr size_t kNearest = 4;
-  constexpr int kBox = 150, kGap = 70;
+  constexpr int kBox = 170, kGap = 70;
   std::vector<PathStep> steps = parameter.path.steps;
   if (steps.size() > kNearest + 2) {
     steps[kNearest] = {format_count(std::ssize(steps) - int64_t{kNearest} - 1, "more op"),
@@ -116,9 +117,11 @@ std::string names_of(const train::AuditFinding& finding) {
 }
 
 std::string audit_summary(const Audit& audit) {
+  const ParameterAudit& furthest = *std::ranges::max_element(audit.parameters, {}, &ParameterAudit::error);
   return fmt::format(
-      "Under {}, all gradients together are {:.2g} from fp32's. The loss is {:.5f}, and {:.5f} in fp32.{}",
-      audit.options.recipe, audit.error, audit.loss, audit.fp32_loss,
+      "Under {}, all gradients together are {:.2g} from fp32's, and that of {} is furthest, at {:.2g}. The "
+      "loss is {:.5f}, and {:.5f} in fp32.{}",
+      audit.options.recipe, audit.error, furthest.name, furthest.error, audit.loss, audit.fp32_loss,
       audit.loss_scale > 1 ? fmt::format(" The loss scale is {:g}.", audit.loss_scale) : "");
 }
 

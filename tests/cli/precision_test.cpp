@@ -76,7 +76,7 @@ TEST(AuditCommand, TakesAPresetAFolderOrARun) {
     EXPECT_TRUE(json["findings"].elements().empty());
   }
   const std::string page = read_file(shop / "page.html");
-  for (const char* part : {"Error by layer", "<svg", "blocks.0", "&#60;run&#62;"})
+  for (const char* part : {"Error by layer", "<svg", "mlp.up.weight", "&#60;run&#62;"})
     EXPECT_NE(page.find(part), std::string::npos) << part;
 
   const std::string text = read_file(shop / "text.txt");

@@ -1,13 +1,12 @@
 """fp8 and the gradient audit, beside the same work in PyTorch."""
 
+import collections
 import json
 import struct
 
 import pytest
 import torch
 import transformers
-
-SEQ_LEN = 64
 
 
 def write_tokens(path, ids):
@@ -18,10 +17,11 @@ def write_tokens(path, ids):
 
 def one_window(ids, folder):
     """A file whose every window is the same, so that no order of the data has to be matched."""
-    return write_tokens(folder / "tokens.bin", ids[:SEQ_LEN] * 20 + ids[:1]), torch.tensor([ids[:SEQ_LEN] + ids[:1]])
+    return write_tokens(folder / "tokens.bin", ids * 20 + ids[:1]), torch.tensor([ids + ids[:1]])
 
 
 def gradients(model, window):
+    model.zero_grad()
     logits = model(window[:, :-1]).logits[0].float()
     torch.nn.functional.cross_entropy(logits, window[0, 1:]).backward()
     return {name: parameter.grad.double() for name, parameter in model.named_parameters()}
@@ -37,29 +37,41 @@ def our_name(name):
     return "blocks" + name[1:] if name.startswith("h.") else name
 
 
+def errors(got, exact):
+    return {our_name(name): ((got[name] - wide).norm() / wide.norm()).item() for name, wide in exact.items()}
+
+
+def audit_of(widegrad, model, data, length, recipe):
+    return json.loads(widegrad("audit", "--model", model, "--data", data, "--seq-len", length, "--batch", 1,
+                               "--precision", recipe, "--device", "cpu", "--json"))
+
+
 def test_the_audit_of_gpt2_agrees_with_pytorch(widegrad, hub_model, repository, tmp_path):
+    """A few channels make most of a norm gain's error, so one text's is noisy. This takes the mean over four."""
     folder = hub_model("openai-community/gpt2")
-    ids = transformers.AutoTokenizer.from_pretrained(folder).encode((repository / "LICENSE").read_text())
-    data, window = one_window(ids, tmp_path)
-    wide, narrow = (
-        gradients(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype), window)
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    audit = json.loads(widegrad("audit", "--model", folder, "--data", data, "--seq-len", SEQ_LEN, "--batch", 1,
-                                "--device", "cpu", "--json"))
-    ratios = {
-        name: audit["parameters"][our_name(name)]["error"] / ((narrow[name] - exact).norm() / exact.norm()).item()
-        for name, exact in wide.items()
-    }
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    fused = {"activation_function": "gelu_pytorch_tanh"}  # The default rounds after each op of its formula.
+    models = [transformers.GPT2LMHeadModel.from_pretrained(folder, dtype=dtype, **fused)
+              for dtype in (torch.float32, torch.bfloat16)]
+    ours, theirs = collections.Counter(), collections.Counter()
+    for page in ("architecture", "tutorial", "data", "tokenizers"):
+        ids = tokenizer.encode((repository / "docs" / f"{page}.md").read_text()[:2000])
+        data, window = one_window(ids[:256], tmp_path)
+        audit = audit_of(widegrad, folder, data, 256, "bf16-master")
+        assert audit["findings"] == []
+        wide, narrow = (gradients(model, window) for model in models)
+        for name, error in errors(narrow, wide).items():
+            theirs[name] += error
+            ours[name] += audit["parameters"][name]["error"]
+    ratios = {name: ours[name] / theirs[name] for name in theirs}
     print(f"ratios of the errors: {min(ratios.values()):.2f} to {max(ratios.values()):.2f}")
     assert len(ratios) == len(audit["parameters"])
     assert {name: ratio for name, ratio in ratios.items() if not 0.5 < ratio < 2} == {}
-    assert audit["findings"] == []
 
 
 def rounded(x, dtype):
-    scale = x.abs().max().clamp(min=1e-12) / torch.finfo(dtype).max
-    return (x / scale).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).float() * scale
+    most, peak = torch.tensor(torch.finfo(dtype).max), x.abs().max().clamp(min=1e-12)
+    return (x * (most / peak)).clamp(-most, most).to(dtype).float() * (peak / most)
 
 
 class Fp8Product(torch.autograd.Function):
@@ -78,19 +90,16 @@ class Fp8Product(torch.autograd.Function):
 
 
 def test_fp8_follows_a_simulation(widegrad, tmp_path):
+    """The model is small, since once a value lies between two codes, all that follows differs by fp8's noise."""
     torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=256, n_positions=SEQ_LEN, n_embd=64, n_layer=2, n_head=4)
+    config = transformers.GPT2Config(vocab_size=256, n_positions=32, n_embd=32, n_layer=1, n_head=4)
     model = transformers.GPT2LMHeadModel(config).eval()
     model.save_pretrained(tmp_path / "model")
-    data, window = one_window(torch.randint(256, (SEQ_LEN,)).tolist(), tmp_path)
+    data, window = one_window(torch.randint(256, (32,)).tolist(), tmp_path)
     exact = gradients(model, window)
-    model.zero_grad()
     for layer in model.modules():
         if isinstance(layer, transformers.Conv1D):
             layer.forward = lambda x, layer=layer: Fp8Product.apply(x, layer.weight) + layer.bias
-    simulated = gradients(model, window)
-    audit = json.loads(widegrad("audit", "--model", tmp_path / "model", "--data", data, "--seq-len", SEQ_LEN,
-                                "--batch", 1, "--precision", "fp32,products=fp8", "--device", "cpu", "--json"))
-    for name, gradient in exact.items():
-        expected = ((simulated[name] - gradient).norm() / gradient.norm()).item()
-        assert audit["parameters"][our_name(name)]["error"] == pytest.approx(expected, rel=0.02), name
+    expected = errors(gradients(model, window), exact)
+    audit = audit_of(widegrad, tmp_path / "model", data, 32, "fp32,products=fp8")
+    assert {name: each["error"] for name, each in audit["parameters"].items()} == pytest.approx(expected, rel=1e-3)

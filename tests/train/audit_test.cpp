@@ -118,7 +118,8 @@ TEST(Audit, FlagsNothingInTheStandardModelsAndLeavesThemAsTheyWere) {
                   !variable.grad().defined());
   }
   nn::Gpt adapted = random_gpt(tiny_llama());
-  EXPECT_EQ(findings_of(audit_of(adapted, "fp8")).at(FindingKind::not_in_fp8).size(), 2 * 2);  // an MLP of 24
+  EXPECT_EQ(findings_of(audit_of(adapted, "fp8")).at(FindingKind::not_in_fp8).size(),
+            2);  // each down takes 24
   nn::add_lora(adapted, {.rank = 2});
   EXPECT_EQ(findings_of(audit_of(adapted, "bf16-master")).at(FindingKind::no_gradient).size(),
             2 * 7);  // B is zero
