@@ -167,6 +167,9 @@ void add_fixed_softmaxes(Table& table) {
   add_cross_entropy(table, {7, 768, {fp32}, {fp32}, false, {3, 0.01F}});
   add_cross_entropy(table, {7, 65, {fp16, shifted}, adding(fp16), false, {3, 0.01F}});
   add_cross_entropy(table, {3, 50257, {bf16, padded}, {bf16, padded}, false, {15, 1e-4F}});
+  // A GPU keeps all of a row in shared memory for the first of these, and a part of it for the second.
+  for (const int64_t classes : {65541, 151939})
+    add_cross_entropy(table, {3, classes, {bf16, padded}, {bf16, padded}});
 }
 
 void add_random_softmax(Table& table, Dice& dice) {

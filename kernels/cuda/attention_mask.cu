@@ -26,7 +26,7 @@ struct Starts {
 };
 
 // One block. Each thread takes a stretch of the tokens, and learns from the others what lies on either side.
-__global__ void __launch_bounds__(kScanThreads) find_documents_kernel(DocumentOperands p) {
+__global__ void __launch_bounds__(kScanThreads, 1) find_documents_kernel(DocumentOperands p) {
   __shared__ Starts of_thread[kScanThreads];
   const int64_t stretch = (p.tokens + blockDim.x - 1) / blockDim.x;
   const int64_t from = std::min(threadIdx.x * stretch, p.tokens), to = std::min(from + stretch, p.tokens);

@@ -63,17 +63,16 @@ void launch(const char* name, void (*kernel)(Params...), const Grid& grid, const
   ::wg::cuda::check(cudaGetLastError(), name);
 }
 
-/// Lets `kernel` have as much dynamic shared memory as leaves room for `blocks` on a multiprocessor, and
-/// returns that amount.
+/// Lets `kernel` have a whole multiprocessor's shared memory for one block, and returns the amount.
 template <class... Params>
-int64_t allow_shared(void (*kernel)(Params...), Device device, int blocks) {
+int64_t allow_shared(void (*kernel)(Params...), Device device) {
   constexpr int kSpare = 2048;  // for the kernel's static shared memory, and the 1 KiB that the driver takes
   Stream::current(device);      // makes the device current in this thread
   int total = 0;
   WG_CUDA(cudaDeviceGetAttribute(&total, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device.index()));
   WG_CUDA(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
                                cudaFuncAttributeMaxDynamicSharedMemorySize, total - kSpare));
-  return total / blocks - kSpare;
+  return total - kSpare;
 }
 
 /// The block's Grid::shared_bytes, 16-byte aligned.

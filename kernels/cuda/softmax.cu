@@ -271,12 +271,13 @@ void cross_entropy(const CrossEntropy& args) {
   const auto capped = packs ? cross_entropy_kernel<true, true> : cross_entropy_kernel<false, true>;
   const auto kernel = args.options.soft_cap > 0 ? capped : plain;
   Grid grid = row_grid(args.logits);
-  if (packs && args.dlogits) {
-    // Two blocks to a multiprocessor overlap better, but one that is twice as large keeps more of a long row.
-    const int64_t row_bytes = args.logits.size(1) / kPack * int64_t{sizeof(uint4)};
-    const bool pairs = row_bytes <= allow_shared(kernel, grid.device, 2);
-    if (!pairs) grid.threads.x *= 2;
-    grid.shared_bytes = std::min(row_bytes, allow_shared(kernel, grid.device, pairs ? 2 : 1));
+  // The rows under way would not fit the L2 cache, so there are half as many, and each keeps its start at
+  // hand.
+  constexpr int64_t kLongRow = 65536;
+  if (packs && args.dlogits && args.logits.size(1) > kLongRow) {
+    grid.threads.x *= 2;
+    grid.shared_bytes =
+        std::min(args.logits.size(1) / kPack * int64_t{sizeof(uint4)}, allow_shared(kernel, grid.device));
   }
   launch("cross_entropy", kernel, grid,
          CrossEntropyOperands{.dlogits = Writer(args.dlogits),

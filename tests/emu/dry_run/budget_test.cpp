@@ -36,10 +36,19 @@ TEST_F(Budget, OneMicroBatchOfGpt2) {
   EXPECT_EQ(run.total(WorkKind::library).calls, 2 * kLayers);
   // The budgets are just above the counts, so that one more pass over the activations per layer breaks them.
   EXPECT_LE(run.total(WorkKind::gemm).calls, 190);
-  EXPECT_LE(run.total(WorkKind::kernel).calls, 265);
-  EXPECT_LE(run.total(WorkKind::kernel).bytes, 69.5e9);
+  EXPECT_LE(run.total(WorkKind::kernel).calls, 253);
+  EXPECT_LE(run.total(WorkKind::kernel).bytes, 59.9e9);
   EXPECT_LE(run.total(WorkKind::copy).bytes, 8 * kTokens + 1024);
   EXPECT_LE(run.peak_bytes, 23.5e9);
+}
+
+TEST_F(Budget, OneMicroBatchOfQwen) {
+  const DryRun run = dry_run({.model = "qwen2.5-1.5b-shape", .batch = 16, .micro_batch = 16});
+  expect_steady(run);
+  EXPECT_EQ(run.total(WorkKind::library).calls, 2 * 28);
+  EXPECT_LE(run.total(WorkKind::gemm).calls, 355);
+  EXPECT_LE(run.total(WorkKind::kernel).calls, 535);
+  EXPECT_LE(run.total(WorkKind::kernel).bytes, 162e9);
 }
 
 TEST_F(Budget, Fp8TakesMostOfQwensProductsInNoMoreMemory) {
