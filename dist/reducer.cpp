@@ -31,7 +31,7 @@ Reducer::Reducer(const Layout& layout, const std::vector<Variable>& parameters, 
   // Only now, so that running out of memory leaves nothing bound.
   for (size_t p = 0; p < parameters.size(); ++p) {
     if (layout.parameters[p].frozen) continue;
-    plain_ = plain_ || parameters[p].grad().defined();
+    if (parameters[p].grad().defined()) add_source(Source::plain);
     parameters[p].bind_grad(grad_of(p));
   }
   watch_parameters();
@@ -42,7 +42,7 @@ Reducer::~Reducer() {
   for (size_t p = 0; p < parameters_.size(); ++p) {
     if (!is_bound(p)) continue;
     // The gradient may be scaled, or hold partial sums from other ranks, so it is not handed on.
-    if (seeded_ || started_ > 0) parameters_[p].zero_grad();
+    if (source_ >= Source::seeded || started_ > 0) parameters_[p].zero_grad();
     parameters_[p].bind_grad({});
   }
 }
@@ -67,12 +67,15 @@ void Reducer::watch_parameters() {
   }
 }
 
+void Reducer::add_source(Source source) {
+  const auto [low, high] = std::minmax(source_, source);
+  source_ = low == Source::plain && high == Source::seeded ? Source::mixed : high;
+}
+
 void Reducer::on_gradient(size_t parameter) {
-  (running_reducer != nullptr ? seeded_ : plain_) = true;
-  if (running_reducer != this) {
-    stray_ = stray_ || (running_reducer != nullptr && (started_ > 0 || scaled_ || running_reducer->scaled_));
-    return;
-  }
+  if (running_reducer == nullptr) return add_source(Source::plain);
+  if (running_reducer != this)
+    return add_source(started_ > 0 || scaled_ || running_reducer->scaled_ ? Source::stray : Source::seeded);
   if (!in_last_pass_ || !overlap_) return;
   const size_t bucket = layout_.slots[parameter].bucket;
   WG_ENSURE(bucket >= started_, "the gradient of '{}' changed after its reduction began; turn overlap off",
@@ -87,10 +90,10 @@ void Reducer::backward(const Variable& loss, const Tensor& seed, bool last) {
              "optimizer: backward() after the step's last micro-batch; call step() or zero_grad() "
              "first, or pass last = false for every micro-batch but the last");
   if (std::ranges::none_of(parameters_, [](const Variable& p) { return p.grad().defined(); })) {
-    plain_ = stray_ = failed_ = false;  // Whatever they left has been cleared.
+    source_ = Source::nothing;  // Whatever earlier passes left has been cleared.
   }
   if (!std::exchange(leaves_checked_, true)) wg::detail::warn_of_unowned_leaves(loss);
-  seeded_ = true;
+  add_source(Source::seeded);
   if (last) {
     watch_parameters();  // Anew, so as to run after any hook of the user's, which may change the gradient.
     for (size_t b = 0; b < buckets_.size(); ++b) {
@@ -100,16 +103,19 @@ void Reducer::backward(const Variable& loss, const Tensor& seed, bool last) {
   in_last_pass_ = last;
   running_reducer = this;
   const wg::detail::ScopeExit ended([] { running_reducer = nullptr; });
-  const bool failed_before = std::exchange(failed_, true);  // which stays so if the pass throws
-  loss.backward(seed);
-  failed_ = failed_before;
+  try {
+    loss.backward(seed);
+  } catch (...) {
+    add_source(Source::failed);
+    throw;
+  }
   if (last) finish();
 }
 
 /// The other ranks have gone on to buckets that this one never sent, and its next would be summed with those.
 void Reducer::require_in_step() const {
   WG_ENSURE(
-      !failed_ || started_ == 0 || communicator_.size() == 1,
+      source_ != Source::failed || started_ == 0 || communicator_.size() == 1,
       "optimizer: a backward() failed after its reductions began, so the ranks are out of step; end the "
       "process, and resume from the last checkpoint");
 }
@@ -129,13 +135,13 @@ void Reducer::require_sound_gradients() const {
         "hook, or drop the whole step with the optimizer's zero_grad()",
         layout_.parameters[p].name);
   }
-  WG_REQUIRE(!failed_ && std::ranges::none_of(parameters_, wg::detail::has_partial_grad),
+  WG_REQUIRE(source_ != Source::failed && std::ranges::none_of(parameters_, wg::detail::has_partial_grad),
              "optimizer: a backward() of this step failed, so its gradients may be partial; call zero_grad() "
              "and run the step again");
-  WG_REQUIRE(!stray_,
+  WG_REQUIRE(source_ != Source::stray,
              "optimizer: another optimizer's backward() reached these parameters with another loss scale, or "
              "after their last micro-batch; use one optimizer, or call zero_grad() in between");
-  WG_REQUIRE(!(plain_ && seeded_),
+  WG_REQUIRE(source_ != Source::mixed,
              "optimizer: this step has gradients from both optimizer.backward() and a plain "
              "backward(), which weigh them differently; use one kind, or call zero_grad()");
   for (const auto& [p, version] : sent_) {
@@ -186,7 +192,7 @@ void Reducer::reset() {
   for (const Variable& parameter : parameters_) parameter.zero_grad();
   started_ = 0;
   sent_.clear();
-  seeded_ = plain_ = stray_ = failed_ = false;
+  source_ = Source::nothing;
 }
 
 }  // namespace wg::dist

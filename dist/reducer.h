@@ -25,7 +25,7 @@ class Reducer : wg::detail::Scoped {
   /// Refuses gradients that are partial, mixed, changed too late or not in the buckets.
   void require_sound_gradients() const;
   /// Whether the step's gradients come from passes that did not go through backward().
-  bool has_plain_gradients() const { return plain_; }
+  bool has_plain_gradients() const { return source_ == Source::plain; }
   /// Multiplies such gradients by the scalar `seed`, which stands in for the one that they did not get.
   void seed_plain_gradients(const Tensor& seed);
 
@@ -46,6 +46,17 @@ class Reducer : wg::detail::Scoped {
     Work reduction;
   };
 
+  /// What the step's gradients come from. It only moves down this list, until they are forgotten.
+  enum class Source : uint8_t {
+    nothing,
+    plain,   ///< Passes outside any reducer.
+    seeded,  ///< The backward() of this reducer, or of one that seeds alike.
+    mixed,   ///< Both of those.
+    stray,   ///< Another reducer's pass, too late or at another scale.
+    failed   ///< A backward() that threw.
+  };
+
+  void add_source(Source source);
   void require_in_step() const;
   void watch_parameters();
   void on_gradient(size_t parameter);
@@ -63,12 +74,8 @@ class Reducer : wg::detail::Scoped {
   std::vector<std::pair<size_t, uint64_t>> sent_;
 
   bool in_last_pass_ = false, leaves_checked_ = false;
-  // What has added to this step's gradients.
-  bool seeded_ = false;  ///< The backward() of this reducer, or of one that seeds alike.
-  bool plain_ = false;   ///< A pass outside any reducer.
-  bool stray_ = false;   ///< Another reducer's pass, too late or at another scale.
-  bool failed_ = false;  ///< A backward() that threw.
-  size_t started_ = 0;   ///< Buckets whose reduction has begun.
+  Source source_ = Source::nothing;
+  size_t started_ = 0;  ///< Buckets whose reduction has begun.
 };
 
 }  // namespace wg::dist
