@@ -10,6 +10,9 @@ namespace {
 
 using wg::detail::Loan;
 
+/// A source is asked for this many at most, since it may make copies on the way.
+constexpr int64_t kSourceElements = int64_t{1} << 22;
+
 /// Where a view lies in its lazy tensor, in elements.
 struct LazyView {
   explicit LazyView(const Tensor& view)
@@ -54,11 +57,9 @@ class LazyValues final : public wg::detail::Lender {
     Tensor out = Tensor::empty({end - begin}, dtype_);
     for (const auto& [view, source, edit] : writes) {
       const int64_t low = std::max(begin, view.first), high = std::min(end, view.first + view.shape.numel());
-      if (!source) {
-        edit(view.in(out));
-      } else if (low < high) {
-        source(out.slice(0, low - begin, high - begin), low - view.first);
-      }
+      if (!source) edit(view.in(out));
+      for (int64_t at = low; source && at < high; at += kSourceElements)
+        source(out.slice(0, at - begin, std::min(at + kSourceElements, high) - begin), at - view.first);
     }
     return out;
   }
