@@ -14,6 +14,8 @@ namespace fs = std::filesystem;
 /// In the weights' metadata: the other files of the export, each with its checksum, as a JSON object.
 constexpr const char* kExportedFilesKey = "widegrad_files";
 constexpr const char* kOriginKey = "widegrad_origin";
+/// A tensor is converted and checked in slices of this many, since each of those makes a copy.
+constexpr int64_t kExportElements = int64_t{1} << 22;
 
 /// File names with their contents, or with their checksums.
 using NamedFiles = std::map<std::string, std::string>;
@@ -94,10 +96,14 @@ void write_hf_weights(const std::vector<HfTensor>& tensors, const fs::path& path
   SafetensorsWriter writer(path, specs,
                            {{"format", "pt"}, {kOriginKey, origin}, {kExportedFilesKey, Json(sums).line()}});
   for (const auto& [name, view] : tensors) {
-    const Tensor piece = kernels::cast(kernels::values_of(view), stored_dtype(view));
-    WG_REQUIRE(!is_float(view.dtype()) || kernels::count_non_finite(piece) == 0,
-               "cannot export '{}': in {} it holds a NaN or an infinity", name, dtype);
-    writer.write(piece);
+    const Tensor values = kernels::values_of(view).view({view.numel()});
+    for (int64_t begin = 0; begin < values.numel(); begin += kExportElements) {
+      const Tensor piece = kernels::cast(
+          values.slice(0, begin, std::min(begin + kExportElements, values.numel())), stored_dtype(view));
+      WG_REQUIRE(!is_float(view.dtype()) || kernels::count_non_finite(piece) == 0,
+                 "cannot export '{}': in {} it holds a NaN or an infinity", name, dtype);
+      writer.write(piece);
+    }
   }
   writer.commit();
 }
