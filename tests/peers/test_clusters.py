@@ -61,7 +61,8 @@ def slurm(binary):
             NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 State=IDLE
             PartitionName=all Nodes=ALL Default=YES State=UP
             """)
-        environment = os.environ | {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": f"{binary.parent}:{os.environ['PATH']}"}
+        path = f"{binary.parent}:{os.environ['PATH']}"
+        environment = os.environ | {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": path}
 
         def call(*words):
             return subprocess.run([str(word) for word in words], env=environment, cwd=folder, text=True, timeout=300,
