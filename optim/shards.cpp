@@ -5,6 +5,7 @@
 #include <widegrad/kernels/aliasing.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/lazy.h>
+#include <widegrad/optim/lazy_pieces.h>
 #include <widegrad/optim/offload.h>
 #include <widegrad/optim/shards.h>
 
@@ -30,6 +31,7 @@ Shards::Shards(const dist::Layout& layout, const std::vector<Variable>& paramete
   const std::vector<std::string> all = communicator.all_gather_text(lazy, "lazy weights");
   if (std::ranges::count(all, all[0]) != std::ssize(all)) lazy.assign(lazy.size(), '0');
 
+  LazyPieces lazy_pieces(layout, communicator);
   for (size_t b = 0; b < buckets_.size(); ++b) {
     WeightBucket& bucket = buckets_[b];
     const WeightStore::Bucket memory = weights_->allocate(b);
@@ -41,7 +43,12 @@ Shards::Shards(const dist::Layout& layout, const std::vector<Variable>& paramete
     }
     for (const size_t p : layout.buckets[b].parameters) {
       homes_[p].weights = bucket.weights.carve(layout.slots[p].offset, layout.parameters[p].shape);
-      lazy[p] == '1' ? make_own_piece(p) : move_in(p, 0);
+      if (lazy[p] == '0') {
+        move_in(p, 0);
+        continue;
+      }
+      if (const Tensor values = lazy_pieces.make(p, parameters[p]); values.defined()) store(p, values);
+      parameters[p].set_value(homes_[p].weights);
     }
     publish(b);
     // Pieces come in many sizes, and the cache would keep a block of each.
@@ -50,6 +57,7 @@ Shards::Shards(const dist::Layout& layout, const std::vector<Variable>& paramete
   wait();
   // The parameters' old memory goes back before moments and gradients take theirs, which keeps the peak low.
   communicator.synchronize("initial weights");
+  if (lazy.find('1') != std::string::npos) lazy_pieces.require_agreement();
   empty_cache(device);
   for (size_t b = 0; b < buckets_.size(); ++b) {
     for (size_t k = 0; !layout.buckets[b].frozen && k < rules[layout.buckets[b].rule].moments.size(); ++k)
@@ -102,16 +110,6 @@ void Shards::move_in(size_t parameter, int root) {
   communicator_.broadcast(values, root, "initial weights").wait();
   const dist::Piece own = layout_.piece(parameter, communicator_.rank());
   if (own.count > 0) store(parameter, values.slice(0, own.first, own.first + own.count));
-}
-
-/// The same for a lazy parameter, of which no rank makes more than its piece.
-void Shards::make_own_piece(size_t parameter) {
-  const Tensor flat = stored_value(parameters_[parameter]).view({parameters_[parameter].numel()});
-  const dist::Piece own = layout_.piece(parameter, communicator_.rank());
-  if (own.count > 0 && !kernels::is_unset(flat))
-    store(parameter,
-          kernels::cast(kernels::values_of(flat.slice(0, own.first, own.first + own.count)), DType::fp32));
-  parameters_[parameter].set_value(homes_[parameter].weights);
 }
 
 void Shards::publish(size_t bucket) {

@@ -60,7 +60,6 @@ class Shards : wg::detail::Scoped {
   Tensor piece(size_t parameter, size_t kind) const;
   void store(size_t parameter, const Tensor& values) const;
   void move_in(size_t parameter, int root);
-  void make_own_piece(size_t parameter);
   bool at_home(size_t parameter) const;
   bool changed(size_t parameter) const;
 

@@ -3,6 +3,7 @@
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/file.h>
+#include <widegrad/kernels/lazy.h>
 #include <widegrad/nn/gpt.h>
 
 #include "tests/emu/control.h"
@@ -196,6 +197,24 @@ TEST(Plan, HoldsOnSeveralRanksFromTheStartOfALazyModel) {
           .run();
       EXPECT_NEAR(double(plan.total()) / double(memory_stats({}).peak_bytes - before), 1, 0.05)
           << to_string(plan);
+    }
+  });
+}
+
+TEST(LazyWeights, RanksThatDifferInOneElementAreRefused) {
+  testing::on_ranks(3, Device::cpu(), [](const std::shared_ptr<dist::Communicator>& ranks) {
+    // Rank 1 makes the middle third, and checks the last.
+    for (const int64_t odd : {1500, 2999}) {
+      const kernels::Source source = [&](const Tensor& out, int64_t first) {
+        for (int64_t i = 0; i < out.numel(); ++i)
+          out.mutable_data<float>()[i] = ranks->rank() == 1 && first + i == odd ? 2 : 1;
+      };
+      const Variable weight = Variable::parameter(kernels::lazy({3000}, DType::fp32, Device::cpu(), source));
+      EXPECT_TRUE(testing::refuses(
+          [&] {
+            optim::Optimizer({{"weight", weight}}, optim::adamw(), {}, ranks);
+          },
+          {"different values for 'weight'"}));
     }
   });
 }
