@@ -29,7 +29,8 @@ int64_t parse_memory(const std::string& text) {
 }  // namespace
 
 int run_plan(Flags& flags) {
-  std::string model, chat_format, memory, device = "auto";
+  std::string model, chat_format, device = "auto";
+  std::optional<std::string> memory;
   std::optional<int64_t> seq_len;
   train::PlanRequest request;
   RecipeFlags recipe;
@@ -61,7 +62,7 @@ int run_plan(Flags& flags) {
        "widegrad plan --model Llama-3.2-1B/ --precision bf16-split --seq-len 4096 --recompute --json"});
   set_deterministic(repeatable);
 
-  const std::optional<int64_t> room = memory.empty() ? std::nullopt : std::optional(parse_memory(memory));
+  const std::optional<int64_t> room = memory ? std::optional(parse_memory(*memory)) : std::nullopt;
   train::ModelSource source = train::ModelSource::open(model);
   request.seq_len = fit_seq_len(source, seq_len);
   lora.apply(source);

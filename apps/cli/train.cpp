@@ -22,6 +22,7 @@
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
+#include <widegrad/dist/launch.h>
 #include <widegrad/kernels/lazy.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/cost.h>
@@ -253,7 +254,7 @@ train::MemoryPlan TrainCommand::fit_in_memory(dist::Communicator& communicator) 
   options_.micro_batch = request.micro_batch;
   train::MemoryPlan plan = train::plan_memory(request);
   require_fits(plan, memory);
-  const int64_t host = usable_memory(Device::cpu(), machine_.ranks.value_or(1));
+  const int64_t host = usable_memory(Device::cpu(), dist::ranks_on_this_machine());
   WG_REQUIRE(plan.host <= host,
              "--offload needs {} of host memory per rank, and there is {}; try a lower --zero, --precision "
              "bf16-split or bf16-kahan, --optimizer muon, or more machines",

@@ -90,6 +90,7 @@ Json::Members plan_members(const MemoryPlan& plan) {
       {"trained_parameters", plan.trained},
       {"state_bytes_per_parameter", double(plan.state.total()) / double(plan.parameters)},
       {"precision", to_string(request.recipe)},
+      {"device", request.device.is_cuda() ? "cuda" : "cpu"},
       {"ranks", request.ranks},
       {"zero", request.sharding.zero},
       {"offload", request.sharding.offload},
@@ -100,7 +101,30 @@ Json::Members plan_members(const MemoryPlan& plan) {
   return members;
 }
 
-/// The flags that turn `now` into `other`, which differs from it at most as flags_that_fit() lets it.
+std::optional<PlanRequest> request_that_fits(const PlanRequest& now, int64_t memory) {
+  std::map<std::tuple<int64_t, bool, bool>, int64_t> activations;
+  // The outer loops cost more speed than the inner ones.
+  for (const bool offload : {false, true}) {
+    for (const bool recompute : {false, true}) {
+      if (offload < now.sharding.offload || recompute < now.recompute) continue;
+      for (int zero = now.sharding.zero; zero <= 3; ++zero) {
+        PlanRequest other = now;
+        other.sharding = {zero, offload};
+        other.recompute = recompute;
+        const int64_t room = memory - plan_state(other).total();
+        for (; room > 0; other.micro_batch = ceil_div(other.micro_batch, 2)) {
+          const auto [entry, fresh] = activations.try_emplace({other.micro_batch, recompute, zero == 3});
+          if (fresh) entry->second = planned_activations(other);
+          if (entry->second <= room) return other;
+          if (other.micro_batch == 1) break;
+        }
+      }
+    }
+  }
+  return {};
+}
+
+/// The flags that turn `now` into `other`, which differs from it at most as request_that_fits() lets it.
 std::string changed_flags(const PlanRequest& now, const PlanRequest& other) {
   std::vector<std::string> flags;
   if (other.micro_batch != now.micro_batch)
@@ -158,27 +182,8 @@ std::string to_json(const MemoryPlan& plan, int64_t memory) {
 }
 
 std::optional<std::string> flags_that_fit(const MemoryPlan& plan, int64_t memory) {
-  const PlanRequest& now = plan.request;
-  std::map<std::tuple<int64_t, bool, bool>, int64_t> activations;
-  // The outer loops cost more speed than the inner ones.
-  for (const bool offload : {false, true}) {
-    for (const bool recompute : {false, true}) {
-      if (offload < now.sharding.offload || recompute < now.recompute) continue;
-      for (int zero = now.sharding.zero; zero <= 3; ++zero) {
-        PlanRequest other = now;
-        other.sharding = {zero, offload};
-        other.recompute = recompute;
-        const int64_t room = memory - plan_state(other).total();
-        for (; room > 0; other.micro_batch = ceil_div(other.micro_batch, 2)) {
-          const auto [entry, fresh] = activations.try_emplace({other.micro_batch, recompute, zero == 3});
-          if (fresh) entry->second = planned_activations(other);
-          if (entry->second <= room) return changed_flags(now, other);
-          if (other.micro_batch == 1) break;
-        }
-      }
-    }
-  }
-  return {};
+  const std::optional<PlanRequest> other = request_that_fits(plan.request, memory);
+  return other ? std::optional(changed_flags(plan.request, *other)) : std::nullopt;
 }
 
 std::string memory_advice(const MemoryPlan& plan) {
@@ -207,9 +212,13 @@ std::string memory_advice(const MemoryPlan& plan) {
 }
 
 std::string memory_advice(const MemoryPlan& plan, int64_t memory) {
-  const std::string flags = flags_that_fit(plan, memory).value_or("");
+  const PlanRequest other = request_that_fits(plan.request, memory).value_or(plan.request);
+  const std::string flags = changed_flags(plan.request, other);
   if (flags.empty()) return memory_advice(plan);
-  return fmt::format("{}\n\nIt fits in {} with: {}", memory_advice(plan), format_bytes(memory), flags);
+  const int64_t host = plan_state(other).host;
+  return fmt::format(
+      "{}\n\nIt fits in {} with: {}{}", memory_advice(plan), format_bytes(memory), flags,
+      host > 0 ? fmt::format("\nThat pins {} of host memory per rank.", format_bytes(host)) : "");
 }
 
 void require_fits(const MemoryPlan& plan, int64_t memory) {

@@ -95,6 +95,10 @@ TEST(ShardedCommands, PlanSaysWhatFits) {
   const Json unfit = plan({"--memory", "16GiB"});
   EXPECT_FALSE(unfit.get<bool>("fits"));
   EXPECT_EQ(unfit.get<std::string>("suggestion"), "--zero 3 --recompute --offload");
+  EXPECT_EQ(unfit.get<std::string>("device"), "cuda");
+  const Exit advice = shop.run({"plan", "--model", "8b", "--seq-len", "2048", "--memory", "16GiB"});
+  EXPECT_NE(advice.out.find("That pins 134.6"), std::string::npos) << advice.out;  // 18 bytes x 8.03 billion
+  EXPECT_TRUE(exited(shop.run(command + Words{"--memory", ""}), 2, {"--memory"}));
   const Json fit = plan({"--memory", "16GiB", "--zero", "3", "--recompute", "--offload"});
   EXPECT_TRUE(fit.get<bool>("fits"));
   EXPECT_NEAR(fit.get<double>("host_bytes") / fit.get<double>("parameters"), 18, 1e-3);
