@@ -1,5 +1,4 @@
 #include <cmath>
-#include <cstring>
 
 #include <widegrad/autograd/leaves.h>
 #include <widegrad/kernels/copy.h>
@@ -37,16 +36,15 @@ Tensor LazyPieces::make(size_t index, const Variable& parameter) {
 
 void LazyPieces::require_agreement() const {
   if (ranks_.size() == 1) return;
-  const std::vector<std::string> all = ranks_.all_gather_text(
-      {reinterpret_cast<const char*>(digests_.data()), digests_.size() * sizeof(Digest)}, "lazy weights");
-  const auto entry = [&](int rank, size_t number) {
-    Digest result;
-    std::memcpy(&result, &all[rank].at(number * sizeof result), sizeof result);
-    return result;
-  };
+  const size_t bytes = digests_.size() * sizeof(Digest);
+  const std::vector<std::string> all =
+      ranks_.all_gather_text({reinterpret_cast<const char*>(digests_.data()), bytes}, "lazy weights");
+  std::vector<std::vector<Digest>> digests(all.size(), std::vector<Digest>(digests_.size()));
+  for (size_t rank = 0; rank < all.size(); ++rank)
+    all[rank].copy(reinterpret_cast<char*>(digests[rank].data()), bytes);
   for (size_t p = 0; p < layout_.parameters.size(); ++p) {
     for (int rank = 0; rank < ranks_.size(); ++rank) {
-      const Digest seen = entry(rank, 2 * p + 1), made = entry(watched_by(rank), 2 * p);
+      const Digest seen = digests[rank][2 * p + 1], made = digests[watched_by(rank)][2 * p];
       const bool differ = std::abs(seen.sum - made.sum) > 1e-5 * std::sqrt(made.squares);
       WG_REQUIRE(!differ,
                  "optimizer: rank {} and rank {} have different values for '{}'; give every rank the same "
