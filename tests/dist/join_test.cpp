@@ -10,6 +10,7 @@
 #include <gloo/common/error.h>
 #endif
 
+#include <widegrad/apps/data/corpus.h>
 #include <widegrad/core/graph.h>
 #include <widegrad/core/log.h>
 #include <widegrad/dist/launch.h>
@@ -159,6 +160,22 @@ TEST_P(LostRank, OneThatThrowsSaysWhyAndAllEndLongBeforeTheTimeout) {
   launcher.go();
   EXPECT_TRUE(thrower.ends_with(1, {"a fault of its own"}));
   for (Process* other : {&first, &third}) EXPECT_TRUE(other->ends_with(1, {"rank 1 has exited"}));
+}
+
+TEST(SharedMachine, TextInMemoryHasToFitInOneRanksShare) {
+  testing::in_started_process([] {
+    const auto world = join({.device = "cpu"});
+    const testing::ScratchDir folder;
+    folder.write("large.txt", "A line of text.\n");
+    std::vector<data::DataFile> files = data::find_data_files({folder / "large.txt"});
+    files.at(0).bytes = device_info(Device::cpu()).memory_bytes / 3 * 2;
+    const bool refused =
+        testing::refuses([&] { data::Corpus(files, {}, 256); }, {"too much to tokenize in memory"});
+    return refused ? 0 : 1;
+  });
+  Launcher launcher;
+  Process &first = launcher.start("run", 0, 2), &second = launcher.start("run", 1, 2);
+  for (Process* rank : {&first, &second}) EXPECT_TRUE(rank->ends_with(0, {}));
 }
 
 TEST_P(LostRank, OneThatIsStoppedIsNamedAfterTheTimeout) {
