@@ -170,10 +170,7 @@ TEST(LoraCommands, NewTokensTrainAndGoWithTheAdapter) {
 
 TEST(LoraCommands, PlanLlama3For24GiB) {
   const Workshop shop;
-  shop.write("8b/config.json",
-             R"({"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192,
-      "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
-      "num_key_value_heads": 8, "rope_theta": 500000, "tie_word_embeddings": false})");
+  shop.write("8b/config.json", kLlama8BConfig);
   const Json plan = json_output(shop.run({"plan", "--model", "8b", "--lora-rank", "16", "--seq-len", "2048",
                                           "--recompute", "--device", "cuda", "--json"}));
   const int64_t base = 8'030'261'248, adapter = 41'943'040;

@@ -22,6 +22,12 @@ struct Exit {
   std::string out, err;
 };
 
+/// Llama 3 8B's config.json.
+inline constexpr const char* kLlama8BConfig =
+    R"({"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192,
+      "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+      "num_key_value_heads": 8, "rope_theta": 500000, "tie_word_embeddings": false})";
+
 struct ProcessOptions {
   rlim_t file_size_limit = 0;                         ///< In bytes; 0 for none.
   bool closed_output = false;                         ///< Standard output is a pipe that nobody reads.

@@ -86,10 +86,7 @@ TEST(ShardedCommands, OtherProgramsModelsNeedNoChange) {
 
 TEST(ShardedCommands, PlanSaysWhatFits) {
   const Workshop shop;
-  shop.write("8b/config.json",
-             R"({"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192,
-      "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
-      "num_key_value_heads": 8, "rope_theta": 500000, "tie_word_embeddings": false})");
+  shop.write("8b/config.json", kLlama8BConfig);
   const Words command = {"plan", "--model", "8b", "--seq-len", "2048", "--json"};
   const auto plan = [&](const Words& flags) { return json_output(shop.run(command + flags)); };
   const Json unfit = plan({"--memory", "16GiB"});
