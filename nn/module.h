@@ -55,7 +55,7 @@ class [[nodiscard]] BuildScope : wg::detail::Scoped {
 
 /// Parameters that this thread makes from an Init within the scope are lazy: they take no memory until
 /// something reads or writes them, and load_weights() and Hugging Face's files count as neither. An optimizer
-/// then has each rank make or read only its own shard, so every rank needs the same seed.
+/// then has each rank make or read its own shard and check another, so every rank needs the same seed.
 class [[nodiscard]] LazyWeights : wg::detail::Scoped {
  public:
   explicit LazyWeights(bool on = true);
