@@ -74,7 +74,7 @@ DeviceInfo describe_cpu() {
   return info;
 }
 
-/// OpenMP ends the process when it cannot start a thread, so that many are tried first.
+/// A kernel is too late to find that a thread cannot start, so that many are tried first.
 void require_threads_start(int threads) {
   std::mutex gate;
   std::vector<std::jthread> started;

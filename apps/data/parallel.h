@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <widegrad/core/device.h>
+#include <widegrad/core/threads.h>
 
 namespace wg::data {
 
@@ -17,14 +18,13 @@ inline constexpr size_t kPieceBytes = size_t{128} << 10;
 /// so an error does not depend on timing.
 inline void for_each_piece(int64_t count, const std::function<void(int64_t)>& work) {
   std::vector<std::exception_ptr> failures(count);
-#pragma omp parallel for schedule(dynamic) num_threads(num_threads()) if (count > 1)
-  for (int64_t i = 0; i < count; ++i) {
+  wg::detail::run_parts(count, [&](int64_t i) {
     try {
       work(i);
     } catch (...) {
       failures[i] = std::current_exception();
     }
-  }
+  });
   for (const std::exception_ptr& failure : failures) {
     if (failure) std::rethrow_exception(failure);
   }

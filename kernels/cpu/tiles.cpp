@@ -1,8 +1,7 @@
 #include <array>
 
-#include <omp.h>
-
 #include <widegrad/core/shapes_only.h>
+#include <widegrad/core/threads.h>
 #include <widegrad/kernels/cpu/rows.h>
 #include <widegrad/kernels/cpu/tiles.h>
 
@@ -10,13 +9,8 @@ namespace wg::kernels::cpu {
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   if (count <= 0 || shapes_only()) return;
-  const int threads = num_threads();
-  const int64_t wanted = std::min<int64_t>(threads, ceil_div(count, std::max<int64_t>(grain, 1)));
-  if (wanted == 1 || omp_in_parallel() != 0) return body(0, count);
-    // The team keeps its size even when some of it has no work, since OpenMP ends the threads that a team
-    // drops.
-#pragma omp parallel for schedule(static, 1) num_threads(threads)
-  for (int64_t part = 0; part < wanted; ++part) body(count * part / wanted, count * (part + 1) / wanted);
+  const int64_t parts = std::min<int64_t>(num_threads(), ceil_div(count, std::max<int64_t>(grain, 1)));
+  wg::detail::run_parts(parts, [&](int64_t part) { body(count * part / parts, count * (part + 1) / parts); });
 }
 
 const float* Reader::view(int64_t offset, int64_t n, float* scratch) const {

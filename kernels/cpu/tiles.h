@@ -1,5 +1,5 @@
 // The CPU's one way to handle dtypes and sinks: widen a run of elements to fp32, compute, and store it back.
-// Also the parallel loop. These are plain functions, so a user's kernel needs neither Highway nor OpenMP.
+// Also the parallel loop. These are plain functions, so a user's kernel needs no library.
 #pragma once
 
 #include <cstdint>

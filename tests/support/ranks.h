@@ -13,7 +13,7 @@ namespace wg::testing {
 /// Marks the test as skipped, and returns false, if `device` is a GPU and the machine has none. Ranks share
 /// GPUs if there are too few.
 ///
-/// OpenMP and CUDA do not survive fork(), so each rank is this program again, which runs the current test
+/// Threads and CUDA do not survive fork(), so each rank is this program again, which runs the current test
 /// from its top, passes over earlier calls of on_ranks(), and exits at the end of this one. Whatever precedes
 /// the call therefore runs in every rank too, and must not depend on chance. Every rank sees its own GPU as
 /// `device`.

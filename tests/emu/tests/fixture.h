@@ -14,7 +14,7 @@ namespace wg::testing {
 class RawCuda : public ::testing::Test {
  protected:
   RawCuda() {
-    // A plain fork is unsafe once OpenMP has threads, and TSan counts fibers as threads too.
+    // A plain fork is unsafe once there are threads, and TSan counts fibers as threads too.
     GTEST_FLAG_SET(death_test_style, "threadsafe");
     WG_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     WG_CUDA(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking));
