@@ -168,6 +168,7 @@ void square_chunks(const Tensor& squares, const Tensor& grads, const Tensor& chu
       const float* x = reader.view(table[c].offset, n, scratch);
       float sums[kLanes] = {};
       for (int64_t i = 0; i < whole; i += kLanes) {
+        prefetch_ahead(x + i);
         for (int64_t lane = 0; lane < kLanes; ++lane) sums[lane] += x[i + lane] * x[i + lane];
       }
       float tail = 0;

@@ -24,13 +24,31 @@ struct UpdateTile {
 /// step.
 void update_tiles(const Update& update, const std::function<void(const UpdateTile&)>& rule);
 
+/// Asks for the 32 floats that lie a page after `x`, since a processor's own prefetching stops at a page's
+/// end.
+inline void prefetch_ahead(const float* x) {
+  for (const int bytes : {4096, 4096 + 64})
+    __builtin_prefetch(reinterpret_cast<const char*>(x) + bytes, 0, 2);
+}
+
 /// The arrays are restricted parameters so that the loop vectorises.
 template <class Rule, class... Floats>
 void apply_rule(Rule rule, const UpdateTile tile, float* __restrict changes, Floats* __restrict... moments) {
   prepare_rule(rule, tile.step);
-  for (int64_t i = 0; i < tile.count; ++i) {
-    changes[i] = rule(tile.step, tile.weights[i], tile.grads[i] * tile.grad_factor, moments[i]...);
+  // The rule works on copies. The arrays lie whole pages apart, and a load that follows a store to the same
+  // place in another page stalls.
+  const auto apply_at = [&](int64_t i, Floats... copies) {
+    changes[i] = rule(tile.step, tile.weights[i], tile.grads[i] * tile.grad_factor, copies...);
+    ((moments[i] = copies), ...);
+  };
+  constexpr int64_t kBlock = 32;
+  int64_t first = 0;
+  for (; first + kBlock <= tile.count; first += kBlock) {
+    for (const float* x : std::initializer_list<const float*>{tile.weights, tile.grads, moments...})
+      prefetch_ahead(x + first);
+    for (int64_t i = 0; i < kBlock; ++i) apply_at(first + i, moments[first + i]...);
   }
+  for (int64_t i = first; i < tile.count; ++i) apply_at(i, moments[i]...);
 }
 
 template <class Rule, size_t... I>
