@@ -33,8 +33,9 @@ NormResult norm(const NormForward& args) {
 
 void norm_backward(const NormBackward& args) {
   const std::string_view op = norm_name(args.kind);
-  const Device device = check_floats(op, {args.input, args.dy, args.stats},
-                                     {args.gain, args.dx.tensor, args.dgain.tensor, args.dbias.tensor});
+  const Device device =
+      check_floats(op, {args.input, args.dy, args.stats},
+                   {args.gain, args.dx.tensor, args.dgain.tensor, args.dbias.tensor, args.dx_sums.tensor});
   const Shape shape = rows_shape(args.input.shape());
   check_shape(op, "dy", args.dy, args.input.shape());
   check_shape(op, "dx", args.dx.tensor, args.input.shape());
@@ -42,9 +43,12 @@ void norm_backward(const NormBackward& args) {
   check_shape(op, "dgain", args.dgain.tensor, {shape[1]});
   check_shape(op, "dbias", args.dbias.tensor, {shape[1]});
   check_shape(op, "stats", args.stats, {shape[0], 2});
-  if (shape.numel() == 0) return write_nothing({args.dgain, args.dbias});
+  check_shape(op, "dx_sums", args.dx_sums.tensor, {shape[1]});
+  WG_REQUIRE(!args.dx_sums || (args.dx && args.dx.tensor.is_contiguous()),
+             "{}: dx_sums needs a contiguous dx", op);
+  if (shape.numel() == 0) return write_nothing({args.dgain, args.dbias, args.dx_sums});
 
-  const StagedSink dx(args.dx, shape), dgain(args.dgain), dbias(args.dbias);
+  const StagedSink dx(args.dx, shape), dgain(args.dgain), dbias(args.dbias), dx_sums(args.dx_sums);
   const NormBackward dense{args.kind,
                            dense_rows(args.dy),
                            dense_rows(args.input),
@@ -52,9 +56,10 @@ void norm_backward(const NormBackward& args) {
                            contiguous(cast(args.stats, DType::fp32)),
                            dx.sink(),
                            dgain.sink(),
-                           dbias.sink()};
+                           dbias.sink(),
+                           dx_sums.sink()};
   WG_ON_DEVICE(device, norm_backward, dense);
-  for (const StagedSink* staged : {&dx, &dgain, &dbias}) staged->commit();
+  for (const StagedSink* staged : {&dx, &dgain, &dbias, &dx_sums}) staged->commit();
 }
 
 }  // namespace wg::kernels

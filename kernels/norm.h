@@ -29,12 +29,15 @@ struct NormBackward {
   NormKind kind = NormKind::layer;
   Tensor dy, input, gain, stats;
   Sink dx, dgain, dbias;  ///< Any may be empty.
+  /// Optional [width]: what dx holds afterwards, summed over rows. That is the gradient of a bias within the
+  /// input.
+  Sink dx_sums = {};
 };
 
 void norm_backward(const NormBackward& args);
 
 // Everything is contiguous, x-like tensors are [rows, width], and each tensor has its own float dtype.
-// out.input is written only when there is a branch.
+// out.input is written only when there is a branch, and dx_sums is given only with dx.
 WG_BACKENDS(void norm(const NormForward& args, const NormResult& out))
 WG_BACKENDS(void norm_backward(const NormBackward& args))
 

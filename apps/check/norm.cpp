@@ -19,6 +19,7 @@ struct NormCase {
   std::optional<Form> dx, dgain, dbias;
   double mean = 0.5;
   bool no_gain = false;
+  std::optional<Form> dx_sums = {};
 };
 
 struct ExactNorm {
@@ -58,10 +59,10 @@ ExactNorm exact_norm(const NormCase& c, const std::vector<double>& x, const std:
 void add_norm(Table& table, const NormCase& c) {
   const auto text = [](const std::optional<Form>& form) { return form ? to_string(*form) : "none"; };
   const std::string name =
-      fmt::format("{} norm [{}, {}] {} of mean {}{}, gain {}{}, dx {}, dgain {}, dbias {}",
+      fmt::format("{} norm [{}, {}] {} of mean {}{}, gain {}{}, dx {}, dgain {}, dbias {}, sums of dx {}",
                   c.kind == NormKind::layer ? "layer" : "rms", c.rows, c.width, c.x, c.mean,
                   c.branch ? " + branch" : "", c.no_gain ? "none" : to_string(c.gain),
-                  c.bias ? " and bias" : "", text(c.dx), text(c.dgain), text(c.dbias));
+                  c.bias ? " and bias" : "", text(c.dx), text(c.dgain), text(c.dbias), text(c.dx_sums));
   table.add(name, [c](Trial& trial) {
     const Shape shape = {c.rows, c.width};
     const Operand x = trial.input(shape, c.x, trial.dice.values(shape.numel(), 1, c.mean));
@@ -84,11 +85,17 @@ void add_norm(Table& table, const NormCase& c) {
     const Operand dx = c.dx ? trial.output(shape, *c.dx) : Operand();
     const Operand dgain = c.dgain ? trial.output({c.width}, *c.dgain) : Operand();
     const Operand dbias = c.dbias ? trial.output({c.width}, *c.dbias) : Operand();
-    kernels::norm_backward(
-        {c.kind, dy.tensor, result.input, gains, result.stats, dx.sink(), dgain.sink(), dbias.sink()});
+    const Operand dx_sums = c.dx_sums ? trial.output({c.width}, *c.dx_sums) : Operand();
+    kernels::norm_backward({c.kind, dy.tensor, result.input, gains, result.stats, dx.sink(), dgain.sink(),
+                            dbias.sink(), dx_sums.sink()});
     if (c.dx) trial.expect("dx", dx, exact.dx, noise);
     if (c.dgain) trial.expect("dgain", dgain, exact.dgain, {exact.magnification * std::sqrt(c.rows)});
     if (c.dbias) trial.expect("dbias", dbias, exact.dbias, {std::sqrt(c.rows)});
+    if (!c.dx_sums) return;
+    const std::vector<double> stored = dx.tensor.to_vector<double>();
+    std::vector<double> sums(c.width);
+    for (size_t i = 0; i < stored.size(); ++i) sums[i % c.width] += stored[i];
+    trial.expect("sums of dx", dx_sums, sums, {std::sqrt(c.rows)});
   });
 }
 
@@ -110,6 +117,15 @@ void add_fixed_norms(Table& table) {
     add_norm(table, {kind, 3, 8192, {bf16}, {bf16}, false, false, Form{bf16}, Form{fp32}, {}});
     for (const int64_t width : {13, 768, 9001})
       add_norm(table, {kind, 3, width, {bf16}, {bf16}, true, false, Form{bf16}, {}, {}, 0.5, true});
+    const auto with_sums = [&](int64_t rows, int64_t width, Form dx, std::optional<Form> dbias, Form sums) {
+      add_norm(
+          table,
+          {kind, rows, width, {dx.dtype}, {dx.dtype}, true, true, dx, Form{fp32}, dbias, 0.5, false, sums});
+    };
+    with_sums(104, 256, adding(bf16), adding(fp32), adding(fp32));
+    with_sums(37, 768, {bf16}, {}, {bf16, spaced});
+    with_sums(1, 13, adding(fp16), Form{fp32}, {fp32});
+    with_sums(5, 9001, adding(fp32), Form{bf16}, adding(fp32));
     // A variance taken as E[x^2] - E[x]^2 cancels here.
     add_norm(table, {kind, 7, 96, {fp32}, {fp32}, false, true, Form{fp32}, Form{fp32}, Form{fp32}, 1000});
   }

@@ -1,5 +1,6 @@
 #include <widegrad/kernels/cpu/rows.h>
 #include <widegrad/kernels/norm.h>
+#include <widegrad/kernels/reduce.h>
 
 namespace wg::kernels::cpu {
 
@@ -55,6 +56,7 @@ void norm_backward(const NormBackward& args) {
       });
   if (args.dgain) Writer(args.dgain).store(0, width, sums.data());
   if (args.dbias) Writer(args.dbias).store(0, width, sums.data() + width);
+  if (args.dx_sums) sum_into(args.dx_sums, args.dx.tensor);
 }
 
 }  // namespace wg::kernels::cpu

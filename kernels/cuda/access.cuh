@@ -243,12 +243,13 @@ class Writer {
     return accumulate_ ? memory_.fetch(offset, count) : RawPack{};
   }
 
-  __device__ __forceinline__ void store(int64_t offset, int64_t count, Pack pack, const RawPack& old) const {
+  /// Returns the values as memory now holds them.
+  __device__ __forceinline__ Pack store(int64_t offset, int64_t count, Pack pack, const RawPack& old) const {
     if (accumulate_) {
       const Pack before = memory_.widen(old);
       pack = make_pack([&](int i) { return pack[i] + before[i]; });
     }
-    overwrite(offset, count, pack);
+    return store_rounded(offset, count, pack);
   }
   __device__ __forceinline__ void store(int64_t offset, int64_t count, const Pack& pack) const {
     store(offset, count, pack, fetch(offset, count));

@@ -2,6 +2,8 @@
 // them. Each block sums its own band of rows, and a second kernel adds up the bands.
 #pragma once
 
+#include <vector>
+
 #include <widegrad/kernels/cuda/access.cuh>
 #include <widegrad/kernels/reduce.h>
 
@@ -67,23 +69,22 @@ __device__ inline void store_column_sums(const Writer& out, int64_t offset, int6
   __syncthreads();  // The next call writes `shared` again.
 }
 
-/// Where a kernel puts one row of sums per band, for a sink [width] that may be empty.
+/// Where a kernel puts one row of sums per band, for up to three sinks [width] that may be empty. One launch
+/// then adds up the bands of all of them.
 class BandSums {
  public:
-  BandSums(const Sink& out, int64_t bands) : out_(out) {
-    if (out && bands > 1)
-      partial_ = Tensor::empty({1, bands, out.tensor.numel()}, DType::fp32, out.tensor.device());
-  }
+  static constexpr size_t kMostSinks = 3;
 
-  Writer writer() const { return Writer(partial_.defined() ? Sink(partial_) : out_); }
+  BandSums(const Sink& out, int64_t bands) : BandSums(std::vector{out}, bands) {}
+  BandSums(std::vector<Sink> outs, int64_t bands);
+
+  Writer writer(size_t sink = 0) const;
   /// Call after the launch.
-  void finish() const {
-    if (partial_.defined()) sum({out_.tensor.view({1, -1}), out_.accumulate}, partial_, 1);
-  }
+  void finish() const;
 
  private:
-  Sink out_;
-  Tensor partial_;
+  std::vector<Sink> outs_;
+  Tensor partial_;  // [sinks that are not empty, bands, width], unless there is only one band
 };
 
 }  // namespace wg::kernels::cuda

@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(NormOperands p) {
 }
 
 struct NormBackwardOperands {
-  Writer dx, dgain, dbias;
+  Writer dx, dgain, dbias, dx_sums;
   Reader dy, input, gain;
   const float* stats;
   const float* row_sums;  ///< From norm_row_sums_kernel, or null when a block spans the whole width.
@@ -129,6 +129,32 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+/// A thread's running sums in the block's dynamic shared memory, for a kernel with no registers to spare.
+class SharedPack {
+ public:
+  /// Unless it is `used`, the block needs no such memory.
+  __device__ explicit SharedPack(bool used) {
+    if (used) *half(0) = *half(1) = {0, 0, 0, 0};
+  }
+  __device__ __forceinline__ void add(const Pack& x) const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const float4 old = *half(h);
+      *half(h) = {old.x + x[4 * h], old.y + x[4 * h + 1], old.z + x[4 * h + 2], old.w + x[4 * h + 3]};
+    }
+  }
+  __device__ Pack total() const {
+    const float4 low = *half(0), high = *half(1);
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
+ private:
+  // Neighbouring threads have neighbouring halves, which avoids bank conflicts.
+  __device__ static float4* half(int h) {
+    return dynamic_shared<float4>() + (h * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+  }
+};
+
 /// Threads of the backward kernel that a multiprocessor holds. As a launch bound it caps their registers.
 constexpr int norm_backward_threads(bool bf16_packs) { return bf16_packs ? 768 : 512; }
 
@@ -153,6 +179,7 @@ __global__ void __launch_bounds__(norm_backward_threads(kBf16Packs))
     return Row{dy.fetch(at, count), input.fetch(at, count), p.stats[2 * row], p.stats[2 * row + 1]};
   };
   Pack dgain = {}, dbias = {};
+  const SharedPack dx_sums(static_cast<bool>(p.dx_sums));
   int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, at = row * p.width + column;
   Row next = fetch(row, at);
 #pragma unroll 1
@@ -174,11 +201,15 @@ __global__ void __launch_bounds__(norm_backward_threads(kBf16Packs))
       sums = {p.row_sums[2 * row], p.row_sums[2 * row + 1]};
     }
     const float shift = p.centered ? sums.x * p.per_column : 0, along = sums.y * p.per_column;
-    dx.store(at, stored, make_pack([&](int i) { return rstd * (scaled[i] - shift - normalized[i] * along); }),
-             old);
+    const Pack written =
+        dx.store(at, stored,
+                 make_pack([&](int i) { return rstd * (scaled[i] - shift - normalized[i] * along); }), old);
+    // Past the last row rstd is 0, and so is what would have been written.
+    if (p.dx_sums) dx_sums.add(written);
   }
   store_column_sums(p.dgain, blockIdx.x * p.width + column, count, dgain);
   store_column_sums(p.dbias, blockIdx.x * p.width + column, count, dbias);
+  if (p.dx_sums) store_column_sums(p.dx_sums, blockIdx.x * p.width + column, count, dx_sums.total());
 }
 
 /// `across` threads for each row, and as many rows as fit a block of the usual size.
@@ -231,12 +262,13 @@ void norm_backward(const NormBackward& args) {
            output<float>(row_sums), Reader(args.dy), Reader(args.input), Reader(args.gain),
            input<float>(args.stats), width);
   }
-  const BandSums gain_sums(args.dgain, bands), bias_sums(args.dbias, bands);
+  const BandSums sums({args.dgain, args.dbias, args.dx_sums}, bands);
   launch("norm_backward", packs ? norm_backward_kernel<true> : norm_backward_kernel<false>,
-         {device, {bands, strips}, threads},
+         {device, {bands, strips}, threads, args.dx_sums ? int64_t{sizeof(Pack)} * threads.x * threads.y : 0},
          NormBackwardOperands{.dx = Writer(args.dx),
-                              .dgain = gain_sums.writer(),
-                              .dbias = bias_sums.writer(),
+                              .dgain = sums.writer(0),
+                              .dbias = sums.writer(1),
+                              .dx_sums = sums.writer(2),
                               .dy = Reader(args.dy),
                               .input = Reader(args.input),
                               .gain = Reader(args.gain),
@@ -249,8 +281,7 @@ void norm_backward(const NormBackward& args) {
                               .offset_step = row_step * width,
                               .per_column = 1 / static_cast<float>(width),
                               .centered = args.kind == NormKind::layer});
-  gain_sums.finish();
-  bias_sums.finish();
+  sums.finish();
 }
 
 }  // namespace wg::kernels::cuda

@@ -1,3 +1,4 @@
+#include <widegrad/kernels/aliasing.h>
 #include <widegrad/kernels/cuda/block.cuh>
 #include <widegrad/kernels/cuda/columns.cuh>
 
@@ -20,19 +21,34 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) out.put(blockIdx.x, scale * total);
 }
 
-// `out` is [matrices, bands, width]. Asking for few resident blocks leaves registers for the loads in flight.
-template <bool kBf16Packs>
-__global__ void __launch_bounds__(kThreads, 3)
-    sum_columns_kernel(Writer out, Reader x, Tiling tiling, int64_t rows, int64_t width, float scale) {
+/// The sum of this thread's packs of x [matrices, rows, width].
+__device__ __forceinline__ Pack sum_down(const Reader& x, const Tiling& tiling, int64_t rows, int64_t width) {
   const int64_t column = tiling.column(), row = tiling.begin() + threadIdx.y;
   const int64_t first = (tiling.matrix() * rows + row) * width + column;
   const int64_t step = blockDim.y * width;
   const int64_t mine = static_cast<unsigned>(tiling.end() - row + blockDim.y - 1) / blockDim.y;
-  const Pack sums = sum_packs(x.specialized<kBf16Packs>(), mine, [&](int64_t i) {
-    return Place{first + i * step, width - column};
-  });
+  return sum_packs(x, mine, [&](int64_t i) { return Place{first + i * step, width - column}; });
+}
+
+// `out` is [matrices, bands, width]. Asking for few resident blocks leaves registers for the loads in flight.
+template <bool kBf16Packs>
+__global__ void __launch_bounds__(kThreads, 3)
+    sum_columns_kernel(Writer out, Reader x, Tiling tiling, int64_t rows, int64_t width, float scale) {
+  const int64_t column = tiling.column();
+  const Pack sums = sum_down(x.specialized<kBf16Packs>(), tiling, rows, width);
   store_column_sums(out, tiling.band() * width + column, width - column,
                     make_pack([&](int i) { return scale * sums[i]; }));
+}
+
+// Each matrix is one band, and has its own sink.
+__global__ void __launch_bounds__(kThreads, 3)
+    sum_bands_kernel(Writer first, Writer second, Writer third, Reader x, Tiling tiling, int64_t rows,
+                     int64_t width) {
+  const Pack sums = sum_down(x, tiling, rows, width);
+  Writer out = first;
+  if (tiling.matrix() == 1) out = second;
+  if (tiling.matrix() == 2) out = third;
+  store_column_sums(out, tiling.column(), width - tiling.column(), sums);
 }
 
 // A running sum is cut into segments. One pass finds their totals, the running sum of those is each segment's
@@ -122,6 +138,41 @@ void sum(const Sink& out, const Tensor& x, float scale) {
     launch("sum_columns", all_bf16_packs(inner, {x}) ? sum_columns_kernel<true> : sum_columns_kernel<false>,
            tiling.grid(), Writer(to), Reader(x), tiling, n, inner, factor);
   });
+}
+
+BandSums::BandSums(std::vector<Sink> outs, int64_t bands) : outs_(std::move(outs)) {
+  WG_REQUIRE(outs_.size() <= kMostSinks, "BandSums takes at most {} sinks, got {}", kMostSinks, outs_.size());
+  const auto given = [](const Sink& out) { return static_cast<bool>(out); };
+  const auto any = std::find_if(outs_.begin(), outs_.end(), given);
+  if (any == outs_.end() || bands <= 1) return;
+  partial_ = Tensor::empty({std::count_if(any, outs_.end(), given), bands, any->tensor.numel()}, DType::fp32,
+                           any->tensor.device());
+}
+
+Writer BandSums::writer(size_t sink) const {
+  if (!outs_.at(sink) || !partial_.defined()) return Writer(outs_[sink]);
+  int64_t matrix = 0;
+  for (size_t i = 0; i < sink; ++i) matrix += outs_[i] ? 1 : 0;
+  return Writer(partial_.select(0, matrix));
+}
+
+void BandSums::finish() const {
+  if (!partial_.defined()) return;
+  std::vector<Sink> outs;
+  bool apart = true;  // or their blocks would race
+  for (const Sink& out : outs_) {
+    if (!out) continue;
+    for (const Sink& other : outs) apart = apart && !may_overlap(out.tensor, other.tensor);
+    outs.push_back({out.tensor.view({1, -1}), out.accumulate});
+  }
+  const int64_t matrices = partial_.size(0), bands = partial_.size(1), width = partial_.size(2);
+  const Tiling tiling(partial_.device(), bands, width, matrices);
+  if (matrices > 1 && apart && tiling.bands() == 1) {
+    outs.resize(kMostSinks);
+    return launch("sum_bands", sum_bands_kernel, tiling.grid(), Writer(outs[0]), Writer(outs[1]),
+                  Writer(outs[2]), Reader(partial_), tiling, bands, width);
+  }
+  for (int64_t i = 0; i < matrices; ++i) sum(outs[i], partial_.slice(0, i, i + 1), 1);
 }
 
 void cumsum(const Sink& out, const Tensor& x, bool reverse) {
