@@ -29,6 +29,7 @@
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
 #include <widegrad/autograd/record.h>
+#include <widegrad/autograd/saved.h>
 #include <widegrad/autograd/variable.h>
 #include <widegrad/config.h>
 #include <widegrad/core/allocator.h>

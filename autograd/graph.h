@@ -1,6 +1,7 @@
 // The graph that ops record and the backward pass walks. Internal.
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <string>
 #include <thread>
@@ -36,6 +37,9 @@ struct Node : Scoped {
   // Ops. `backward` is empty once it has run.
   Backward backward;
   std::vector<WriteWatch> watches;
+  std::atomic<int> readers = 0;  ///< The ops and views that were recorded with it as an input.
+  std::optional<size_t> bias;    ///< The input that the op added to each row of its result.
+  bool bias_claimed = false;     ///< The op that wrote the result's gradient wrote the bias's too.
 
   // Views.
   ViewMap map;
@@ -55,6 +59,9 @@ struct Node : Scoped {
   Sink claim(bool must_add);
   /// Contributes `gradient` as it is, sharing its memory if this is the first contribution.
   void receive(const Tensor& gradient);
+  /// For the op that is about to complete the gradient of this sum: the sink of a bias within term `i`, whose
+  /// gradient is then that op's to write. Empty unless that is the sum's own gradient, summed over rows.
+  Sink claim_bias_in_term(size_t i);
   /// Makes `grad` safe to write to.
   void unshare();
   /// Sends the complete gradient on to the inputs, and frees what was kept for that.
@@ -74,6 +81,12 @@ struct VariableState {
     WriteWatch watch;
   };
   std::optional<Peaks> peaks;
+  /// For Saved: makes `value` as it was when the watch began.
+  struct Remake {
+    std::function<Tensor()> function;
+    WriteWatch watch;
+  };
+  std::optional<Remake> remake;
 };
 
 struct VariableAccess {
@@ -95,6 +108,9 @@ void require_defined(const char* op,
 
 /// record() for a `value` that is a + b, whichever kernel made it.
 Variable record_add(const Tensor& value, const Variable& a, const Variable& b);
+
+/// Returns `result`, whose op added its input `bias`, if that is defined, to each row and did nothing after.
+Variable with_bias(Variable result, size_t bias);
 
 /// The ops and views made from order `since` on that `root` depends on, newest first, which is an order in
 /// which a backward pass can run them.

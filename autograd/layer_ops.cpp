@@ -1,6 +1,8 @@
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/modes.h>
+#include <widegrad/autograd/saved.h>
+#include <widegrad/core/lender.h>
 #include <widegrad/kernels/embedding.h>
 #include <widegrad/kernels/matmul.h>
 #include <widegrad/kernels/random.h>
@@ -22,15 +24,16 @@ Shape linear_shape(const Variable& x, const Variable& weight) {
 }
 
 /// Only the weight's gradient reads x, so a frozen weight does not keep it.
-Tensor saved_input(const Variable& x, const Variable& weight) {
-  return weight.requires_grad() ? x.value() : Tensor();
+Saved saved_input(const Variable& x, const Variable& weight) {
+  return weight.requires_grad() ? Saved(x) : Saved();
 }
 
 /// The gradients of inputs 0 and 1, which are x and the weight.
-void linear_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, Sinks& grad) {
+void linear_backward(const Tensor& dy, const Saved& x, const Tensor& weight, Sinks& grad) {
   if (grad[0])
     kernels::matmul_into({as_matrices(grad[0].tensor), grad[0].accumulate}, as_matrices(dy), weight);
-  if (grad[1]) kernels::matmul_into(grad[1], as_matrices(dy).t(), as_matrices(x));  // fp32 += bf16 x bf16
+  // fp32 += bf16 x bf16
+  if (grad[1]) kernels::matmul_into(grad[1], as_matrices(dy).t(), as_matrices(x.value()));
 }
 
 }  // namespace
@@ -38,18 +41,21 @@ void linear_backward(const Tensor& dy, const Tensor& x, const Tensor& weight, Si
 Variable linear(const Variable& x, const Variable& weight, const Variable& bias) {
   const Shape shape = linear_shape(x, weight);
   const Tensor y = kernels::matmul(as_matrices(x.value()), weight.value().t(), value_or_none(bias));
-  return record("linear", y.view(shape), {x, weight, bias},
-                [x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
-                  linear_backward(dy, x, weight, grad);
-                  if (grad[2]) kernels::sum_into(grad[2], dy);
-                });
+  const Variable result =
+      record("linear", y.view(shape), {x, weight, bias},
+             [x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
+               linear_backward(dy, x, weight, grad);
+               if (grad[2]) kernels::sum_into(grad[2], dy);
+             });
+  return detail::with_bias(result, 2);
 }
 
 Variable activate(Activation kind, const Variable& x) {
-  return record(kind == Activation::gelu ? "gelu" : "swiglu", kernels::activate(kind, x.value()), {x},
-                [kind, x = x.value()](const Tensor& dy, Sinks& grad) {
-                  kernels::activate_backward(kind, grad[0], {}, dy, x);
-                });
+  const Variable y = record(kind == Activation::gelu ? "gelu" : "swiglu", kernels::activate(kind, x.value()),
+                            {x}, [kind, x = x.value()](const Tensor& dy, Sinks& grad) {
+                              kernels::activate_backward(kind, grad[0], {}, dy, x);
+                            });
+  return remakeable(y, [kind, x = x.value()] { return kernels::activate(kind, x); });
 }
 
 Variable linear_activate(Activation kind, const Variable& x, const Variable& weight, const Variable& bias) {
@@ -57,13 +63,14 @@ Variable linear_activate(Activation kind, const Variable& x, const Variable& wei
   const auto [product, y] =
       kernels::matmul_activate(kind, as_matrices(x.value()), weight.value().t(), value_or_none(bias));
   const Tensor hidden = product.view(shape);
-  return record(
+  const Variable result = record(
       "linear_activate", y.view(shape.with(-1, y.size(-1))), {x, weight, bias},
       [kind, hidden, x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
         const Tensor dhidden = Tensor::empty_like(hidden);
         kernels::activate_backward(kind, dhidden, grad[2], dy, hidden);
         linear_backward(dhidden, x, weight, grad);
       });
+  return remakeable(result, [kind, hidden] { return kernels::activate(kind, hidden); });
 }
 
 Variable embedding(const Variable& table, const Tensor& ids, const Variable& positions) {
@@ -79,16 +86,27 @@ AddNormResult add_norm(NormKind kind, const Variable& x, const Variable& branch,
                        const Variable& bias, float epsilon) {
   const char* const op = kind == NormKind::layer ? "layer_norm" : "rms_norm";
   detail::require_defined(op, {{"x", x}});
-  const kernels::NormResult out = kernels::norm(
-      {kind, epsilon, x.value(), value_or_none(branch), value_or_none(gain), value_or_none(bias)});
+  kernels::NormForward args = {
+      kind, epsilon, x.value(), value_or_none(branch), value_or_none(gain), value_or_none(bias)};
+  const kernels::NormResult out = kernels::norm(args);
   // Two nodes, one kernel each way: the norm's backward adds into the sum's gradient, which the add then
-  // hands to both of its inputs without a copy.
+  // hands to both of its inputs without a copy. The norm is the sum's oldest reader and so completes that
+  // gradient, whose sum over rows is the gradient of a bias in the branch.
   const Variable sum = branch.defined() ? detail::record_add(out.input, x, branch) : x;
-  return {sum, record(op, out.y, {sum, gain, bias},
-                      [kind, input = out.input, stats = out.stats, gain = value_or_none(gain)](
-                          const Tensor& dy, Sinks& grad) {
-                        kernels::norm_backward({kind, dy, input, gain, stats, grad[0], grad[1], grad[2]});
-                      })};
+  const std::weak_ptr<detail::Node> add = branch.defined() ? detail::VariableAccess::node(sum) : nullptr;
+  const Variable y = record(
+      op, out.y, {sum, gain, bias},
+      [kind, add, input = out.input, stats = out.stats, gain = args.gain](const Tensor& dy, Sinks& grad) {
+        const std::shared_ptr<detail::Node> node = add.lock();
+        kernels::norm_backward({kind, dy, input, gain, stats, grad[0], grad[1], grad[2],
+                                node ? node->claim_bias_in_term(1) : Sink()});
+      });
+  args.x = out.input;
+  args.branch = {};
+  return {sum, remakeable(y, [args] {
+            for (const Tensor& weight : {args.gain, args.bias}) detail::before_op(weight);
+            return kernels::norm(args).y;
+          })};
 }
 
 Variable layer_norm(const Variable& x, const Variable& gain, const Variable& bias, float epsilon) {

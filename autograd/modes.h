@@ -26,6 +26,7 @@ struct Modes {
   RandomState random;
   std::vector<WriteWatch>* reads = nullptr;  ///< Inside recompute(), the inputs of every op so far.
   bool took_mean = false;  ///< An op has averaged down to one number, which a trainer's loss should not.
+  bool recompute_activations = false;
 };
 Modes& modes();
 

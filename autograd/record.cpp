@@ -44,6 +44,7 @@ Variable record(const char* op, const Tensor& value, const std::vector<Variable>
     node->watches.emplace_back(value);
     for (const Variable& input : inputs) {
       node->inputs.push_back(VariableAccess::node(input));
+      if (node->inputs.back()) ++node->inputs.back()->readers;
       if (input.defined()) node->watches.emplace_back(input.value());
     }
   }
@@ -64,12 +65,18 @@ Variable detail::record_add(const Tensor& value, const Variable& a, const Variab
   });
 }
 
+Variable detail::with_bias(Variable result, size_t bias) {
+  if (const std::shared_ptr<Node> node = VariableAccess::node(result)) node->bias = bias;
+  return result;
+}
+
 Variable record_view(const char* op, const Tensor& value, const Variable& source, ViewMap map) {
   note_read(source);
   if (!needs_grad({source}) || !is_float(value.dtype())) return value;
   const auto source_node = VariableAccess::node(source);
   auto node = std::make_shared<Node>(Node::Kind::view, op, value, source_node->grad_dtype);
   node->inputs = {source_node};
+  ++source_node->readers;
   node->map = std::move(map);
   node->strided = source_node->strided || !source.value().is_contiguous() || !value.is_contiguous();
   return VariableAccess::make(value, std::move(node));

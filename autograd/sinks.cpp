@@ -47,6 +47,20 @@ Sink Node::claim(bool must_add) {
   return {routed_gradient(*this), std::exchange(home.has_grad, true)};
 }
 
+Sink Node::claim_bias_in_term(size_t i) {
+  Node* const term = inputs[i].get();
+  // A hook may change a gradient on its way, and another reader would add to it.
+  if (term == nullptr || !term->bias || term->readers != 1 || !hooks.empty() || !term->hooks.empty() ||
+      term->grad_dtype != grad_dtype) {
+    return {};
+  }
+  Node* const leaf = term->inputs[*term->bias].get();
+  // A gradient that is lent would take its memory sooner than planned.
+  if (leaf == nullptr || leaf->kind != Kind::leaf || Loan::of(leaf->grad).lender != nullptr) return {};
+  term->bias_claimed = true;
+  return leaf->claim(false);
+}
+
 void Node::receive(const Tensor& gradient) {
   if (kind == Kind::op && !has_grad && gradient.dtype() == grad_dtype && gradient.shape() == shape &&
       gradient.is_contiguous()) {
@@ -64,7 +78,7 @@ Sinks::Sinks(detail::Node& node) : node_(node), claims_(node.inputs.size()) {}
 bool Sinks::wanted(size_t i) const {
   WG_REQUIRE(i < claims_.size(), "{}: its backward asks for gradient {}, but it recorded {} input(s)",
              node_.name, i, claims_.size());
-  return node_.inputs[i] != nullptr;
+  return node_.inputs[i] != nullptr && !(node_.bias_claimed && node_.bias == i);
 }
 
 const Sink& Sinks::operator[](size_t i) {

@@ -146,6 +146,7 @@ std::unique_ptr<LanguageModel> ModelSpec::build(const ModelOptions& options) con
       "the architecture '{}' has to build a model with its config's vocab_size, {}, and context_length, {}",
       architecture_->name, ids, context);
   model->set_recompute(options.recompute);
+  model->set_recompute_activations(options.recompute_activations);
   return model;
 }
 

@@ -9,13 +9,15 @@ namespace wg::nn {
 
 /// How to build and run a model. Unlike its config, none of this is stored with the weights.
 struct ModelOptions {
-  // As in BuildOptions. ModelSpec::build() applies these and `recompute`.
+  // As in BuildOptions. ModelSpec::build() applies these and the last two.
   DType dtype = build_options().dtype;
   Device device = build_options().device;
   bool initialize = build_options().initialize;
 
   float dropout = 0;  ///< For the architecture to apply where it sees fit.
+  // As in LanguageModel's setters.
   bool recompute = false;
+  bool recompute_activations = false;
 };
 
 /// A tensor as Hugging Face stores it.

@@ -20,10 +20,12 @@ Cost measure_cost(const ModelSpec& spec, const Workload& workload) {
   const ShapesOnly shapes(workload.device);
   const GradScope recording(true);
   const RandomScope unseen({});
-  const std::unique_ptr<LanguageModel> model = spec.build({.dtype = workload.dtype,
-                                                           .device = Device::cpu(),
-                                                           .dropout = workload.dropout,
-                                                           .recompute = workload.recompute});
+  const std::unique_ptr<LanguageModel> model =
+      spec.build({.dtype = workload.dtype,
+                  .device = Device::cpu(),
+                  .dropout = workload.dropout,
+                  .recompute = workload.recompute,
+                  .recompute_activations = workload.recompute_activations});
   if (workload.lora != nullptr) {
     add_lora(*model, *workload.lora, peft_sites(spec));
     model->to(workload.dtype);  // as the optimizer does

@@ -19,6 +19,7 @@ struct Workload {
   float dropout = 0;
   const LoraConfig* lora = nullptr;
   bool fp8 = false;
+  bool recompute_activations = false;
 };
 
 struct Cost {

@@ -3,6 +3,7 @@
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
+#include <widegrad/autograd/saved.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/embedding.h>
 #include <widegrad/nn/auxiliary_loss.h>
@@ -153,6 +154,7 @@ void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,
 Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Documents& documents) {
   check_input(tokens, cache, documents);
   Pass pass(tokens, cache, documents, recompute_, alive_);
+  const RecomputeActivations remaking(recompute_activations_ || wg::detail::modes().recompute_activations);
   Variable x = trunk(pass);
   WG_REQUIRE(x.defined() && x.rank() == 3 && x.shape().without(2) == tokens.shape(),
              "trunk() has to give [batch, T, width] for tokens of shape {}, got {}", tokens.shape(),

@@ -111,6 +111,8 @@ class LanguageModel : public Module {
   DType dtype() const { return head().weight().dtype(); }
   /// Keeps only each block's input, and runs the block again in the backward pass.
   void set_recompute(bool on) { recompute_ = on; }
+  /// Runs the trunk under RecomputeActivations, which saves less and repeats no product.
+  void set_recompute_activations(bool on) { recompute_activations_ = on; }
 
  protected:
   explicit LanguageModel(int64_t context_length);
@@ -124,7 +126,7 @@ class LanguageModel : public Module {
 
   int64_t context_length_;
   Linear* head_ = nullptr;
-  bool recompute_ = false;
+  bool recompute_ = false, recompute_activations_ = false;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // a graph may outlive the blocks it recomputes
 };
 

@@ -8,8 +8,10 @@
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/record.h>
+#include <widegrad/autograd/saved.h>
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/lazy.h>
 #include <widegrad/kernels/matmul.h>
@@ -58,27 +60,27 @@ Variable linear_with_terms(const std::vector<Variable>& inputs, std::vector<LowR
                        ? narrow->take_result()
                        : kernels::matmul(rows, weight.value().t(), bias.defined() ? bias.value() : Tensor());
   for (const LowRankTerm& term : terms) kernels::matmul_into({term.columns(y), true}, term.low, term.b.t());
-  return record(
-      "lora", y.view(x.shape().with(-1, y.size(1))), inputs,
-      [rows, narrow, weight = weight.value(), terms = std::move(terms)](const Tensor& grad_y, Sinks& grad) {
-        const Tensor dy = grad_y.view({rows.size(0), weight.size(0)});
-        const auto write = [&](size_t input, const Tensor& left, const Tensor& right) {
-          const kernels::StagedSink out(grad[input], {left.size(0), right.size(1)});
-          if (out.sink()) kernels::matmul_into(out.sink(), left, right);
-          out.commit();
-        };
-        if (narrow) {
-          narrow->backward(grad[0], grad[1], dy);
-        } else {
-          write(0, dy, weight);
-          write(1, dy.t(), rows);
-        }
-        if (grad[2]) kernels::sum_into(grad[2], dy);
-        for (size_t i = 0; i < terms.size(); ++i) {
-          write(3 + 2 * i, terms[i].columns(dy), terms[i].b);
-          write(4 + 2 * i, terms[i].columns(dy).t(), terms[i].low);
-        }
-      });
+  return record("lora", y.view(x.shape().with(-1, y.size(1))), inputs,
+                [input = weight.requires_grad() ? Saved(x) : Saved(), narrow, weight = weight.value(),
+                 terms = std::move(terms)](const Tensor& grad_y, Sinks& grad) {
+                  const Tensor dy = kernels::dense_rows(grad_y);
+                  const auto write = [&](size_t i, const Tensor& left, const Tensor& right) {
+                    const kernels::StagedSink out(grad[i], {left.size(0), right.size(1)});
+                    if (out.sink()) kernels::matmul_into(out.sink(), left, right);
+                    out.commit();
+                  };
+                  if (narrow) {
+                    narrow->backward(grad[0], grad[1], dy);
+                  } else {
+                    write(0, dy, weight);
+                    if (grad.wanted(1)) write(1, dy.t(), kernels::dense_rows(input.value()));
+                  }
+                  if (grad[2]) kernels::sum_into(grad[2], dy);
+                  for (size_t i = 0; i < terms.size(); ++i) {
+                    write(3 + 2 * i, terms[i].columns(dy), terms[i].b);
+                    write(4 + 2 * i, terms[i].columns(dy).t(), terms[i].low);
+                  }
+                });
 }
 
 void write_adapter_weight(const Module& model, const std::string& name, const Tensor& value) {

@@ -96,6 +96,16 @@ CLI::Option* Flags::finish(CLI::Option* option, std::string_view usage, const CL
   return option->option_text(std::string(option->get_positional() ? " " : usage.substr(usage.find(' ') + 1)));
 }
 
+void Flags::add_switch(std::string_view usage, const std::string& alone, std::string help,
+                       const std::function<void(const std::string&)>& set) {
+  const size_t space = usage.find(' ');
+  command_.add_option_function<std::string>(std::string(usage.substr(0, space)), set, std::move(help))
+      ->expected(0, 1)
+      ->default_str(alone)
+      ->take_last()
+      ->option_text(std::string(usage.substr(space + 1)));
+}
+
 void Flags::parse(const std::vector<std::string_view>& examples) {
   CLI::App& program = command_.get_parent() != nullptr ? *command_.get_parent() : command_;
   // Another program may have these commands, so its name goes in place of each example's first word.

@@ -75,6 +75,10 @@ class Flags {
     }
   }
 
+  /// A switch that may be followed by a word, as in "--recompute [LEVEL]". `set` gets that word, or `alone`.
+  void add_switch(std::string_view usage, const std::string& alone, std::string help,
+                  const std::function<void(const std::string&)>& set);
+
   /// Adds --config FILE, a TOML file whose keys are the other flags' names.
   void add_config() {
     add("--config FILE", config_, "The same settings as TOML, such as seq-len = 256. Flags win over it");

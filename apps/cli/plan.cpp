@@ -46,7 +46,7 @@ int run_plan(Flags& flags) {
   flags.add("--seq-len T", seq_len, "Tokens per sequence (default: the model's context, up to 1024)",
             between(1, nn::GptConfig::kMaxContextLength));
   flags.add("--micro-batch N", request.micro_batch, "Sequences per forward pass", between(1, 1 << 24));
-  flags.add("--recompute", request.recompute, "With each block run again in the backward pass");
+  declare_recompute(flags, request.recompute, request.recompute_activations);
   flags.add("--deterministic", repeatable, "With attention's repeatable algorithm on a GPU");
   declare_sharding(flags, request.sharding);
   rule.declare_name(flags);

@@ -6,6 +6,7 @@
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 #include <widegrad/dist/launch.h>
 #include <widegrad/optim/muon.h>
 #include <widegrad/optim/sgd.h>
@@ -150,6 +151,22 @@ train::Facts RuleFlags::settings() const {
   train::Facts facts = {{"beta1", fmt::to_string(beta1)}, {"beta2", fmt::to_string(beta2)}};
   if (name == "muon") facts["momentum"] = fmt::to_string(momentum.value_or(kMuonMomentum));
   return facts;
+}
+
+void declare_recompute(Flags& flags, bool& blocks, bool& activations) {
+  flags.add_switch("--recompute [LEVEL]", "blocks",
+                   "Save memory by running things again in the backward pass: whole blocks (blocks, the "
+                   "default level), or "
+                   "only norms and activations (activations), which takes far less time",
+                   [&](const std::string& word) {
+                     activations = word == "activations";
+                     blocks = word == "blocks";
+                     if (activations || blocks || CLI::detail::lexical_cast(word, blocks)) return;
+                     throw CLI::ValidationError(
+                         "--recompute",
+                         fmt::format("must be blocks, activations, true or false, got '{}'.{}", excerpt(word),
+                                     suggestion(word, {"blocks", "activations"})));
+                   });
 }
 
 void declare_sharding(Flags& flags, optim::Sharding& sharding) {

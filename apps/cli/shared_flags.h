@@ -66,6 +66,9 @@ struct RuleFlags {
   train::Facts settings() const;
 };
 
+/// --recompute, which sets at most one of the two.
+void declare_recompute(Flags& flags, bool& blocks, bool& activations);
+
 /// --zero and --offload.
 void declare_sharding(Flags& flags, optim::Sharding& sharding);
 

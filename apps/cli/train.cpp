@@ -73,7 +73,8 @@ class TrainCommand {
   std::optional<int64_t> steps_, seq_len_flag_, vocab_size_, micro_batch_, warmup_, stop_after_, val_tokens_;
   std::optional<double> epochs_, lr_, peak_teraflops_;
   float dropout_ = 0;
-  bool recompute_ = false, deterministic_ = false, autotune_ = false, anomalies_ = false, json_ = false;
+  bool recompute_ = false, recompute_activations_ = false;
+  bool deterministic_ = false, autotune_ = false, anomalies_ = false, json_ = false;
   LoraFlags lora_;
   MachineFlags machine_;
   RecipeFlags recipe_;
@@ -132,7 +133,7 @@ void TrainCommand::declare(Flags& flags) {
 
   machine_.declare(flags, true);
   declare_sharding(flags, options_.optimizer.sharding);
-  flags.add("--recompute", recompute_, "Run each block again in the backward pass, to save memory");
+  declare_recompute(flags, recompute_, recompute_activations_);
   flags.add("--deterministic", deterministic_, "Repeat bit for bit on a GPU too, at a cost in memory");
   flags.add("--cuda-graph", options_.cuda_graph, "Capture the step as a CUDA graph");
   flags.add("--autotune", autotune_, "Time the GPU's GEMM algorithms, and keep the choices with the run");
@@ -241,7 +242,8 @@ train::MemoryPlan TrainCommand::fit_in_memory(dist::Communicator& communicator) 
                              .device = communicator.device(),
                              .recompute = recompute_,
                              .sharding = options_.optimizer.sharding,
-                             .matrix_rule = rule_.matrix_rule()};
+                             .matrix_rule = rule_.matrix_rule(),
+                             .recompute_activations = recompute_activations_};
   if (model_.lora) request.lora = model_.lora->config;
   const int64_t share = ceil_div(options_.batch, communicator.size());
   const int64_t memory = machine_.memory_per_rank(communicator);
@@ -296,7 +298,8 @@ std::unique_ptr<nn::LanguageModel> TrainCommand::build_model(Device device) cons
   return model_.build({.dtype = model_.lora ? options_.optimizer.recipe.param_dtype : DType::fp32,
                        .device = device,
                        .dropout = dropout_,
-                       .recompute = recompute_});
+                       .recompute = recompute_,
+                       .recompute_activations = recompute_activations_});
 }
 
 void TrainCommand::train_model(const std::shared_ptr<dist::Communicator>& communicator) {

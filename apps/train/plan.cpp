@@ -43,8 +43,9 @@ std::vector<dist::ParameterSpec> planned_parameters(const PlanRequest& request) 
 int64_t planned_activations(const PlanRequest& request) {
   const bool fp8 = request.recipe.products == optim::Products::fp8;
   const nn::Cost cost = nn::measure_cost(
-      request.model, {request.micro_batch, request.seq_len, request.recipe.param_dtype, request.device,
-                      request.recompute, 0, request.lora ? &*request.lora : nullptr, fp8});
+      request.model,
+      {request.micro_batch, request.seq_len, request.recipe.param_dtype, request.device, request.recompute, 0,
+       request.lora ? &*request.lora : nullptr, fp8, request.recompute_activations});
   // Sharded weights are quantized at each use.
   return cost.activation_bytes - (fp8 && request.sharding.zero == 3 ? cost.kept_bytes : 0);
 }
@@ -101,16 +102,27 @@ Json::Members plan_members(const MemoryPlan& plan) {
   return members;
 }
 
+/// In the order of the time that they take.
+enum class RecomputeLevel { none, activations, blocks };
+
+RecomputeLevel recompute_level(const PlanRequest& request) {
+  return request.recompute               ? RecomputeLevel::blocks
+         : request.recompute_activations ? RecomputeLevel::activations
+                                         : RecomputeLevel::none;
+}
+
 std::optional<PlanRequest> request_that_fits(const PlanRequest& now, int64_t memory) {
-  std::map<std::tuple<int64_t, bool, bool>, int64_t> activations;
+  std::map<std::tuple<int64_t, RecomputeLevel, bool>, int64_t> activations;
   // The outer loops cost more speed than the inner ones.
   for (const bool offload : {false, true}) {
-    for (const bool recompute : {false, true}) {
-      if (offload < now.sharding.offload || recompute < now.recompute) continue;
+    for (const RecomputeLevel recompute :
+         {RecomputeLevel::none, RecomputeLevel::activations, RecomputeLevel::blocks}) {
+      if (offload < now.sharding.offload || recompute < recompute_level(now)) continue;
       for (int zero = now.sharding.zero; zero <= 3; ++zero) {
         PlanRequest other = now;
         other.sharding = {zero, offload};
-        other.recompute = recompute;
+        other.recompute = recompute == RecomputeLevel::blocks;
+        other.recompute_activations = recompute == RecomputeLevel::activations;
         const int64_t room = memory - plan_state(other).total();
         for (; room > 0; other.micro_batch = ceil_div(other.micro_batch, 2)) {
           const auto [entry, fresh] = activations.try_emplace({other.micro_batch, recompute, zero == 3});
@@ -131,7 +143,8 @@ std::string changed_flags(const PlanRequest& now, const PlanRequest& other) {
     flags.push_back(fmt::format("--micro-batch {}", other.micro_batch));
   if (other.sharding.zero != now.sharding.zero)
     flags.push_back(fmt::format("--zero {}", other.sharding.zero));
-  if (other.recompute != now.recompute) flags.emplace_back("--recompute");
+  if (recompute_level(other) != recompute_level(now))
+    flags.emplace_back(other.recompute ? "--recompute" : "--recompute activations");
   if (other.sharding.offload != now.sharding.offload) flags.emplace_back("--offload");
   return fmt::to_string(fmt::join(flags, " "));
 }
@@ -153,7 +166,10 @@ std::string to_string(const MemoryPlan& plan) {
       format_count(request.ranks, request.device.is_cuda() ? "GPU rank" : "CPU rank"),
       request.sharding.zero > 1 ? fmt::format(", ZeRO-{}", request.sharding.zero) : "",
       plan.host > 0 ? ", offloaded" : "", request.micro_batch, request.seq_len,
-      request.recompute ? ", recomputed" : "", "", "per rank", "bytes/parameter");
+      request.recompute               ? ", recomputed"
+      : request.recompute_activations ? ", activations recomputed"
+                                      : "",
+      "", "per rank", "bytes/parameter");
   bool part_of_state = true;
   for (const auto& [name, bytes] : plan_rows(plan)) {
     const std::string_view label = name;
@@ -199,6 +215,8 @@ std::string memory_advice(const MemoryPlan& plan) {
   suggest(fmt::format("--micro-batch {}", fewer), [&](PlanRequest& r) { r.micro_batch = fewer; });
   for (int zero = now.sharding.zero + 1; zero <= 3; ++zero)
     suggest(fmt::format("--zero {}", zero), [&](PlanRequest& r) { r.sharding.zero = zero; });
+  if (!now.recompute)
+    suggest("--recompute activations", [](PlanRequest& r) { r.recompute_activations = true; });
   suggest("--recompute", [](PlanRequest& r) { r.recompute = true; });
   suggest("--offload", [](PlanRequest& r) { r.sharding.offload = true; });
   suggest(fmt::format("--seq-len {}", shorter), [&](PlanRequest& r) { r.seq_len = shorter; });

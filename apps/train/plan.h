@@ -21,6 +21,7 @@ struct PlanRequest {
   std::optional<nn::LoraConfig> lora = {};
   optim::Sharding sharding = {};
   std::optional<optim::Rule> matrix_rule = {};  ///< For the model's hidden_matrices().
+  bool recompute_activations = false;
 };
 
 struct MemoryPlan {

@@ -44,6 +44,25 @@ TEST(Dropout, ChangesTheGradientAndSurvivesRecomputation) {
   EXPECT_EQ(shop.history("recomputed"), shop.history("on"));
 }
 
+TEST(RecomputeFlag, TakesALevelOrWhatASwitchTakes) {
+  const Workshop shop;
+  const auto activations = [&](const Words& flags) {
+    const Exit exit =
+        shop.run(Words{"plan", "--model", "small", "--micro-batch", "8"} + flags + Words{"--json"});
+    return Json::parse(exit.out, "the plan").get<int64_t>("activations_bytes");
+  };
+  const int64_t none = activations({}), some = activations({"--recompute", "activations"}),
+                all = activations({"--recompute"});
+  EXPECT_LT(some, 0.75 * none);
+  EXPECT_LT(all, 0.75 * some);
+  EXPECT_EQ(activations({"--recompute", "blocks"}), all);
+  EXPECT_EQ(activations({"--recompute=true"}), all);
+  EXPECT_EQ(activations({"--recompute=activations", "--recompute"}), all);
+  EXPECT_EQ(activations({"--recompute", "--recompute=false"}), none);
+  EXPECT_TRUE(exited(shop.run({"plan", "--model", "small", "--recompute", "activation"}), 2,
+                     {"Did you mean activations"}));
+}
+
 TEST_P(Layouts, ARankMayGetNoExamples) {
   const Workshop shop(device());
   const Words common = {"--precision", "fp32", "--batch", "2", "--steps", "4", "--val-tokens", "16"};

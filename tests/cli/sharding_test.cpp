@@ -34,7 +34,8 @@ TEST_P(ShardedRun, EveryStageAgreesWithOneRankWithDropoutOn) {
   // Two ranks have unlike numbers of micro-batches, and of four one has no examples.
   std::vector<Words> layouts = {
       {"--zero", "3", "--ranks", "2", "--micro-batch", "1", "--offload", "--recompute", "--cuda-graph"},
-      {"--zero", "2", "--ranks", "4"}};
+      {"--zero", "2", "--ranks", "4"},
+      {"--zero", "3", "--ranks", "2", "--recompute", "activations"}};
   if (device().is_cpu())
     layouts.insert(layouts.end(),
                    {{"--zero", "3"}, {"--zero", "3", "--ranks", "4"}, {"--zero", "2", "--ranks", "3"}});

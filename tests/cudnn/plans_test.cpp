@@ -161,6 +161,12 @@ TEST_F(CudnnPlans, TheDeterministicBackwardKeepsAllTheScores) {
   EXPECT_GE(workspace_bytes(problem, h100()), 2 * kGpt2.batch * kGpt2.heads * kGpt2.length * kGpt2.length);
 }
 
+TEST_F(CudnnPlans, GroupedQueriesTakeEightBytesOfWorkspaceForEachElementOfQ) {
+  constexpr Heads kQwen = {16, 1024, 12, 2, 128};
+  const auto queries = double(kQwen.batch * kQwen.length * kQwen.heads * kQwen.dim);
+  EXPECT_NEAR(double(workspace_bytes(problem_of(kQwen, true), h100())) / queries, 8, 0.1);
+}
+
 TEST_F(CudnnPlans, ARefusalIsAFailureThatTheBackendCanCatch) {
   EXPECT_THROW(workspace_bytes(problem_of({1, 128, 2, 2, 256}, true), a100()), cudnn::Failure);
 }

@@ -1,8 +1,10 @@
 #include <cmath>
 
 #include <widegrad/autograd/ops.h>
+#include <widegrad/core/allocator.h>
 #include <widegrad/core/graph.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/nn/lora.h>
 
 #include "tests/nn/models.h"
 
@@ -118,6 +120,36 @@ TEST_P(GptOnDevice, RecomputeKeepsTheDropoutMasks) {
   EXPECT_FLOAT_EQ(recomputed.first, plain.first);
   EXPECT_FLOAT_EQ(recomputed.second, plain.second);
   expect_gradients(model, expected, 1e-6);
+}
+
+TEST_P(GptOnDevice, RecomputingActivationsKeepsLessForTheSameGradients) {
+  const Tensor tokens = random_tokens({4, 8}, device(), 1), targets = random_tokens({4, 8}, device(), 2);
+  for (const bool lora : {false, true}) {
+    for (const nn::GptConfig& config : {tiny_gpt2().resolved(), tiny_qwen3().resolved()}) {
+      nn::Gpt model = random_gpt(config, {.device = device()});
+      if (lora) nn::add_lora(model, {.rank = 2});
+      const auto bytes_kept = [&](bool remaking) {
+        model.set_recompute_activations(remaking);
+        const int64_t before = memory_stats(device()).live_bytes;
+        const Variable loss = model.loss(tokens, targets);
+        const int64_t kept = memory_stats(device()).live_bytes - before;
+        loss.backward();
+        return kept;
+      };
+      const int64_t plain = bytes_kept(false);
+      std::vector<std::pair<Variable, std::vector<float>>> expected;
+      for (const auto& [name, variable] : model.parameters()) {
+        if (variable.requires_grad()) expected.emplace_back(variable, variable.grad().to_vector());
+      }
+      model.zero_grad();
+      // Two norms' results and the activation's, in each block. Under LoRA the first is a constant, and is
+      // kept.
+      const int64_t per_token =
+          config.layers * (2 * config.width + config.mlp_width) - (lora ? config.width : 0);
+      EXPECT_GE(plain - bytes_kept(true), 4 * tokens.numel() * per_token);
+      for (const auto& [variable, gradient] : expected) EXPECT_EQ(variable.grad().to_vector(), gradient);
+    }
+  }
 }
 
 TEST_P(GptOnDevice, TheLossIsOverTheVocabularyAlone) {

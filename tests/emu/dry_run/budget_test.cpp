@@ -18,6 +18,13 @@ class Budget : public ::testing::Test {
     EXPECT_LE(run.counters.covered_waits, 2);  // for the results and the input buffer of an earlier step
   }
 
+  /// The kernels move little more than so many 16-bit elements.
+  static void expect_traffic(const DryRun& run, const std::vector<std::string>& kernels, int64_t elements) {
+    int64_t bytes = 0;
+    for (const std::string& name : kernels) bytes += run.counters.work.at(name).bytes;
+    EXPECT_NEAR(double(bytes) / double(2 * elements), 1, 0.03) << kernels[0];
+  }
+
   // GPT-2 124M.
   static constexpr int64_t kLayers = 12, kWidth = 768, kVocabulary = 50257, kLength = 1024;
   static constexpr int64_t kParameters = 124'439'808;
@@ -36,10 +43,26 @@ TEST_F(Budget, OneMicroBatchOfGpt2) {
   EXPECT_EQ(run.total(WorkKind::library).calls, 2 * kLayers);
   // The budgets are just above the counts, so that one more pass over the activations per layer breaks them.
   EXPECT_LE(run.total(WorkKind::gemm).calls, 190);
-  EXPECT_LE(run.total(WorkKind::kernel).calls, 253);
-  EXPECT_LE(run.total(WorkKind::kernel).bytes, 59.9e9);
+  EXPECT_LE(run.total(WorkKind::kernel).calls, 172);
+  EXPECT_LE(run.total(WorkKind::kernel).bytes, 56.8e9);
   EXPECT_LE(run.total(WorkKind::copy).bytes, 8 * kTokens + 1024);
   EXPECT_LE(run.peak_bytes, 23.5e9);
+}
+
+TEST_F(Budget, AWholeStepOfGpt2) {
+  const DryRun run = dry_run({});
+  EXPECT_LE(run.total(WorkKind::kernel).calls, 1200);
+  EXPECT_LE(run.total(WorkKind::kernel).bytes, 425e9);
+  EXPECT_LE(run.total(WorkKind::gemm).bytes, 701e9);
+}
+
+TEST_F(Budget, RecomputingActivationsRepeatsNoProduct) {
+  const DryRun plain = dry_run({.batch = 64}), cheap = dry_run({.batch = 64, .recompute_activations = true});
+  expect_steady(cheap);
+  for (const WorkKind kind : {WorkKind::gemm, WorkKind::library})
+    EXPECT_EQ(cheap.total(kind).flops, plain.total(kind).flops);
+  EXPECT_LE(cheap.peak_bytes, 0.7 * plain.peak_bytes);
+  EXPECT_LE(cheap.seconds, 1.06 * plain.seconds);
 }
 
 TEST_F(Budget, OneMicroBatchOfQwen) {
@@ -49,6 +72,24 @@ TEST_F(Budget, OneMicroBatchOfQwen) {
   EXPECT_LE(run.total(WorkKind::gemm).calls, 355);
   EXPECT_LE(run.total(WorkKind::kernel).calls, 535);
   EXPECT_LE(run.total(WorkKind::kernel).bytes, 162e9);
+  // Each kernel reads its bf16 operands once and writes its results once.
+  constexpr int64_t kTokens = 16 * kLength, kBlocks = 28, kMlp = 8960, kQkv = 2048;
+  expect_traffic(run, {"activate", "activate_backward"}, kTokens * kBlocks * (3 + 5) * kMlp);
+  expect_traffic(run, {"norm", "norm_backward"}, kTokens * (2 * kBlocks + 1) * (4 + 4) * 1536);
+  expect_traffic(run, {"rotary", "copy"}, kTokens * kBlocks * (2 + 2) * kQkv);
+  expect_traffic(run, {"cross_entropy"}, kTokens * 2 * 151936);
+  EXPECT_LE(run.peak_bytes, 58.5 * (1 << 30));
+}
+
+TEST_F(Budget, LoraOnQwen3) {
+  const DryRun run = dry_run({.model = "qwen3-8b-shape", .seq_len = 2048, .batch = 2, .lora_rank = 16});
+  expect_steady(run);
+  // No product is for a frozen weight's gradient.
+  EXPECT_LE(run.total(WorkKind::gemm).flops, 4 * 4096 * run.parameters);
+  EXPECT_LE(run.total(WorkKind::kernel).calls, 970);
+  // The q/k norm takes no pass of its own. Its backward pass reads q and k once more.
+  expect_traffic(run, {"rotary", "rotary_norm_backward", "copy"},
+                 int64_t{4096} * 36 * ((2 + 2) * 6144 + 5120));
 }
 
 TEST_F(Budget, Fp8TakesMostOfQwensProductsInNoMoreMemory) {

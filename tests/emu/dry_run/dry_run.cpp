@@ -6,10 +6,13 @@
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/tuning.h>
+#include <widegrad/nn/architecture.h>
+#include <widegrad/nn/cost.h>
 #include <widegrad/nn/fp8.h>
 #include <widegrad/nn/gpt.h>
 #include <widegrad/nn/gpt_cost.h>
 #include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/lora.h>
 #include <widegrad/optim/muon.h>
 
 #include "tests/emu/queue.h"
@@ -98,8 +101,15 @@ DryRun dry_run(const DryRunOptions& options) {
   const nn::GptConfig config = std::filesystem::is_directory(options.model)
                                    ? nn::read_hf_config(options.model)
                                    : nn::GptConfig::preset(options.model, options.seq_len);
-  const nn::LazyWeights lazy;
-  nn::Gpt model(config, {.device = gpu, .initialize = false, .recompute = options.recompute});
+  const bool lora = options.lora_rank > 0;
+  const nn::LazyWeights lazy(!lora || options.sharding.zero == 3);
+  nn::Gpt model(config, {.dtype = lora ? training.optimizer.recipe.param_dtype : DType::fp32,
+                         .device = gpu,
+                         .initialize = false,
+                         .recompute = options.recompute});
+  model.set_recompute_activations(options.recompute_activations);
+  const nn::LoraConfig adapter = {.rank = options.lora_rank};
+  if (lora) nn::add_lora(model, adapter);
   std::vector<optim::Rule> rules = {training.rule};
   if (options.muon) {
     rules.push_back(optim::muon());
@@ -133,11 +143,14 @@ DryRun dry_run(const DryRunOptions& options) {
   const MemoryStats memory = memory_stats(gpu);
   const auto share =
       static_cast<double>(train::share_of(options.batch, *communicator).size() * options.seq_len);
+  const double flops_per_token =
+      lora ? nn::measure_cost(config, {.seq_len = options.seq_len, .lora = &adapter}).flops_per_token
+           : nn::flops_per_token(config, options.seq_len);
   DryRun result = {.counters = take_counters(),
                    .parameters = nn::parameter_count(config),
                    .peak_bytes = memory.peak_bytes,
                    .reserved_bytes = memory.reserved_bytes,
-                   .model_flops = share * nn::flops_per_token(config, options.seq_len),
+                   .model_flops = share * flops_per_token,
                    .seconds = stream_seconds(gpu) - start};
   result.host_bytes =
       optim::footprint(optimizer.layout(), optimizer.recipe(), rules, options.sharding, gpu).host.total();

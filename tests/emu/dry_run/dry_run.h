@@ -29,6 +29,8 @@ struct DryRunOptions {
   double hop_seconds = 5e-6;
   optim::Sharding sharding = {};
   bool muon = false;
+  bool recompute_activations = false;
+  int64_t lora_rank = 0;
 };
 
 /// One step in the steady state.

@@ -13,8 +13,9 @@ namespace {
 
 constexpr const char* kUsage =
     "usage: widegrad-dry-run [--model PRESET|DIR] [--precision NAME] [--optimizer adamw|muon] [--seq-len T]\n"
-    "                        [--batch N] [--micro-batch N] [--recompute] [--cuda-graph] [--zero 1|2|3]\n"
-    "                        [--offload] [--ranks N] [--link-gb-per-s N] [--hop-us N]";
+    "                        [--batch N] [--micro-batch N] [--recompute [activations]] [--cuda-graph]\n"
+    "                        [--lora-rank N] [--zero 1|2|3] [--offload] [--ranks N] [--link-gb-per-s N] "
+    "[--hop-us N]";
 
 DryRunOptions parse_options(std::span<char*> words) {
   DryRunOptions options;
@@ -43,7 +44,11 @@ DryRunOptions parse_options(std::span<char*> words) {
     } else if (flag == "--micro-batch") {
       options.micro_batch = number();
     } else if (flag == "--recompute") {
-      options.recompute = true;
+      options.recompute_activations = i + 1 < words.size() && std::string_view(words[i + 1]) == "activations";
+      options.recompute = !options.recompute_activations;
+      i += options.recompute_activations ? 1 : 0;
+    } else if (flag == "--lora-rank") {
+      options.lora_rank = number();
     } else if (flag == "--cuda-graph") {
       options.cuda_graph = true;
     } else if (flag == "--zero") {
