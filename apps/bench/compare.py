@@ -6,9 +6,12 @@ repeats of that repeat's ratio. Steps include the forward and backward passes, c
 cases:
   small, gpt2   speed and peak memory beside PyTorch eager and torch.compile
   llama         the same for SmolLM2-135M's shape
+  muon          the same with Muon: small on the CPU, and gpt2-512 on a GPU
   gpt2-512      the same on a GPU, with 512 sequences of 1,024 tokens per step; also qwen-0.5b and qwen-1.5b
-  lora-8b       LoRA on Qwen3-8B's shape on a GPU, beside PEFT
+  qwen-7b       the same with --offload and 256 sequences, beside PyTorch with all its state on the card in bf16
   lora          the same for LoRA on SmolLM2-135M-Instruct, which it downloads, beside PEFT
+  lora-8b       the same for Qwen3-8B's shape, on a GPU
+  busy          every core beside one thread on the CPU, while another process keeps a core busy
   ranks         two CPU ranks with half the threads each, beside one rank with all of them
   length        activation memory on the CPU at ten times the sequence length
   flat          resident memory over 1,000 steps on the CPU
@@ -31,23 +34,35 @@ SMALL = Job("small", vocab=256, context=256, layers=4, width=256, heads=4, batch
 GPT2 = Job("gpt2", vocab=50257, context=1024, layers=12, width=768, heads=12, batch=4, length=256, untimed=2, timed=3)
 LORA = replace(GPT2, preset="HuggingFaceTB/SmolLM2-135M-Instruct", batch=2, length=512)
 LLAMA = Job("smollm2-135m-shape", 49152, 8192, 30, 576, 9, 2, 512, untimed=2, timed=3, kv_heads=3, mlp_width=1536)
-QWEN = Job("qwen2.5-0.5b-shape", 151936, 32768, 24, 896, 14, 512, 1024, untimed=1, timed=2, kv_heads=2, qkv_bias=1)
+QWEN = Job("qwen2.5-0.5b-shape", 151936, 32768, 24, 896, 14, 512, 1024, untimed=1, timed=1, kv_heads=2, qkv_bias=1)
 QWEN3 = Job("qwen3-8b-shape", 151936, 32768, 36, 4096, 32, 2, 2048, untimed=3, timed=10, kv_heads=8, mlp_width=12288)
+GPT2_512 = replace(GPT2, batch=512, length=1024, untimed=2, timed=4, micro_batch=64)
+QWEN_7B = Job("qwen2.5-7b-shape", 152064, 32768, 28, 3584, 28, 256, 1024, untimed=1, timed=1, kv_heads=4, qkv_bias=1)
 LORA_RANK = 16
 JOBS = {
-    "cpu": {"small": SMALL, "gpt2": GPT2, "llama": LLAMA, "lora": LORA},
+    "cpu": {"small": SMALL, "gpt2": GPT2, "llama": LLAMA, "muon": replace(SMALL, muon=1), "lora": LORA},
     "cuda": {
         "small": replace(SMALL, batch=64, untimed=10, timed=200),
         "gpt2": replace(GPT2, batch=32, length=1024, untimed=10, timed=40),
         "llama": replace(LLAMA, batch=32, length=1024, untimed=10, timed=40),
         "lora": replace(LORA, batch=16, length=1024, untimed=10, timed=40),
-        "gpt2-512": replace(GPT2, batch=512, length=1024, untimed=2, timed=6, micro_batch=64),
+        "gpt2-512": GPT2_512,
+        "muon": replace(GPT2_512, muon=1),
         "qwen-0.5b": replace(QWEN, mlp_width=4864, micro_batch=16),
         "qwen-1.5b": replace(
-            QWEN, preset="qwen2.5-1.5b-shape", layers=28, width=1536, heads=12, mlp_width=8960, micro_batch=8, timed=1
+            QWEN, preset="qwen2.5-1.5b-shape", layers=28, width=1536, heads=12, mlp_width=8960, micro_batch=8
         ),
+        "qwen-7b": replace(QWEN_7B, mlp_width=18944, micro_batch=4, untied=1, offload=1),
         "lora-8b": QWEN3,
     },
+}
+FP8_CASES = ("qwen-1.5b", "qwen-7b")
+AVX2_ONLY = {
+    "WIDEGRAD_NO_AVX512": "1",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
 }
 MODES = ("eager", "compile")
 PEFT_MODES = ("fp32", "bf16", "autocast", "compile")
@@ -102,10 +117,16 @@ def resized(job, args):
     return replace(job, timed=args.steps or job.timed, batch=args.batch or job.batch)
 
 
+def precisions(args, case=None):
+    second = ["fp32"] if args.device == "cpu" else ["fp8"] if case in FP8_CASES else []
+    return args.precisions or ["bf16-master", *second]
+
+
 def beside_pytorch(name, runner, args):
     job = resized(JOBS[args.device][name], args)
     flags = ["--cuda-graph"] if args.cuda_graph else []
-    ours = {f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags) for p in args.precisions}
+    flags += (["--optimizer", "muon"] if job.muon else []) + (["--offload"] if job.offload else [])
+    ours = {f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags) for p in precisions(args, name)}
     theirs = {f"PyTorch {mode}": functools.partial(runner.pytorch, job, mode) for mode in args.modes}
     race(f"{job}; ratios to PyTorch's best", ours | theirs, theirs, args.repeats)
 
@@ -116,7 +137,8 @@ def beside_peft(name, runner, args):
     model = weights or runner.qwen3_folder(job)
     flags = ["--lora-rank", LORA_RANK] + (["--cuda-graph"] if args.cuda_graph else [])
     ours = {
-        f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags, model=weights) for p in args.precisions
+        f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags, model=weights)
+        for p in precisions(args)
     }
     theirs = {f"PEFT {mode}": functools.partial(runner.peft, job, model, LORA_RANK, mode) for mode in args.peft_modes}
     race(f"{job}, LoRA of rank {LORA_RANK}; ratios to PEFT's best", ours | theirs, theirs, args.repeats)
@@ -125,38 +147,54 @@ def beside_peft(name, runner, args):
 def two_ranks(runner, args):
     job, threads = resized(SMALL, args), args.threads
     contenders = {
-        f"{ranks} x {threads // ranks} threads": functools.partial(runner.widegrad, job, args.precisions[0], ranks)
+        f"{ranks} x {threads // ranks} threads": functools.partial(runner.widegrad, job, precisions(args)[0], ranks)
         for ranks in (1, 2)
     }
-    title = f"{job}, {args.precisions[0]}; ranks x threads; ratios to one rank"
+    title = f"{job}, {precisions(args)[0]}; ranks x threads; ratios to one rank"
     race(title, contenders, list(contenders)[:1], args.repeats)
+
+
+def beside_a_busy_process(runner, args):
+    job, precision = resized(replace(SMALL, untimed=2, timed=5), args), precisions(args)[0]
+    contenders = {
+        f"--threads {threads}": functools.partial(runner.widegrad, job, precision, threads=threads)
+        for threads in (1, args.threads)
+    }
+    busy = subprocess.Popen([sys.executable, "-c", f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(9999))"])
+    try:
+        title = f"{job}, {precision}, beside a busy process; ratios to one thread"
+        race(title, contenders, list(contenders)[:1], args.repeats)
+    finally:
+        busy.kill()
+        busy.wait()
 
 
 def longer_sequences(runner, args):
     def peak(batch, length):
         job = replace(SMALL, batch=batch, length=length, untimed=1, timed=1)
-        return runner.widegrad(job, args.precisions[0]).peak_bytes / MIB
+        return runner.widegrad(job, precisions(args)[0]).peak_bytes / MIB
 
     fixed = peak(1, 8)
     short, long = (peak(SMALL.batch, length) - fixed for length in (256, 2560))
-    print(f"\nsmall, batch {SMALL.batch}, {args.precisions[0]}; peak memory above an 8-token batch's {fixed:,.0f} MiB")
+    print(f"\nsmall, batch {SMALL.batch}, {precisions(args)[0]}; peak memory above an 8-token batch's {fixed:,.0f} MiB")
     print(f"256 tokens: {short:,.0f} MiB; 2,560 tokens: {long:,.0f} MiB; {long / short:.1f} times as much")
 
 
 def flat_memory(runner, args):
     job = resized(replace(SMALL, untimed=0, timed=1000), args)
-    resident = runner.widegrad(job, args.precisions[0]).resident_by_step
+    resident = runner.widegrad(job, precisions(args)[0]).resident_by_step
     # The last step is followed by validation and a checkpoint.
     settled = [size / MIB for step, size in resident.items() if job.timed // 20 < step < job.timed - 1]
     if not settled:
         raise RunFailed(f"flat: {job.timed} steps end too soon to measure; raise --steps")
-    print(f"\n{job}, {args.precisions[0]}; resident memory from step {job.timed // 20} to {job.timed}")
+    print(f"\n{job}, {precisions(args)[0]}; resident memory from step {job.timed // 20} to {job.timed}")
     print(f"first: {settled[0]:,.1f} MiB; last: {settled[-1]:,.1f} MiB; most: {max(settled):,.1f} MiB")
 
 
 CASES = {
     **{name: functools.partial(beside_peft if "lora" in name else beside_pytorch, name) for name in JOBS["cuda"]},
     "ranks": two_ranks,
+    "busy": beside_a_busy_process,
     "length": longer_sequences,
     "flat": flat_memory,
 }
@@ -178,10 +216,11 @@ def parse_arguments():
     parser.add_argument("--repeats", type=positive, default=3)
     parser.add_argument("--steps", type=positive, help="timed steps per run, in place of the case's own")
     parser.add_argument("--batch", type=positive, help="sequences per step, in place of the case's own")
-    parser.add_argument("--precisions", nargs="+", metavar="NAME", help="default: bf16-master, and fp32 on the CPU")
+    parser.add_argument("--precisions", nargs="+", metavar="NAME", help="default: bf16-master, with fp32 or fp8")
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES), help="PyTorch's; default: both")
     parser.add_argument("--peft-modes", nargs="*", choices=PEFT_MODES, help="default: those that suit the device")
     parser.add_argument("--cuda-graph", action="store_true", help="let Widegrad capture its step")
+    parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2 on a wider processor")
     args = parser.parse_args()
 
     args.cases = args.cases or ["small", "gpt2"]
@@ -194,7 +233,7 @@ def parse_arguments():
     if args.device is None:
         args.device = "cuda" if not cpu_only and shutil.which("nvidia-smi") and pytorch_has_gpu() else "cpu"
     if args.device == "cuda" and (cpu_only or not shutil.which("nvidia-smi")):
-        parser.error("--device cuda needs nvidia-smi, and does not run the cases ranks, length and flat")
+        parser.error("--device cuda needs nvidia-smi, and does not run the cases ranks, busy, length and flat")
     gpu_only = [case for case in args.cases if case in JOBS["cuda"] and case not in JOBS["cpu"]]
     if args.device == "cpu" and gpu_only:
         parser.error(f"the case {gpu_only[0]} needs a GPU")
@@ -202,9 +241,10 @@ def parse_arguments():
         parser.error("the case ranks needs even --threads and --batch")
     if args.peft_modes is None:
         # Without instructions for bf16, PyTorch takes minutes for a step in it.
-        has_bf16 = args.device == "cuda" or "bf16" in Path("/proc/cpuinfo").read_text()
+        has_bf16 = args.device == "cuda" or (not args.avx2 and "bf16" in Path("/proc/cpuinfo").read_text())
         args.peft_modes = PEFT_MODES if has_bf16 else ("fp32", "compile")
-    args.precisions = args.precisions or (["bf16-master", "fp32"] if args.device == "cpu" else ["bf16-master"])
+    if args.avx2:
+        os.environ.update(AVX2_ONLY)
     return args
 
 
@@ -227,7 +267,7 @@ def main():
             sys.stdout.flush()
     arithmetic = "bf16 autocast" if args.device == "cuda" else "fp32"
     peer = f", PyTorch {runner.torch_version} in {arithmetic}" if runner.torch_version else ""
-    print(f"\n{args.device}, {args.threads} threads{peer}")
+    print(f"\n{args.device}, {args.threads} threads{' on AVX2' if args.avx2 else ''}{peer}")
     return status
 
 

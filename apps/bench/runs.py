@@ -29,13 +29,17 @@ class Job:
     length: int
     untimed: int
     timed: int
-    micro_batch: int = 0  # PyTorch's, if it cannot take the whole batch. Widegrad then chooses its own.
+    micro_batch: int = 0  # PyTorch's, if the batch is too large. Widegrad chooses its own, unless it offloads.
     kv_heads: int = 0  # Set for the Llama family, with the two below.
     mlp_width: int = 0
     qkv_bias: int = 0
+    untied: int = 0
+    muon: int = 0
+    offload: int = 0  # PyTorch then keeps weights, gradients and moments in bf16, and recomputes its blocks.
 
     def __str__(self):
-        return f"{self.preset}, {self.batch} x {self.length} tokens"
+        ways = (", Muon" if self.muon else "") + (", offloaded" if self.offload else "")
+        return f"{self.preset}, {self.batch} x {self.length} tokens{ways}"
 
 
 @dataclasses.dataclass
@@ -59,7 +63,7 @@ class Runner:
         self.binary, self.device, self.threads, self.folder = binary, device, threads, Path(folder)
         self.torch_version = None
 
-    def widegrad(self, job, precision, ranks=1, flags=(), model=None):
+    def widegrad(self, job, precision, ranks=1, flags=(), model=None, threads=None):
         run = self.folder / "run"
         metrics = run / "metrics.jsonl"
         resident = {}
@@ -83,7 +87,7 @@ class Runner:
             "precision": precision,
             "device": self.device,
             "ranks": ranks,
-            "threads": self.threads // ranks,
+            "threads": threads or self.threads // ranks,
             "batch": job.batch,
             "micro-batch": job.batch // ranks,
             "seq-len": job.length,
@@ -93,7 +97,9 @@ class Runner:
             "save-every": 0,
             "val-every": 0,
         }
-        if job.micro_batch:
+        if job.offload:
+            settings["micro-batch"] = job.micro_batch
+        elif job.micro_batch:
             del settings["micro-batch"]
         if model:
             settings |= {"model": model, "tokenizer": "bytes"}

@@ -48,7 +48,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("vocab", "context", "layers", "width", "heads", "batch", "length", "untimed", "timed", "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
-    for name in ("micro-batch", "kv-heads", "mlp-width", "qkv-bias"):
+    for name in ("micro-batch", "kv-heads", "mlp-width", "qkv-bias", "untied", "muon", "offload"):
         parser.add_argument(f"--{name}", type=int, default=0)
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
     parser.add_argument("--mode", choices=("eager", "compile"), required=True)
@@ -61,13 +61,21 @@ def main():
     if args.kv_heads:
         sizes = (args.layers, args.width, args.heads, args.kv_heads, args.mlp_width)
         model = Llama(vocab, args.length, *sizes, bool(args.qkv_bias))
+        if args.untied:
+            model.head = nn.Parameter(model.head.detach().clone())
     else:
         model = Gpt(vocab, args.context, args.layers, args.width, args.heads)
+    if args.offload:
+        # With 8 bytes per parameter it fits on the card, which is faster than any way to offload.
+        model.bfloat16().recompute = True
+    matrices = [p for p in model.blocks.parameters() if p.dim() == 2 and args.muon]
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.dim() >= 2 and p not in set(matrices)], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)
+    optimizers = [torch.optim.AdamW(groups, lr=1e-4, betas=(0.9, 0.95), fused=True)]
+    if matrices:
+        optimizers.append(torch.optim.Muon(matrices, lr=1e-4, adjust_lr_fn="match_rms_adamw"))
     windows = torch.randint(97, 123, (args.untimed + args.timed, args.batch, args.length + 1))
     torch.set_default_device(None)  # It intercepts every call.
     loss_of = model if args.mode == "eager" else model.compiled() if args.kv_heads else torch.compile(model)
@@ -80,8 +88,9 @@ def main():
                     loss = loss_of(part[:, :-1].contiguous(), part[:, 1:].contiguous())
                 (loss * (len(part) / len(batch))).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
         assert loss.isfinite().item()  # Also waits for the device.
 
     train(windows[: args.untimed, : 2 * micro_batch])

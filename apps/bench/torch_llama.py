@@ -1,8 +1,9 @@
-"""A Llama or Qwen2 with tied embeddings for torch_gpt.py, with its projections packed as a tuned trainer has them."""
+"""A Llama or Qwen2 for torch_gpt.py, with its projections packed as a tuned trainer has them."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -36,6 +37,7 @@ class Llama(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.tokens, self.norm = nn.Embedding(vocab, width), nn.RMSNorm(width, 1e-6)
         self.blocks = nn.ModuleList(Block(width, heads, kv_heads, mlp, qkv_bias) for _ in range(layers))
+        self.head, self.recompute = self.tokens.weight, False
         pairs = width // heads // 2
         angles = torch.outer(torch.arange(length), 1e6 ** (-torch.arange(pairs) / pairs))
         self.cos, self.sin = angles.cos(), angles.sin()
@@ -51,10 +53,11 @@ class Llama(nn.Module):  # type: ignore[misc]
         return self
 
     def loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight).flatten(0, 1), targets.flatten())
+        return F.cross_entropy(F.linear(self.norm(x), self.head).flatten(0, 1), targets.flatten())
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         x = self.tokens(tokens)
         for block in self.blocks:
-            x = block(x, self.cos, self.sin)
+            inputs = (x, self.cos, self.sin)
+            x = checkpoint(block, *inputs, use_reentrant=False) if self.recompute else block(*inputs)
         return self.loss(x, targets)

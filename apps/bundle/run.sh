@@ -4,7 +4,8 @@
 #   run.sh [REPORT]           Checks this machine's GPU, within eight minutes, and writes one report
 #                             (default: widegrad-report.txt). Exits 0 only if there is a GPU and nothing failed.
 #   run.sh ranks [REPORT]     Only the part of that which compares two and three ranks with one.
-#   run.sh bench [ARGS...]    Measures the speed of GPT-2, Qwen2.5 and LoRA on Qwen3-8B beside torch.compile.
+#   run.sh bench [ARGS...]    Measures GPT-2, Qwen2.5, fp8, offload, LoRA and Muon beside torch.compile, within ten
+#                             minutes. With ARGS it runs bench/compare.py on those instead, for as long as it takes.
 #   run.sh widegrad ARGS...   Runs the widegrad command.
 #
 # NVIDIA's libraries come from LD_LIBRARY_PATH, CUDA_HOME, the nvidia-* wheels of $PYTHON (default: python3), or
@@ -230,10 +231,17 @@ if [[ ${1:-} == bench ]]; then
   work=$(mktemp -d) || refuse "cannot make a temporary folder; set TMPDIR"
   trap 'rm -rf "$work"' EXIT
   write_wrapper
-  (($# > 1)) || set -- bench gpt2-512 qwen-0.5b qwen-1.5b lora-8b --precisions bf16-master fp8 --repeats 1 \
-    --modes compile --peft-modes compile
-  "$python" -B "$here/bench/compare.py" --device cuda --binary "$work/widegrad" "${@:2}"
-  exit
+  compare=("$python" -B "$here/bench/compare.py" --device cuda --binary "$work/widegrad")
+  if (($# > 1)); then
+    "${compare[@]}" "${@:2}"
+    exit
+  fi
+  # Each table is printed as its case ends, and the longest case is last.
+  timeout --foreground --signal INT --kill-after 10 590 "${compare[@]}" gpt2-512 qwen-0.5b qwen-1.5b lora-8b muon \
+    qwen-7b --repeats 1 --modes compile --peft-modes compile
+  status=$?
+  ((status != 124 && status != 137)) || echo "run.sh: out of time; name the cases that are left, as in run.sh bench qwen-7b" >&2
+  exit "$status"
 fi
 
 checks=check_machine
@@ -248,8 +256,8 @@ fi
 touch "$report" || refuse "cannot write $report; name another file"
 work=$(mktemp -d) || refuse "cannot make a temporary folder; set TMPDIR"
 touch "$work/details"
-# The checks' CPU work is small, and a host's cores are often shared, where threads that spin slow it to a crawl.
-export OMP_WAIT_POLICY=${OMP_WAIT_POLICY:-passive} OMP_NUM_THREADS=${OMP_NUM_THREADS:-4}
+# The checks' CPU work is small, and a host's cores are often shared.
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-4}
 running=
 trap write_report EXIT
 trap '[[ -z $running ]] || kill "$running"; wait; conclude "the rest" "FAILED: interrupted"; exit 1' INT TERM

@@ -1,5 +1,6 @@
 // Highway compiles this file once per instruction set.
 #include <algorithm>
+#include <cstdlib>
 
 #include <widegrad/kernels/cpu/simd.h>
 
@@ -205,7 +206,15 @@ namespace wg::kernels::cpu {
 
 HWY_EXPORT(simd_for_target);
 
-const Simd& simd() { return HWY_DYNAMIC_DISPATCH(simd_for_target)(); }
+const Simd& simd() {
+  // Lower bits are the better targets.
+  [[maybe_unused]] static const bool limited = [] {
+    if (std::getenv("WIDEGRAD_NO_AVX512") == nullptr) return false;
+    hwy::DisableTargets(HWY_AVX2 - 1);
+    return true;
+  }();
+  return HWY_DYNAMIC_DISPATCH(simd_for_target)();
+}
 
 }  // namespace wg::kernels::cpu
 #endif
