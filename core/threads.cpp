@@ -8,8 +8,10 @@
 #include <optional>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 #include <omp.h>
+#include <sched.h>
 
 #include <widegrad/core/device.h>
 #include <widegrad/core/error.h>
@@ -20,7 +22,20 @@
 namespace wg::detail {
 namespace {
 
-thread_local bool inside_a_part = false;
+/// Inside a part, and in destructors that run after the team's.
+thread_local bool works_alone = false;
+
+/// Under OMP_PLACES or OMP_PROC_BIND, OpenMP pins the first thread to one place, which a helper would
+/// inherit.
+void spread_over_openmp_places() {
+  cpu_set_t cores = {};
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    for (const int id : ids) CPU_SET(id, &cores);
+  }
+  if (CPU_COUNT(&cores) > 0) sched_setaffinity(0, sizeof cores, &cores);
+}
 
 /// Returns once `counter` no longer holds `old`.
 void await_change(const std::atomic<int>& counter, int old) {
@@ -42,12 +57,18 @@ struct SharedLoop {
   alignas(64) std::atomic<int> unfinished = 0;
 
   void run_unclaimed() {
+    // OpenMP code in a part, such as OpenBLAS, must not start a team of its own.
+    const int openmp_threads = omp_get_max_threads();
+    omp_set_num_threads(1);
+    works_alone = true;
     for (int left = unclaimed; left > 0;) {
       if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
       (*part)(count - left);
       if (--unfinished == 0) unfinished.notify_one();
       left = unclaimed;
     }
+    works_alone = false;
+    omp_set_num_threads(openmp_threads);
   }
 };
 
@@ -56,7 +77,7 @@ class Team : Scoped {
  public:
   explicit Team(int threads) : threads_(threads) {
     const auto help = [loop = loop_] {
-      inside_a_part = true;
+      spread_over_openmp_places();
       for (; loop->unclaimed != SharedLoop::kClosed; await_change(loop->unclaimed, 0)) loop->run_unclaimed();
     };
     try {
@@ -77,9 +98,7 @@ class Team : Scoped {
     loop_->count = loop_->unfinished = count;
     loop_->unclaimed = count;
     loop_->unclaimed.notify_all();
-    inside_a_part = true;
     loop_->run_unclaimed();
-    inside_a_part = false;
     for (int left = loop_->unfinished; left > 0; left = loop_->unfinished)
       await_change(loop_->unfinished, left);
   }
@@ -92,13 +111,14 @@ class Team : Scoped {
 }  // namespace
 
 void run_parts(int64_t count, const std::function<void(int64_t)>& part) {
-  const int threads = count < 2 || inside_a_part || omp_in_parallel() != 0 ? 1 : num_threads();
+  const int threads = count < 2 || works_alone || omp_in_parallel() != 0 ? 1 : num_threads();
   if (threads == 1) {
     for (int64_t i = 0; i < count; ++i) part(i);
     return;
   }
   WG_REQUIRE(count <= INT32_MAX, "a parallel loop has at most 2^31 parts, got {}", count);
   thread_local std::optional<Team> team;
+  thread_local const ScopeExit at_thread_exit([] { works_alone = true; });
   if (!team || team->threads() != threads) team.emplace(threads);
   team->run(static_cast<int>(count), part);
 }

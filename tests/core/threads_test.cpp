@@ -1,6 +1,7 @@
 #include <atomic>
 #include <thread>
 
+#include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -61,6 +62,38 @@ TEST_F(Threads, ServeSeveralCallersAndLoopsWithinLoops) {
   call();
   other.join();
   EXPECT_EQ(faults, 0);
+}
+
+/// For these the test program starts again.
+using ThreadsDeathTest = Threads;
+
+TEST_F(ThreadsDeathTest, HelpersLeaveTheCoreThatOpenMpPinsTheCallerTo) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto cores_of_a_helper = [] {
+    std::atomic<int> cores = 0;
+    const std::thread::id caller = std::this_thread::get_id();
+    detail::run_parts(2, [&](int64_t /*part*/) {
+      cpu_set_t own = {};
+      if (std::this_thread::get_id() != caller && sched_getaffinity(0, sizeof own, &own) == 0)
+        cores = CPU_COUNT(&own);
+      while (cores == 0) std::this_thread::yield();
+    });
+    return cores.load();
+  };
+  setenv("OMP_PROC_BIND", "true", 1);
+  EXPECT_EXIT(_exit(cores_of_a_helper() == device_info({}).processors ? 0 : 1), ::testing::ExitedWithCode(0),
+              "");
+  unsetenv("OMP_PROC_BIND");
+}
+
+TEST_F(ThreadsDeathTest, ALoopMayRunDuringExit) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto work_and_exit = [] {
+    std::atexit([] { _exit(visits_each_once(8) ? 0 : 1); });
+    visits_each_once(8);
+    std::exit(2);
+  };
+  EXPECT_EXIT(work_and_exit(), ::testing::ExitedWithCode(0), "");
 }
 
 TEST_F(Threads, AForkedChildWorksAlone) {
