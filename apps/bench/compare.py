@@ -52,7 +52,7 @@ JOBS = {
         "qwen-1.5b": replace(
             QWEN, preset="qwen2.5-1.5b-shape", layers=28, width=1536, heads=12, mlp_width=8960, micro_batch=8
         ),
-        "qwen-7b": replace(QWEN_7B, mlp_width=18944, micro_batch=4, untied=1, offload=1),
+        "qwen-7b": replace(QWEN_7B, mlp_width=18944, micro_batch=2, untied=1, offload_by=4),
         "lora-8b": QWEN3,
     },
 }
@@ -125,7 +125,7 @@ def precisions(args, case=None):
 def beside_pytorch(name, runner, args):
     job = resized(JOBS[args.device][name], args)
     flags = ["--cuda-graph"] if args.cuda_graph else []
-    flags += (["--optimizer", "muon"] if job.muon else []) + (["--offload"] if job.offload else [])
+    flags += (["--optimizer", "muon"] if job.muon else []) + (["--offload"] if job.offload_by else [])
     ours = {f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags) for p in precisions(args, name)}
     theirs = {f"PyTorch {mode}": functools.partial(runner.pytorch, job, mode) for mode in args.modes}
     race(f"{job}; ratios to PyTorch's best", ours | theirs, theirs, args.repeats)

@@ -29,16 +29,16 @@ class Job:
     length: int
     untimed: int
     timed: int
-    micro_batch: int = 0  # PyTorch's, if the batch is too large. Widegrad chooses its own, unless it offloads.
+    micro_batch: int = 0  # PyTorch's, if it cannot take the whole batch. Widegrad then chooses its own.
     kv_heads: int = 0  # Set for the Llama family, with the two below.
     mlp_width: int = 0
     qkv_bias: int = 0
     untied: int = 0
     muon: int = 0
-    offload: int = 0  # PyTorch then keeps weights, gradients and moments in bf16, and recomputes its blocks.
+    offload_by: int = 0  # Widegrad's micro-batch with --offload. PyTorch then keeps all its state on the card, in bf16.
 
     def __str__(self):
-        ways = (", Muon" if self.muon else "") + (", offloaded" if self.offload else "")
+        ways = (", Muon" if self.muon else "") + (", offloaded" if self.offload_by else "")
         return f"{self.preset}, {self.batch} x {self.length} tokens{ways}"
 
 
@@ -97,8 +97,8 @@ class Runner:
             "save-every": 0,
             "val-every": 0,
         }
-        if job.offload:
-            settings["micro-batch"] = job.micro_batch
+        if job.offload_by:
+            settings["micro-batch"] = job.offload_by
         elif job.micro_batch:
             del settings["micro-batch"]
         if model:

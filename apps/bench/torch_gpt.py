@@ -48,7 +48,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("vocab", "context", "layers", "width", "heads", "batch", "length", "untimed", "timed", "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
-    for name in ("micro-batch", "kv-heads", "mlp-width", "qkv-bias", "untied", "muon", "offload"):
+    for name in ("micro-batch", "kv-heads", "mlp-width", "qkv-bias", "untied", "muon", "offload-by"):
         parser.add_argument(f"--{name}", type=int, default=0)
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
     parser.add_argument("--mode", choices=("eager", "compile"), required=True)
@@ -65,9 +65,9 @@ def main():
             model.head = nn.Parameter(model.head.detach().clone())
     else:
         model = Gpt(vocab, args.context, args.layers, args.width, args.heads)
-    if args.offload:
+    if args.offload_by:
         # With 8 bytes per parameter it fits on the card, which is faster than any way to offload.
-        model.bfloat16().recompute = True
+        model.bfloat16()
     matrices = [p for p in model.blocks.parameters() if p.dim() == 2 and args.muon]
     groups = [
         {"params": [p for p in model.parameters() if p.dim() >= 2 and p not in set(matrices)], "weight_decay": 0.1},

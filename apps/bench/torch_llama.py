@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -37,7 +36,7 @@ class Llama(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.tokens, self.norm = nn.Embedding(vocab, width), nn.RMSNorm(width, 1e-6)
         self.blocks = nn.ModuleList(Block(width, heads, kv_heads, mlp, qkv_bias) for _ in range(layers))
-        self.head, self.recompute = self.tokens.weight, False
+        self.head = self.tokens.weight
         pairs = width // heads // 2
         angles = torch.outer(torch.arange(length), 1e6 ** (-torch.arange(pairs) / pairs))
         self.cos, self.sin = angles.cos(), angles.sin()
@@ -58,6 +57,5 @@ class Llama(nn.Module):  # type: ignore[misc]
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         x = self.tokens(tokens)
         for block in self.blocks:
-            inputs = (x, self.cos, self.sin)
-            x = checkpoint(block, *inputs, use_reentrant=False) if self.recompute else block(*inputs)
+            x = block(x, self.cos, self.sin)
         return self.loss(x, targets)

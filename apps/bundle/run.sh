@@ -236,9 +236,9 @@ if [[ ${1:-} == bench ]]; then
     "${compare[@]}" "${@:2}"
     exit
   fi
-  # Each table is printed as its case ends, and the longest case is last.
-  timeout --foreground --signal INT --kill-after 10 590 "${compare[@]}" gpt2-512 qwen-0.5b qwen-1.5b lora-8b muon \
-    qwen-7b --repeats 1 --modes compile --peft-modes compile
+  # Each table is printed as its case ends.
+  timeout --foreground --signal INT --kill-after 10 590 "${compare[@]}" gpt2-512 qwen-0.5b qwen-1.5b lora-8b \
+    qwen-7b muon --repeats 1 --modes compile --peft-modes compile
   status=$?
   ((status != 124 && status != 137)) || echo "run.sh: out of time; name the cases that are left, as in run.sh bench qwen-7b" >&2
   exit "$status"
