@@ -61,20 +61,23 @@ std::shared_ptr<dist::Communicator> MachineFlags::join() const {
   return communicator;
 }
 
+int MachineFlags::ranks_on(Device own) const {
+  if (own.is_cpu()) return dist::ranks_on_this_machine();
+  if (!share_gpu) return 1;
+  return static_cast<int>(
+      ceil_div(dist::ranks_on_this_machine(), device.starts_with("cuda:") ? 1 : cuda_device_count()));
+}
+
 int64_t MachineFlags::memory_per_rank(const dist::Communicator& communicator) const {
-  const int64_t memory = usable_memory(communicator.device(), dist::ranks_on_this_machine());
-  if (!share_gpu || communicator.device().is_cpu()) return memory;
-  return memory /
-         ceil_div(dist::ranks_on_this_machine(), device.starts_with("cuda:") ? 1 : cuda_device_count());
+  const Device own = communicator.device();
+  return own.is_cpu() ? usable_memory(own, ranks_on(own)) : usable_memory(own) / ranks_on(own);
 }
 
 int64_t MachineFlags::free_memory_per_rank(dist::Communicator& communicator) const {
   const Device own = communicator.device();
   int64_t least = memory_per_rank(communicator);
-  const auto sharers =
-      static_cast<int>(own.is_cpu() ? dist::ranks_on_this_machine() : usable_memory(own) / least);
   for (const std::string& text :
-       communicator.all_gather_text(fmt::to_string(free_memory(own, sharers)), "free memory"))
+       communicator.all_gather_text(fmt::to_string(free_memory(own, ranks_on(own))), "free memory"))
     least = std::min<int64_t>(least, std::stoll(text));
   return least;
 }

@@ -31,6 +31,8 @@ struct MachineFlags {
   int supervise() const;
   /// Meets the other ranks, if any, and logs the device.
   std::shared_ptr<dist::Communicator> join() const;
+  /// How many ranks use this rank's device.
+  int ranks_on(Device own) const;
   /// What one rank can have of the device's memory.
   int64_t memory_per_rank(const dist::Communicator& communicator) const;
   /// What is free of that on the rank that has least. Collective.
