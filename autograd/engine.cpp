@@ -54,7 +54,7 @@ void start_pass(const Nodes& nodes, Node& root, const Tensor& seed) {
                "kernels::clone of it, or wait until after the backward pass",
                node->name);
     node->grad = {};  // left over if an earlier pass threw
-    node->has_grad = node->borrowed = false;
+    node->has_grad = node->borrowed = node->bias_claimed = false;
   }
   root.receive(seed);
 }

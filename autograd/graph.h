@@ -81,7 +81,7 @@ struct VariableState {
     WriteWatch watch;
   };
   std::optional<Peaks> peaks;
-  /// For Saved: makes `value` as it was when the watch began.
+  /// For SavedInput: makes `value` as it was when the watch began.
   struct Remake {
     std::function<Tensor()> function;
     WriteWatch watch;

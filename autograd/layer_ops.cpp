@@ -24,12 +24,12 @@ Shape linear_shape(const Variable& x, const Variable& weight) {
 }
 
 /// Only the weight's gradient reads x, so a frozen weight does not keep it.
-Saved saved_input(const Variable& x, const Variable& weight) {
-  return weight.requires_grad() ? Saved(x) : Saved();
+SavedInput saved_input(const Variable& x, const Variable& weight) {
+  return weight.requires_grad() ? SavedInput(x) : SavedInput();
 }
 
 /// The gradients of inputs 0 and 1, which are x and the weight.
-void linear_backward(const Tensor& dy, const Saved& x, const Tensor& weight, Sinks& grad) {
+void linear_backward(const Tensor& dy, const SavedInput& x, const Tensor& weight, Sinks& grad) {
   if (grad[0])
     kernels::matmul_into({as_matrices(grad[0].tensor), grad[0].accumulate}, as_matrices(dy), weight);
   // fp32 += bf16 x bf16

@@ -3,7 +3,7 @@
 
 namespace wg {
 
-Saved::Saved(const Variable& x) {
+SavedInput::SavedInput(const Variable& x) {
   const auto& remake = detail::VariableAccess::state(x).remake;
   if (remake && !remake->watch.written()) {
     remake_ = remake->function;

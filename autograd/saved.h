@@ -15,10 +15,10 @@ struct RecomputeActivations : detail::ModeScope<bool, &detail::Modes::recompute_
 };
 
 /// What a backward function captures in place of `x.value()`, to take part in that.
-class Saved {
+class SavedInput {
  public:
-  Saved() = default;
-  explicit Saved(const Variable& x);
+  SavedInput() = default;
+  explicit SavedInput(const Variable& x);
 
   /// Each call may make it again.
   Tensor value() const { return remake_ ? remake_() : value_; }
@@ -28,8 +28,8 @@ class Saved {
   std::function<Tensor()> remake_;
 };
 
-/// Returns an op's `result`. Under RecomputeActivations a Saved of it holds `remake`, which gives the same
-/// values from tensors that the op's own backward function keeps.
+/// Returns an op's `result`. Under RecomputeActivations a SavedInput of it holds `remake`, which gives the
+/// same values from tensors that the op's own backward function keeps.
 Variable remakeable(Variable result, std::function<Tensor()> remake);
 
 }  // namespace wg

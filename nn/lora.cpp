@@ -61,8 +61,8 @@ Variable linear_with_terms(const std::vector<Variable>& inputs, std::vector<LowR
                        : kernels::matmul(rows, weight.value().t(), bias.defined() ? bias.value() : Tensor());
   for (const LowRankTerm& term : terms) kernels::matmul_into({term.columns(y), true}, term.low, term.b.t());
   return record("lora", y.view(x.shape().with(-1, y.size(1))), inputs,
-                [input = weight.requires_grad() ? Saved(x) : Saved(), narrow, weight = weight.value(),
-                 terms = std::move(terms)](const Tensor& grad_y, Sinks& grad) {
+                [input = weight.requires_grad() ? SavedInput(x) : SavedInput(), narrow,
+                 weight = weight.value(), terms = std::move(terms)](const Tensor& grad_y, Sinks& grad) {
                   const Tensor dy = kernels::dense_rows(grad_y);
                   const auto write = [&](size_t i, const Tensor& left, const Tensor& right) {
                     const kernels::StagedSink out(grad[i], {left.size(0), right.size(1)});

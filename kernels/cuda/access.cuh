@@ -243,13 +243,8 @@ class Writer {
     return accumulate_ ? memory_.fetch(offset, count) : RawPack{};
   }
 
-  /// Returns the values as memory now holds them.
-  __device__ __forceinline__ Pack store(int64_t offset, int64_t count, Pack pack, const RawPack& old) const {
-    if (accumulate_) {
-      const Pack before = memory_.widen(old);
-      pack = make_pack([&](int i) { return pack[i] + before[i]; });
-    }
-    return store_rounded(offset, count, pack);
+  __device__ __forceinline__ void store(int64_t offset, int64_t count, Pack pack, const RawPack& old) const {
+    store_rounded(offset, count, pack, old);
   }
   __device__ __forceinline__ void store(int64_t offset, int64_t count, const Pack& pack) const {
     store(offset, count, pack, fetch(offset, count));
@@ -265,6 +260,16 @@ class Writer {
     const RawPack raw = narrow(pack);
     write(offset, count, raw);
     return memory_.widen(raw);
+  }
+
+  /// store(), which returns the same.
+  __device__ __forceinline__ Pack store_rounded(int64_t offset, int64_t count, Pack pack,
+                                                const RawPack& old) const {
+    if (accumulate_) {
+      const Pack before = memory_.widen(old);
+      pack = make_pack([&](int i) { return pack[i] + before[i]; });
+    }
+    return store_rounded(offset, count, pack);
   }
 
   /// One element, of a writer that is not empty.

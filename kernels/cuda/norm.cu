@@ -201,9 +201,9 @@ __global__ void __launch_bounds__(norm_backward_threads(kBf16Packs))
       sums = {p.row_sums[2 * row], p.row_sums[2 * row + 1]};
     }
     const float shift = p.centered ? sums.x * p.per_column : 0, along = sums.y * p.per_column;
-    const Pack written =
-        dx.store(at, stored,
-                 make_pack([&](int i) { return rstd * (scaled[i] - shift - normalized[i] * along); }), old);
+    const Pack written = dx.store_rounded(
+        at, stored, make_pack([&](int i) { return rstd * (scaled[i] - shift - normalized[i] * along); }),
+        old);
     // Past the last row rstd is 0, and so is what would have been written.
     if (p.dx_sums) dx_sums.add(written);
   }

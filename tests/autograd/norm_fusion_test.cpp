@@ -61,15 +61,27 @@ TEST_P(NormFusion, ABranchsBiasGetsItsGradientWhateverElseTheGraphDoes) {
   }
 }
 
+TEST_P(NormFusion, APassThatThrewAfterTheNormLeavesTheBiasToTheNext) {
+  const auto ones = [&](const Shape& shape) { return Tensor::full(shape, 1, DType::fp32, device()); };
+  const Variable bias = Variable::parameter(ones({2})), gain = Variable::parameter(ones({2}));
+  const auto [total, y] =
+      add_norm(NormKind::rms, ones({3, 2}), linear(ones({3, 4}), ones({2, 4}), bias), gain, {}, 1e-5F);
+  gain.on_grad([](const Tensor& /*gradient*/) { refuse("from the hook"); });
+  EXPECT_TRUE(refuses([&, y = y] { sum(y).backward(); }, {"from the hook"}));
+  bias.zero_grad();
+  sum(total).backward();
+  EXPECT_EQ(bias.grad().to_vector(), (std::vector<float>{3, 3}));
+}
+
 TEST_P(NormFusion, AResultThatWasWrittenToIsKeptAsItIs) {
   const Variable x = Variable::parameter(random_tensor({4, 8}, DType::fp32, device(), 1));
   const Variable weight = Variable::parameter(random_tensor({3, 8}, DType::fp32, device(), 2));
   const RecomputeActivations remaking;
   const Variable y = rms_norm(x);
-  EXPECT_NE(Saved(y).value().bytes(), y.value().bytes());
-  EXPECT_EQ(Saved(y).value().to_vector(), y.value().to_vector());
+  EXPECT_NE(SavedInput(y).value().bytes(), y.value().bytes());
+  EXPECT_EQ(SavedInput(y).value().to_vector(), y.value().to_vector());
   kernels::fill(y.value(), 2);
-  EXPECT_EQ(Saved(y).value().bytes(), y.value().bytes());
+  EXPECT_EQ(SavedInput(y).value().bytes(), y.value().bytes());
 
   const Variable loss = sum(linear(gelu(x), weight));
   kernels::fill(x.value(), 0);
