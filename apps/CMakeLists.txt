@@ -1,12 +1,13 @@
-add_subdirectory(data)
-add_subdirectory(train)
+foreach(part text data run train jobs tools/audit)
+  add_subdirectory(${part})
+endforeach()
 if(NOT WIDEGRAD_PROGRAM)
   return()
 endif()
 
 # What only the command needs is a library of its own. None of it is hot, and optimising it would cost more
 # build time than it saves; the op table's references get a little.
-foreach(part check report study cli)
+foreach(part tools/check tools/report tools/study cli)
   add_subdirectory(${part})
 endforeach()
 target_compile_options(widegrad_check PRIVATE $<$<CONFIG:Release>:-O1>)
@@ -24,9 +25,3 @@ set_target_properties(widegrad_cli PROPERTIES VERSION ${PROJECT_VERSION} SOVERSI
 add_executable(widegrad_program cli/program/widegrad.cpp)
 target_link_libraries(widegrad_program PRIVATE widegrad_cli widegrad_options)
 set_target_properties(widegrad_program PROPERTIES OUTPUT_NAME widegrad)
-
-if(WIDEGRAD_TESTS)
-  add_executable(attention-bench bench/attention.cpp)
-  target_link_libraries(attention-bench PRIVATE widegrad widegrad_options)
-  target_compile_options(attention-bench PRIVATE -O0)
-endif()

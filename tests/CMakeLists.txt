@@ -54,4 +54,8 @@ add_executable(example_driver peers/example_driver.cpp)
 target_link_libraries(example_driver PRIVATE example_architectures widegrad_cli widegrad_test_options)
 set_target_properties(gpt_driver example_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
+add_executable(attention-bench bench/attention.cpp)
+target_link_libraries(attention-bench PRIVATE widegrad widegrad_options)
+target_compile_options(attention-bench PRIVATE -O0)
+
 add_subdirectory(package)

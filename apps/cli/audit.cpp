@@ -4,8 +4,8 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/cli/subject_flags.h>
-#include <widegrad/apps/study/audit_page.h>
-#include <widegrad/apps/train/plan.h>
+#include <widegrad/apps/jobs/plan.h>
+#include <widegrad/apps/tools/study/audit_page.h>
 #include <widegrad/apps/train/token_loss.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/file.h>

@@ -9,7 +9,7 @@
 #include <widegrad/apps/cli/prompt.h>
 #include <widegrad/apps/data/chat/templates.h>
 #include <widegrad/apps/data/readers/records.h>
-#include <widegrad/apps/train/chat_setup.h>
+#include <widegrad/apps/jobs/chat_setup.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 

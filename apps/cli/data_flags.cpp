@@ -1,5 +1,5 @@
 #include <widegrad/apps/cli/data_flags.h>
-#include <widegrad/apps/train/chat_setup.h>
+#include <widegrad/apps/jobs/chat_setup.h>
 #include <widegrad/nn/hugging_face.h>
 
 namespace wg::cli {

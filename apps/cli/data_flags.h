@@ -3,7 +3,7 @@
 
 #include <widegrad/apps/cli/flags.h>
 #include <widegrad/apps/data/read_options.h>
-#include <widegrad/apps/train/model_source.h>
+#include <widegrad/apps/jobs/model_source.h>
 
 namespace wg::cli {
 

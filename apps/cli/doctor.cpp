@@ -8,11 +8,11 @@
 
 #include <sys/mman.h>
 
-#include <widegrad/apps/check/cluster.h>
-#include <widegrad/apps/check/collectives.h>
-#include <widegrad/apps/check/versions.h>
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/shared_flags.h>
+#include <widegrad/apps/tools/check/cluster.h>
+#include <widegrad/apps/tools/check/collectives.h>
+#include <widegrad/apps/tools/check/versions.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>

@@ -7,10 +7,10 @@
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/cli/train_data.h>
 #include <widegrad/apps/data/source_files.h>
+#include <widegrad/apps/jobs/multiple_choice.h>
+#include <widegrad/apps/jobs/plan.h>
+#include <widegrad/apps/run/text_cache.h>
 #include <widegrad/apps/train/evaluate.h>
-#include <widegrad/apps/train/multiple_choice.h>
-#include <widegrad/apps/train/plan.h>
-#include <widegrad/apps/train/text_cache.h>
 #include <widegrad/apps/train/token_loss.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>

@@ -2,10 +2,10 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/train/export_model.h>
-#include <widegrad/apps/train/lora_run.h>
-#include <widegrad/apps/train/run_folder.h>
-#include <widegrad/apps/train/signals.h>
+#include <widegrad/apps/jobs/export_model.h>
+#include <widegrad/apps/jobs/lora_run.h>
+#include <widegrad/apps/run/run_folder.h>
+#include <widegrad/apps/run/signals.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/hf_layout.h>

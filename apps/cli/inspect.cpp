@@ -6,8 +6,8 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/data/describe.h>
-#include <widegrad/apps/train/model_source.h>
-#include <widegrad/apps/train/run_folder.h>
+#include <widegrad/apps/jobs/model_source.h>
+#include <widegrad/apps/run/run_folder.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/hugging_face.h>

@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/model_flags.h>
-#include <widegrad/apps/train/lora_run.h>
+#include <widegrad/apps/jobs/lora_run.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/peft.h>
 

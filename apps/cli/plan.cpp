@@ -5,8 +5,8 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/model_flags.h>
 #include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/train/chat_setup.h>
-#include <widegrad/apps/train/plan.h>
+#include <widegrad/apps/jobs/chat_setup.h>
+#include <widegrad/apps/jobs/plan.h>
 #include <widegrad/core/text.h>
 
 namespace wg::cli {

@@ -4,8 +4,8 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/prompt.h>
 #include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/report/runs.h>
-#include <widegrad/apps/train/run_folder.h>
+#include <widegrad/apps/run/run_folder.h>
+#include <widegrad/apps/tools/report/runs.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <widegrad/apps/cli/flags.h>
-#include <widegrad/apps/train/model_source.h>
+#include <widegrad/apps/jobs/model_source.h>
 #include <widegrad/dist/communicator.h>
 #include <widegrad/optim/sharding.h>
 

@@ -4,7 +4,7 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/cli/subject_flags.h>
-#include <widegrad/apps/study/study.h>
+#include <widegrad/apps/tools/study/study.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/log.h>

@@ -9,8 +9,8 @@
 #include <widegrad/apps/cli/shared_flags.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_files.h>
-#include <widegrad/apps/train/progress.h>
-#include <widegrad/apps/train/signals.h>
+#include <widegrad/apps/run/progress.h>
+#include <widegrad/apps/run/signals.h>
 #include <widegrad/core/device.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/text.h>

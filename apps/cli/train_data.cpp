@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include <widegrad/apps/cli/train_data.h>
-#include <widegrad/apps/train/data_rules.h>
-#include <widegrad/apps/train/together.h>
+#include <widegrad/apps/run/data_rules.h>
+#include <widegrad/apps/run/together.h>
 #include <widegrad/core/log.h>
 
 namespace wg::cli {

@@ -3,9 +3,9 @@
 
 #include <widegrad/apps/cli/data_flags.h>
 #include <widegrad/apps/data/sources.h>
+#include <widegrad/apps/run/run_folder.h>
+#include <widegrad/apps/run/text_cache.h>
 #include <widegrad/apps/train/options.h>
-#include <widegrad/apps/train/run_folder.h>
-#include <widegrad/apps/train/text_cache.h>
 
 namespace wg::cli {
 

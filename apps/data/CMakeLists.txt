@@ -1,5 +1,5 @@
 wg_layer(data FOLDERS chat readers
-              LIBRARIES wg::pcre2 wg::utf8proc wg::archive wg::zlib wg::rapidjson Threads::Threads
+              LIBRARIES wg::utf8proc wg::archive wg::zlib wg::rapidjson Threads::Threads
                         ${CMAKE_DL_LIBS})
 
 # Arrow is large, so only a process that reads a table loads it. readers/tables.cpp looks in this folder.

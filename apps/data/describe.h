@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <widegrad/apps/data/read_options.h>
-#include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/text/tokenizer.h>
 
 namespace wg::data {
 

@@ -5,7 +5,7 @@
 
 #include <widegrad/apps/data/questions.h>
 #include <widegrad/apps/data/readers/formats.h>
-#include <widegrad/apps/data/unicode.h>
+#include <widegrad/apps/text/unicode.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>

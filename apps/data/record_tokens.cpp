@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include <widegrad/apps/data/added_tokens.h>
 #include <widegrad/apps/data/record_tokens.h>
+#include <widegrad/apps/text/added_tokens.h>
 
 namespace wg::data {
 namespace {

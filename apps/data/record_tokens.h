@@ -2,7 +2,7 @@
 #pragma once
 
 #include <widegrad/apps/data/document.h>
-#include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/text/tokenizer.h>
 
 namespace wg::data {
 

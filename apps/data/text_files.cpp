@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <utility>
 
-#include <widegrad/apps/data/parallel.h>
 #include <widegrad/apps/data/questions.h>
 #include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/apps/data/text_files.h>
+#include <widegrad/apps/text/parallel.h>
 #include <widegrad/core/log.h>
 
 namespace wg::data {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include <widegrad/apps/data/dataset.h>
-#include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/text/tokenizer.h>
 
 namespace wg::data {
 

@@ -30,7 +30,7 @@ if(TARGET widegrad_tables)
   install(FILES ${WG_ARROW_LICENSES} DESTINATION ${CMAKE_INSTALL_DOCDIR}/arrow)
 endif()
 install(EXPORT widegrad-targets NAMESPACE widegrad:: DESTINATION ${package_dir})
-foreach(folder core kernels autograd nn dist optim apps/data apps/train)
+foreach(folder core kernels autograd nn dist optim apps/text apps/data apps/run apps/train apps/jobs apps/tools/audit)
   install(DIRECTORY ${PROJECT_SOURCE_DIR}/${folder}/ DESTINATION ${header_dir}/${folder}
           FILES_MATCHING PATTERN *.h PATTERN *.cuh)
 endforeach()

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include <widegrad/apps/data/prefetch.h>
+#include <widegrad/apps/run/progress.h>
 #include <widegrad/apps/train/evaluate.h>
-#include <widegrad/apps/train/progress.h>
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/apps/train/tally.h>
 #include <widegrad/autograd/metrics.h>

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/text/tokenizer.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/nn/gpt_config.h>
 

@@ -1,7 +1,7 @@
 // How a checkpoint describes a model of any architecture, so that it can be built again from the run alone.
 #pragma once
 
-#include <widegrad/apps/data/tokenizer.h>
+#include <widegrad/apps/text/tokenizer.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/nn/architecture.h>
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include <widegrad/apps/data/dataset.h>
-#include <widegrad/apps/train/metrics.h>
+#include <widegrad/apps/run/metrics.h>
 #include <widegrad/optim/adamw.h>
 #include <widegrad/optim/optimizer.h>
 #include <widegrad/optim/schedule.h>

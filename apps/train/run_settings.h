@@ -1,7 +1,7 @@
 // A Trainer's options, checked and written down: for checkpoints, and for comparing the ranks. Internal.
 #pragma once
 
-#include <widegrad/apps/train/manifest.h>
+#include <widegrad/apps/run/manifest.h>
 #include <widegrad/apps/train/options.h>
 
 namespace wg::train {

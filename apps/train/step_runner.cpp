@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/data/mixed_dataset.h>
+#include <widegrad/apps/run/together.h>
 #include <widegrad/apps/train/step_runner.h>
-#include <widegrad/apps/train/together.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/log.h>
 #include <widegrad/kernels/copy.h>

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include <widegrad/apps/run/together.h>
 #include <widegrad/apps/train/tally.h>
-#include <widegrad/apps/train/together.h>
 #include <widegrad/kernels/copy.h>
 
 namespace wg::train {

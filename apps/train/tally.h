@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include <widegrad/apps/train/metrics.h>
+#include <widegrad/apps/run/metrics.h>
 #include <widegrad/core/stream.h>
 #include <widegrad/dist/communicator.h>
 

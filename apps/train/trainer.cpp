@@ -2,12 +2,12 @@
 #include <atomic>
 #include <utility>
 
+#include <widegrad/apps/run/progress.h>
+#include <widegrad/apps/run/run_folder.h>
+#include <widegrad/apps/run/signals.h>
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/model_facts.h>
-#include <widegrad/apps/train/progress.h>
-#include <widegrad/apps/train/run_folder.h>
 #include <widegrad/apps/train/run_settings.h>
-#include <widegrad/apps/train/signals.h>
 #include <widegrad/apps/train/speed.h>
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/apps/train/trainer.h>

@@ -1,6 +1,6 @@
 // The commands on models that another program defines.
 #include <widegrad/apps/data/token_dataset.h>
-#include <widegrad/apps/train/checkpoints.h>
+#include <widegrad/apps/run/checkpoints.h>
 #include <widegrad/apps/train/gpt_facts.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/trainer.h>

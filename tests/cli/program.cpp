@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <widegrad/apps/train/run_folder.h>
+#include <widegrad/apps/run/run_folder.h>
 
 namespace wg::testing {
 

@@ -6,7 +6,7 @@
 
 #include <sys/resource.h>
 
-#include <widegrad/apps/train/metrics.h>
+#include <widegrad/apps/run/metrics.h>
 #include <widegrad/core/json.h>
 
 #include "tests/support/testing.h"

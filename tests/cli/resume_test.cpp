@@ -3,7 +3,7 @@
 #include <random>
 #include <thread>
 
-#include <widegrad/apps/train/checkpoints.h>
+#include <widegrad/apps/run/checkpoints.h>
 #include <widegrad/core/file.h>
 
 #include "tests/cli/program.h"

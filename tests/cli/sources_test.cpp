@@ -2,7 +2,7 @@
 #include <csignal>
 #include <thread>
 
-#include <widegrad/apps/train/checkpoints.h>
+#include <widegrad/apps/run/checkpoints.h>
 #include <widegrad/core/file.h>
 
 #include "tests/cli/program.h"

@@ -1,7 +1,7 @@
 #include <random>
 
-#include <widegrad/apps/data/tokenizer.h>
-#include <widegrad/apps/data/word_splitter.h>
+#include <widegrad/apps/text/tokenizer.h>
+#include <widegrad/apps/text/word_splitter.h>
 #include <widegrad/core/text.h>
 
 #include "tests/data/samples.h"

@@ -1,7 +1,7 @@
 #include <fstream>
 #include <thread>
 
-#include <widegrad/apps/check/collectives.h>
+#include <widegrad/apps/tools/check/collectives.h>
 #include <widegrad/core/graph.h>
 #include <widegrad/dist/communicator.h>
 

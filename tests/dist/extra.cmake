@@ -9,5 +9,5 @@ add_test(NAME bundle COMMAND bash -ec [[
   XDG_CACHE_HOME=$scratch CUDA_HOME=$2 LD_DEBUG=libs LD_DEBUG_OUTPUT=$scratch/loaded \
     "$scratch/moved here/run.sh" widegrad doctor --device cpu --only matmul collectives
   grep -q "init: $scratch/widegrad/.*/libopenblas" "$scratch"/loaded.*
-  ]] ${PROJECT_SOURCE_DIR}/apps/bundle/make-bundle.sh ${PROJECT_BINARY_DIR} "${CUDAToolkit_LIBRARY_ROOT}")
+  ]] ${PROJECT_SOURCE_DIR}/tests/bundle/make-bundle.sh ${PROJECT_BINARY_DIR} "${CUDAToolkit_LIBRARY_ROOT}")
 set_tests_properties(bundle PROPERTIES LABELS toolchain TIMEOUT 300)

@@ -1,7 +1,7 @@
 // The two example architectures, on each device.
 #include "tests/nn/models.h"
 
-#include <widegrad/apps/train/plan.h>
+#include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/core/profile.h>
 #include <widegrad/nn/cost.h>

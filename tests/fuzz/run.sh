@@ -25,7 +25,7 @@ ln -sfn ../lib/widegrad widegrad
 make --silent --jobs="$(nproc)" --file=- <<'MAKEFILE'
 sources := $(wildcard source/core/*.cpp source/apps/data/*.cpp source/apps/data/readers/*.cpp) \
            $(wildcard source/apps/data/chat/*.cpp) source/tests/fuzz/targets.cpp \
-           $(addprefix source/,apps/train/manifest.cpp optim/saved_state.cpp optim/recipe.cpp dist/buckets.cpp \
+           $(addprefix source/,apps/run/manifest.cpp optim/saved_state.cpp optim/recipe.cpp dist/buckets.cpp \
              nn/gpt_config.cpp nn/hf_config.cpp nn/hf_import.cpp)
 objects := $(sources:source/%.cpp=objects/%.o)
 flags := -O1 -gline-tables-only -fopenmp -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all

@@ -7,7 +7,7 @@
 #include <widegrad/apps/data/chat/templates.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_dataset.h>
-#include <widegrad/apps/train/manifest.h>
+#include <widegrad/apps/run/manifest.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/safetensors.h>

@@ -1,7 +1,7 @@
 // Runs cases of the op table inside a test.
 #pragma once
 
-#include <widegrad/apps/check/cases.h>
+#include <widegrad/apps/tools/check/cases.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/tuning.h>
 

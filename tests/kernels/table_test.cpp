@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include <widegrad/apps/check/trial.h>
+#include <widegrad/apps/tools/check/trial.h>
 #include <widegrad/kernels/copy.h>
 
 namespace wg::testing {

@@ -3,10 +3,10 @@
 #include <set>
 
 #include <widegrad/apps/data/token_dataset.h>
-#include <widegrad/apps/report/chart.h>
-#include <widegrad/apps/report/html.h>
-#include <widegrad/apps/report/runs.h>
-#include <widegrad/apps/study/study.h>
+#include <widegrad/apps/tools/report/chart.h>
+#include <widegrad/apps/tools/report/html.h>
+#include <widegrad/apps/tools/report/runs.h>
+#include <widegrad/apps/tools/study/study.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/text.h>
 

@@ -1,4 +1,4 @@
-#include <widegrad/apps/train/audit.h>
+#include <widegrad/apps/tools/audit/audit.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/nn/lora.h>
 #include <widegrad/optim/adamw.h>

@@ -1,8 +1,8 @@
 // What a program can add to a run: batch fields, named metrics, a gradient hook and saved buffers.
 #include <fstream>
 
+#include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/train/evaluate.h>
-#include <widegrad/apps/train/run_folder.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/recompute.h>

@@ -1,8 +1,8 @@
 // The manifest, the metrics file and the figures in logs.
 #include <cmath>
 
-#include <widegrad/apps/train/manifest.h>
-#include <widegrad/apps/train/metrics.h>
+#include <widegrad/apps/run/manifest.h>
+#include <widegrad/apps/run/metrics.h>
 #include <widegrad/apps/train/speed.h>
 #include <widegrad/core/json.h>
 

@@ -1,5 +1,5 @@
 // The trainer with a real model: replicas, the steady state, and memory against the plan.
-#include <widegrad/apps/train/plan.h>
+#include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/file.h>

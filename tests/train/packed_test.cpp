@@ -1,7 +1,7 @@
 // Packed records and multiple-choice questions, against a model that runs each text alone.
 #include <widegrad/apps/data/sources.h>
+#include <widegrad/apps/jobs/multiple_choice.h>
 #include <widegrad/apps/train/evaluate.h>
-#include <widegrad/apps/train/multiple_choice.h>
 #include <widegrad/apps/train/token_loss.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/modes.h>

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include <widegrad/apps/data/sources.h>
-#include <widegrad/apps/train/text_cache.h>
+#include <widegrad/apps/run/text_cache.h>
 
 #include "tests/data/samples.h"
 #include "tests/support/testing.h"

@@ -1,5 +1,5 @@
 // The files that a tokenizer gives to a run and its exports.
-#include <widegrad/apps/train/tokenizer_source.h>
+#include <widegrad/apps/text/tokenizer_source.h>
 #include <widegrad/core/json.h>
 #include <widegrad/nn/hugging_face.h>
 

@@ -3,7 +3,7 @@
 #include <semaphore>
 #include <thread>
 
-#include <widegrad/apps/train/checkpoints.h>
+#include <widegrad/apps/run/checkpoints.h>
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/gpt_facts.h>
 #include <widegrad/apps/train/trainer.h>

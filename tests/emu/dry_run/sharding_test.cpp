@@ -1,5 +1,5 @@
 // Large models on one card and on many: the dry run's memory beside the plan's, and the bytes on the wire.
-#include <widegrad/apps/train/plan.h>
+#include <widegrad/apps/jobs/plan.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/optim/muon.h>
 

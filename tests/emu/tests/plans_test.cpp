@@ -2,7 +2,7 @@
 // process, so each case has shapes of its own.
 #include <cmath>
 
-#include <widegrad/apps/check/cases.h>
+#include <widegrad/apps/tools/check/cases.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/core/graph.h>
 #include <widegrad/core/log.h>

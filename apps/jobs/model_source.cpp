@@ -1,0 +1,257 @@
+#include <algorithm>
+
+#include <fmt/ranges.h>
+
+#include <widegrad/apps/jobs/export_model.h>
+#include <widegrad/apps/jobs/lora_run.h>
+#include <widegrad/apps/jobs/model_source.h>
+#include <widegrad/apps/run/data_rules.h>
+#include <widegrad/apps/run/run_folder.h>
+#include <widegrad/apps/train/model_facts.h>
+#include <widegrad/autograd/modes.h>
+#include <widegrad/core/json.h>
+#include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
+#include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/lazy.h>
+#include <widegrad/nn/hf_layout.h>
+#include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/peft.h>
+#include <widegrad/nn/vocabulary.h>
+#include <widegrad/optim/saved_state.h>
+
+namespace wg::train {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+void load_run_weights(nn::Module& model, const OpenCheckpoint& checkpoint) {
+  const optim::SavedState& state = checkpoint.state;
+  const std::vector<NamedParameter> parameters = model.parameters();
+  const auto same = [](const NamedParameter& ours, const dist::ParameterSpec& saved) {
+    return ours.name == saved.name && ours.variable.shape() == saved.shape;
+  };
+  WG_REQUIRE(std::ranges::equal(parameters, state.header().parameters, same),
+             "{} holds layers that another program defined; load it there, with optim::load_weights()",
+             checkpoint.folder.string());
+  load_buffers(model, checkpoint);
+  const auto files = std::make_shared<const optim::SavedState>(state);
+  for (const NamedParameter& each : parameters) {
+    kernels::assign(each.variable.value(), [files, name = each.name](const Tensor& out, int64_t first) {
+      out.copy_from(kernels::cast(files->weight(name, first, out.numel()), out.dtype()));
+    });
+  }
+}
+
+std::map<std::string, Tensor> saved_weights(const optim::SavedState& state) {
+  std::map<std::string, Tensor> weights;
+  for (const dist::ParameterSpec& saved : state.header().parameters)
+    weights[saved.name] = state.weight(saved.name);
+  return weights;
+}
+
+/// Loads the weights that `stored` has in its own files into a model that may have more tokens.
+void load_stored_weights(nn::LanguageModel& model, const ModelSource& stored) {
+  const nn::ModelSpec spec =
+      stored.stored_vocab_size > 0 ? stored.spec.with("vocab_size", stored.stored_vocab_size) : stored.spec;
+  const auto load = [&](nn::LanguageModel& into) {
+    stored.checkpoint ? load_run_weights(into, *stored.checkpoint)
+                      : nn::load_hf_weights(into, spec, stored.folder);
+  };
+  spec.vocab_size() < model.vocab_size() ? nn::load_with_new_tokens(model, spec, load) : load(model);
+}
+
+/// An adapter's folder has no config.json, and may lack generation settings. The model's then name the ends.
+TokenizerSource adapter_tokenizer(const ModelSource& source) {
+  const fs::path own = source.checkpoint ? run_folder_of(source.folder) / "tokenizer" : source.folder;
+  data::TokenizerFiles files;
+  for (const std::string_view name : nn::detail::kHfCompanions) {
+    fs::path file = source.adapter_folder / name;
+    const bool shared = name == nn::detail::kHfConfig || name == nn::detail::kHfGenerationConfig;
+    if (shared && !own.empty() && !path_exists(file)) file = own / name;
+    if (!path_exists(file)) continue;
+    files.emplace(name,
+                  name.ends_with(".json") ? read_text(file, kMaxJsonBytes) : read_file(file, kMaxJsonBytes));
+  }
+  return {data::Tokenizer::parse(files, source.adapter_folder, data::Rules::current), source.adapter_folder,
+          files};
+}
+
+/// The model without its adapter.
+std::unique_ptr<nn::LanguageModel> build_base(const ModelSource& source, nn::ModelOptions options) {
+  options.initialize = !source.has_weights();
+  std::optional<RandomScope> same_draws;
+  std::optional<ModelSource> base;
+  if (source.is_lora_run()) {
+    if (const std::optional<uint64_t> seed = detail::base_seed(*source.checkpoint)) {
+      same_draws.emplace(RandomState{.seed = *seed});
+      options.initialize = true;
+    } else {
+      base = detail::open_base(source);
+    }
+  }
+  std::unique_ptr<nn::LanguageModel> model = source.spec.build(options);
+  if (!options.initialize) load_stored_weights(*model, base ? *base : source);
+  if (source.is_lora_run()) load_buffers(*model, *source.checkpoint);
+  return model;
+}
+
+}  // namespace
+
+ModelSource ModelSource::open(const std::string& name) {
+  const fs::path path = name;
+  const std::vector<std::string> presets = nn::ModelSpec::preset_names();
+  if (std::ranges::count(presets, name) > 0) {
+    if (!path_exists(path / "config.json")) return {nn::ModelSpec::preset(name)};
+    logging::info("using the folder ./{0}, not the preset {0}", name);
+  }
+  WG_REQUIRE(path_exists(path), "--model {}: there is no such folder or preset. The presets are {}", name,
+             fmt::to_string(fmt::join(presets, ", ")));
+  return open_folder(path);
+}
+
+ModelSource ModelSource::open_folder(const fs::path& path) {
+  if (!is_run_folder(path) && !is_checkpoint_folder(path)) {
+    WG_REQUIRE(!path_exists(path / nn::kPeftConfig) || path_exists(path / "config.json"),
+               "{0} holds only a LoRA adapter; name its base as the model, and pass --adapter {0}",
+               path.string());
+    return {nn::read_hf_spec(path), nn::resolve_hf_folder(path)};
+  }
+  OpenCheckpoint checkpoint = read_run(path);
+  ModelSource source{detail::model_spec_of(checkpoint.manifest.model, checkpoint.folder / "manifest.json"),
+                     path};
+  if (auto config = detail::lora_config_of(checkpoint))
+    source.lora = {*config, saved_weights(checkpoint.state)};
+  source.checkpoint = std::move(checkpoint);
+  return source;
+}
+
+ModelSource ModelSource::open_trained(const fs::path& path) {
+  WG_REQUIRE(path_exists(path), "{}: there is no such folder; give a run, or a downloaded Hugging Face model",
+             path.string());
+  ModelSource source = open_folder(path);
+  WG_REQUIRE(source.has_weights(), "{} has no weights: it lacks model.safetensors", path.string());
+  return source;
+}
+
+void ModelSource::agree_on_checkpoint(dist::Communicator& communicator) {
+  constexpr int kAttempts = 20;
+  for (int attempt = 1;; ++attempt) {
+    const std::vector<std::string> steps = communicator.all_gather_text(
+        std::to_string(checkpoint ? checkpoint->manifest.step : 0), "checkpoint");
+    if (std::ranges::count(steps, steps[0]) == std::ssize(steps)) return;
+    WG_REQUIRE(attempt < kAttempts,
+               "the ranks keep finding different checkpoints in {}; name the folder of one", folder.string());
+    checkpoint = read_run(folder);
+    if (lora && is_lora_run()) lora->weights = saved_weights(checkpoint->state);
+  }
+}
+
+void ModelSource::use_adapter(const fs::path& path) {
+  WG_REQUIRE(!lora, "{} has a LoRA adapter of its own; leave --adapter out, or name its base as the model",
+             folder.string());
+  WG_REQUIRE(!is_run_folder(path) && !is_checkpoint_folder(path),
+             "--adapter {} is a run; give a LoRA run as the model, and it finds its base", path.string());
+  nn::PeftFolder read = nn::read_peft_folder(path, spec);
+  if (!read.base.empty() && has_weights() && read.base != LoraBase::of(*this).fingerprint) {
+    logging::warning(
+        "the adapter {} was trained on other weights than this model's, unless one is the other's export",
+        path.string());
+  }
+  grow_vocabulary(read.vocab_size);
+  lora = std::move(read.adapter);
+  adapter_folder = nn::resolve_hf_folder(path);
+}
+
+void ModelSource::grow_vocabulary(int64_t size) {
+  if (size <= spec.vocab_size()) return;
+  WG_REQUIRE(!is_lora_run() || !detail::base_seed(*checkpoint),
+             "cannot add tokens to {}, whose base is random; merge it with `widegrad export` first",
+             folder.string());
+  if (stored_vocab_size == 0) stored_vocab_size = spec.vocab_size();
+  spec = spec.with("vocab_size", size);
+  train_token_tables();
+}
+
+void ModelSource::train_token_tables() {
+  if (!lora) return;
+  std::vector<std::string>& trained = lora->config.trained;
+  for (std::string& name : nn::token_tables(spec)) {
+    if (std::ranges::count(trained, name) == 0) trained.push_back(std::move(name));
+  }
+}
+
+bool ModelSource::is_lora_run() const { return checkpoint && !detail::recorded_base(*checkpoint).empty(); }
+
+bool ModelSource::has_weights() const { return checkpoint || (!is_preset() && nn::has_hf_weights(folder)); }
+
+std::optional<int64_t> ModelSource::known_positions() const {
+  if (!checkpoint) return exported_run(folder).known_positions;
+  const Facts &facts = checkpoint->manifest.model, &layout = checkpoint->manifest.layout;
+  if (layout.contains(kKnownPositionsFact))
+    return Json::parse(layout.at(kKnownPositionsFact), kKnownPositionsFact).as_integer(1, INT32_MAX);
+  const bool scratch = facts.contains(kInitialWeightsFact) && facts.at(kInitialWeightsFact) == kRandomWeights;
+  return scratch ? trained_seq_len() : std::nullopt;
+}
+
+std::optional<int64_t> ModelSource::trained_seq_len() const {
+  if (!checkpoint) {
+    const std::optional<int64_t> length = exported_run(folder).seq_len;
+    return length ? std::min(*length, spec.context_length()) : length;
+  }
+  if (!checkpoint->manifest.settings.contains("seq-len")) return {};
+  return Json::parse(checkpoint->manifest.settings.at("seq-len"), "seq-len")
+      .as_integer(1, spec.context_length());
+}
+
+std::string ModelSource::trained_tokenizer() const {
+  if (!checkpoint || !checkpoint->manifest.model.contains("tokenizer")) return "";
+  const std::string& fingerprint = checkpoint->manifest.model.at("tokenizer");
+  return fingerprint == data::Tokenizer().fingerprint() ? "" : fingerprint;
+}
+
+TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice, data::Rules rules) const {
+  if (checkpoint && rules_of(checkpoint->manifest) == data::Rules::first) rules = data::Rules::first;
+  if (choice) return TokenizerSource::open(*choice, rules);
+  if (!adapter_folder.empty() && path_exists(adapter_folder / "tokenizer.json"))
+    return adapter_tokenizer(*this);
+  if (!checkpoint) {
+    // A tokenizer in a form that cannot be read is refused, because bytes in its place would be wrong.
+    for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
+      if (!is_preset() && path_exists(folder / name)) return TokenizerSource::open(folder, rules);
+    }
+    return {};
+  }
+  const fs::path saved = run_folder_of(folder) / "tokenizer";
+  if (trained_tokenizer().empty()) return {{}, path_exists(saved) ? saved : fs::path()};
+  WG_REQUIRE(path_exists(saved), "{} is missing; pass the run's tokenizer with --tokenizer", saved.string());
+  TokenizerSource source = TokenizerSource::open(saved, rules);
+  // A program's own run records no rules, whichever it follows.
+  if (source.tokenizer.fingerprint() != trained_tokenizer() && rules == data::Rules::first)
+    source = TokenizerSource::open(saved, data::Rules::current);
+  WG_REQUIRE(source.tokenizer.fingerprint() == trained_tokenizer(),
+             "{} is not the tokenizer that the run was trained with; pass that one with --tokenizer",
+             saved.string());
+  return source;
+}
+
+std::unique_ptr<nn::LanguageModel> ModelSource::build(nn::ModelOptions options) const {
+  std::unique_ptr<nn::LanguageModel> model = build_base(*this, options);
+  if (!lora) return model;
+  nn::add_lora(*model, lora->config, nn::peft_sites(spec));
+  nn::load_adapter(*model, *lora);
+  return model;
+}
+
+std::unique_ptr<nn::LanguageModel> ModelSource::build_merged(nn::ModelOptions options) const {
+  std::unique_ptr<nn::LanguageModel> model = build_base(*this, options);
+  if (lora) nn::merge_adapter(*model, *lora, nn::peft_sites(spec));
+  return model;
+}
+
+std::unique_ptr<nn::LanguageModel> load_model(const fs::path& folder, const nn::ModelOptions& options) {
+  return ModelSource::open_trained(folder).build(options);
+}
+
+}  // namespace wg::train

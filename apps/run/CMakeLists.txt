@@ -1,0 +1,1 @@
+wg_layer(run)

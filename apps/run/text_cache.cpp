@@ -1,0 +1,172 @@
+#include <cstdio>
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <widegrad/apps/run/progress.h>
+#include <widegrad/apps/run/signals.h>
+#include <widegrad/apps/run/text_cache.h>
+#include <widegrad/apps/run/together.h>
+#include <widegrad/core/format.h>
+#include <widegrad/core/log.h>
+
+namespace wg::train {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+/// Shows how much of a job's text has been read, and ends the work once `stop` says so.
+class TextProgress {
+ public:
+  TextProgress(std::string label, const data::TextJob& job, std::function<bool()> stop, bool shown = true)
+      : stop_(std::move(stop)) {
+    if (shown) bar_.emplace(std::move(label), job.bytes(), 0, Progress::Unit::bytes);
+  }
+
+  void operator()(int64_t bytes) {
+    WG_ENSURE(!stop_(), "interrupted");
+    if (bar_ && bytes > 0) bar_->update(done_ += bytes);
+  }
+
+ private:
+  std::function<bool()> stop_;
+  std::optional<Progress> bar_;
+  int64_t done_ = 0;
+};
+
+/// The key of one of the cache's files, or of the hidden one in which it is written. Empty for any other.
+std::string cache_key_of(const std::string& name) {
+  char key[17] = {}, kind[6] = {};
+  std::sscanf(name.c_str() + (name.starts_with('.') ? 1 : 0), "%16[0-9a-f].%5[a-z]", key, kind);
+  const std::string_view extension = kind;
+  return std::string_view(key).size() == 16 && (extension == "ids" || extension == "index") ? key : "";
+}
+
+class UnnamedFile {
+ public:
+  UnnamedFile() {
+    const char* folder = std::getenv("TMPDIR");
+    name_ = fs::path(folder != nullptr && *folder != '\0' ? folder : "/tmp") / "widegrad-tokens-XXXXXX";
+    file_ = Descriptor(mkostemp(name_.data(), O_CLOEXEC));
+    if (!file_.is_open()) fail_to_write(errno);
+    unlink(name_.c_str());
+  }
+
+  void operator()(std::span<const std::byte> bytes) {
+    if (const int error = write_all_at(file_.descriptor(), size_, bytes)) fail_to_write(error);
+    size_ += std::ssize(bytes);
+  }
+  fs::path path() const { return file_.path(); }
+
+ private:
+  [[noreturn]] void fail_to_write(int error) const {
+    fail("{}: the tokens cannot be written: {}; set TMPDIR to a folder with room", name_,
+         std::generic_category().message(error));
+  }
+
+  std::string name_;
+  Descriptor file_;
+  int64_t size_ = 0;
+};
+
+}  // namespace
+
+TextCache::TextCache(const fs::path& run, const TokenizerSource& tokenizer, dist::Communicator& communicator,
+                     int threads)
+    : folder_(run / "tokenized"),
+      tokenizer_(tokenizer.tokenizer.checksum()),
+      communicator_(communicator),
+      threads_(threads) {}
+
+TextCache::~TextCache() {
+  if (!written_.empty())
+    remove_files([&](const std::string& name) { return written_.contains(cache_key_of(name)); });
+}
+
+void TextCache::keep() {
+  written_.clear();
+  if (communicator_.rank() == 0)
+    remove_files([&](const std::string& name) { return !used_.contains(cache_key_of(name)); });
+}
+
+void TextCache::remove_files(const std::function<bool(const std::string&)>& unwanted) const {
+  std::error_code error, ignored;
+  for (fs::directory_iterator entry(folder_, error), end; !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (!cache_key_of(name).empty() && unwanted(name)) fs::remove(entry->path(), ignored);
+  }
+  rmdir(folder_.c_str());  // if it is empty
+}
+
+bool TextCache::is_intact(const data::TextJob& job, const std::string& key) const {
+  if (!path_exists(index_file(key))) return false;
+  try {
+    data::TokenizedText(job, ids_file(key), index_file(key)).verify();
+    return true;
+  } catch (const InputError& error) {
+    logging::warning("the run's tokens are damaged, so they are made again: {}", error.what());
+    return false;
+  }
+}
+
+/// Returns the key of files that hold the job's tokens.
+std::string TextCache::prepare(const data::TextJob& job, const Stop& stop) {
+  const auto read_key = [&] {
+    TextProgress progress("check data", job, stop);
+    return data::text_key(job, tokenizer_, std::ref(progress));
+  };
+  std::string key = read_key();
+  used_.insert(key);
+  if (is_intact(job, key)) return key;
+
+  // What a killed process or the damage has left may take the room that is needed.
+  remove_files([&](const std::string& name) { return name.starts_with('.') || cache_key_of(name) == key; });
+  written_.insert(key);
+  make_folder(folder_);
+  logging::info("tokenizing {} of text into {}", format_bytes(job.bytes()), shown_path(folder_));
+  AtomicFile ids(ids_file(key)), index(index_file(key));
+  {
+    TextProgress progress("tokenize", job, stop);
+    data::write_tokenized_text(
+        job, [&](auto bytes) { ids.write(bytes); }, [&](auto bytes) { index.write(bytes); },
+        std::ref(progress));
+  }
+  WG_REQUIRE(read_key() == key, "{}{}: changed while it was being tokenized; run the command again",
+             job.files[0].path.string(), job.files.size() > 1 ? " or a file after it" : "");
+  ids.commit();
+  index.commit();
+  return key;
+}
+
+data::TokenizedText TextCache::tokens_of(const data::TextJob& job) {
+  const StopSignals signals("\n");  // so that unfinished files are removed
+  const int own_threads = num_threads();
+  const wg::detail::ScopeExit restore([&] { set_num_threads(own_threads); });
+  if (communicator_.rank() == 0) set_num_threads(threads_);
+  const std::string key = together_without_timeout(communicator_, "tokenizing", [&](const Stop& stop) {
+    return communicator_.rank() == 0 ? prepare(job, stop) : "";
+  })[0];
+  std::optional<data::TokenizedText> text;
+  together_without_timeout(communicator_, "opening the tokens", [&](const Stop& stop) {
+    for (const fs::path& file : {ids_file(key), index_file(key)}) await_path(file, communicator_);
+    text.emplace(job, ids_file(key), index_file(key));
+    WG_ENSURE(!stop(), "interrupted");
+    return std::string();
+  });
+  return text.value();
+}
+
+data::TokenizedText TemporaryText::tokens_of(const data::TextJob& job) {
+  std::optional<data::TokenizedText> text;
+  together_without_timeout(communicator_, "tokenizing", [&](const std::function<bool()>& stop) {
+    UnnamedFile ids, index;
+    TextProgress progress("tokenize", job, stop, communicator_.rank() == 0);
+    data::write_tokenized_text(job, std::ref(ids), std::ref(index), std::ref(progress));
+    text.emplace(job, ids.path(), index.path());
+    return std::string();
+  });
+  return text.value();
+}
+
+}  // namespace wg::train

@@ -1,0 +1,1 @@
+wg_layer(text LIBRARIES wg::pcre2 wg::utf8proc Threads::Threads)

@@ -1,0 +1,190 @@
+#include <algorithm>
+
+#include <widegrad/apps/text/tokenizer_settings.h>
+#include <widegrad/apps/text/tokenizer_source.h>
+#include <widegrad/core/text.h>
+#include <widegrad/nn/hf_layout.h>
+#include <widegrad/nn/hugging_face.h>
+
+namespace wg::train {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+using nn::detail::kHfConfig, nn::detail::kHfGenerationConfig;
+
+constexpr const char *kChatTemplateFile = "chat_template.jinja", *kEndIdKey = "eos_token_id";
+
+/// Those of `names` that the source has, as they are.
+data::TokenizerFiles stored_files(const TokenizerSource& source, std::span<const char* const> names) {
+  data::TokenizerFiles files;
+  for (const std::string name : names) {
+    const fs::path path = source.folder / name;
+    if (source.held.contains(name)) {
+      files[name] = source.held.at(name);
+    } else if (source.held.empty() && !source.folder.empty() && path_exists(path)) {
+      files[name] = name.ends_with(".json") ? read_text(path, kMaxJsonBytes) : read_file(path, kMaxJsonBytes);
+    }
+  }
+  return files;
+}
+
+Json stored_json(const TokenizerSource& source, const char* name) {
+  return data::parse_file(stored_files(source, std::array{name}), name, source.folder);
+}
+
+/// The id or ids under `key`.
+std::vector<int64_t> listed_ids(const Json& config, const char* key) {
+  std::vector<int64_t> ids;
+  if (!config.has(key)) return ids;
+  for (const Json& id : config[key].is_array() ? config[key].elements() : std::vector{config[key]})
+    ids.push_back(id.as<int64_t>());
+  return ids;
+}
+
+Json id_or_ids(const std::vector<int64_t>& ids) {
+  return ids.empty() ? Json() : ids.size() == 1 ? Json(ids[0]) : Json(ids);
+}
+
+/// A model's or a generation config with the tokenizer's ids. It is left as it is if it has them.
+void write_token_ids(data::TokenizerFiles& files, const char* name, const TokenizerSource& source,
+                     const std::vector<int64_t>& ends) {
+  const Json old = data::parse_file(files, name, source.folder);
+  data::JsonFields config = data::fields_of(old);
+  for (const std::string key : nn::detail::kHfTokenIds) {
+    std::vector<int64_t> ids = listed_ids(old, key.c_str());
+    std::erase_if(ids, [&](int64_t id) { return id < 0 || id >= source.tokenizer.vocab_size(); });
+    if (key == kEndIdKey) ids = ends;
+    if (const auto begin = source.tokenizer.begin_of_text(); begin && key == "bos_token_id") ids = {*begin};
+    if (ids != listed_ids(old, key.c_str())) config[key] = id_or_ids(ids);
+  }
+  if (Json(config).dump() == old.dump()) return;
+  // With this mark, transformers 4 may prefer the model's config.
+  config.erase("_from_model_config");
+  files[name] = Json(config).dump(2) + "\n";
+}
+
+}  // namespace
+
+data::Tokenizer load_tokenizer(const fs::path& path, data::Rules rules) {
+  if (path == "bytes") return {};
+  std::error_code ignored;
+  return data::Tokenizer::load(fs::is_directory(path, ignored) ? nn::resolve_hf_folder(path) : path, rules);
+}
+
+TokenizerSource TokenizerSource::open(const fs::path& path, data::Rules rules) {
+  if (path == "bytes") return {};
+  data::Tokenizer tokenizer = load_tokenizer(path, rules);
+  if (std::error_code ignored; fs::is_directory(path, ignored))
+    return {std::move(tokenizer), nn::resolve_hf_folder(path)};
+  WG_REQUIRE(path.filename() == "tokenizer.json",
+             "{}: name the file tokenizer.json, so that it can go with the model", path.string());
+  return {std::move(tokenizer), fs::absolute(path).parent_path()};
+}
+
+std::vector<int32_t> TokenizerSource::stop_ids() const {
+  std::vector<int64_t> named = listed_ids(stored_json(*this, kHfGenerationConfig), kEndIdKey);
+  if (named.empty()) named = listed_ids(stored_json(*this, kHfConfig), kEndIdKey);
+  std::vector<int32_t> ids;
+  for (const int64_t id : named) {
+    if (id >= 0 && id < tokenizer.vocab_size()) ids.push_back(static_cast<int32_t>(id));
+  }
+  const std::optional<int32_t> end = tokenizer.end_of_text();
+  if (end && std::ranges::count(ids, *end) == 0) ids.insert(ids.begin(), *end);
+  return ids;
+}
+
+data::TokenizerFiles TokenizerSource::files() const {
+  data::TokenizerFiles files = stored_files(*this, nn::detail::kHfCompanions);
+  files.erase(data::kSpecialTokensMap);
+  files.erase(data::kAddedTokensJson);
+  for (auto& [name, text] : tokenizer.files()) files[name] = std::move(text);
+
+  // The model's config says which token ends a document where the tokenizer's cannot, so it gets no others.
+  const std::optional<int32_t> end = tokenizer.end_of_text();
+  std::vector<int64_t> ends = listed_ids(stored_json(*this, kHfConfig), kEndIdKey);
+  const bool named = end && tokenizer.special_token(tokenizer.spelling(*end));
+  if (!named || std::ranges::count(ends, *end) == 0)
+    ends = end ? std::vector<int64_t>{*end} : std::vector<int64_t>();
+  write_token_ids(files, kHfConfig, *this, ends);
+  const std::vector<int32_t> stop = stop_ids();
+  if (files.contains(kHfGenerationConfig) || !std::ranges::equal(stop, ends))
+    write_token_ids(files, kHfGenerationConfig, *this, {stop.begin(), stop.end()});
+  return files;
+}
+
+std::optional<std::string> TokenizerSource::chat_template() const {
+  const data::TokenizerFiles own = stored_files(*this, std::array{kChatTemplateFile});
+  if (!own.empty()) return own.begin()->second;
+  const Json config = stored_json(*this, data::kTokenizerConfig);
+  if (!config.has("chat_template")) return std::nullopt;
+  const Json value = config["chat_template"];
+  if (value.is_object())
+    return value.has("default") ? std::optional(value.get<std::string>("default")) : std::nullopt;
+  if (!value.is_array()) return value.as<std::string>();
+  for (const Json& named : value.elements()) {
+    if (named.get<std::string>("name") == "default") return named.get<std::string>("template");
+  }
+  return std::nullopt;
+}
+
+TokenizerSource TokenizerSource::with_chat(const ChatSetup& chat) const {
+  WG_REQUIRE(
+      !tokenizer.splits_special_tokens(),
+      "{}: split_special_tokens is true, so the marks of a chat would be read as text; set it to false",
+      (folder / data::kTokenizerConfig).string());
+  TokenizerSource copy = {tokenizer, folder, files()};
+  data::JsonFields config = data::fields_of(stored_json(copy, data::kTokenizerConfig));
+  // transformers reads the older key only where the newer one is absent.
+  const bool newer = config.contains("extra_special_tokens") && config["extra_special_tokens"].is_array();
+  const char* const list_key = newer ? "extra_special_tokens" : "additional_special_tokens";
+  std::vector<std::string> wanted = chat.special_tokens;
+  if (!chat.end_of_turn.empty()) wanted.push_back(chat.end_of_turn);
+  for (auto token = wanted.begin(); token != wanted.end(); ++token) {
+    if (tokenizer.special_token(*token) || std::find(wanted.begin(), token, *token) != token) continue;
+    std::vector<Json> list = config[list_key].is_array() ? config[list_key].elements() : std::vector<Json>();
+    list.emplace_back(*token);
+    config[list_key] = list;
+  }
+  if (!chat.chat_template.empty()) {
+    config.erase("chat_template");
+    copy.held.erase("chat_template.json");
+    copy.held[kChatTemplateFile] = chat.chat_template;
+  }
+  copy.held[data::kTokenizerConfig] = Json(config).dump(2) + "\n";
+  copy.tokenizer = data::Tokenizer::parse(copy.held, folder, data::Rules::current);
+
+  const Json old = stored_json(copy, kHfGenerationConfig);
+  data::JsonFields generation = data::fields_of(old);
+  std::vector<int32_t> stop = stop_ids();
+  const std::optional<int32_t> end = copy.tokenizer.special_token(chat.end_of_turn);
+  if (end && std::ranges::count(stop, *end) == 0) {
+    stop.push_back(*end);
+    generation[kEndIdKey] = stop;
+    generation.erase("_from_model_config");
+  }
+  // An export forbids the ids that its model has and its tokenizer lacks.
+  std::vector<int64_t> forbidden = listed_ids(old, "suppress_tokens");
+  const auto is_new = [&](int64_t id) {
+    return id >= tokenizer.vocab_size() && id < copy.tokenizer.vocab_size();
+  };
+  if (std::erase_if(forbidden, is_new) > 0) generation["suppress_tokens"] = forbidden;
+  if (Json(generation).dump() != old.dump()) copy.held[kHfGenerationConfig] = Json(generation).dump(2) + "\n";
+  return copy;
+}
+
+void TokenizerSource::save_in_run(const fs::path& run) const {
+  const fs::path to = run / "tokenizer";
+  if (std::error_code ignored; held.empty() && !folder.empty() && fs::equivalent(folder, to, ignored)) return;
+  const data::TokenizerFiles written = files();
+  fs::remove_all(to);
+  make_folder(to);
+  // A run takes the folder for whole once it has a tokenizer.json.
+  for (const auto& [name, text] : written) {
+    if (name != data::kTokenizerJson) write_file(to / name, text);
+  }
+  write_file(to / data::kTokenizerJson, written.at(data::kTokenizerJson));
+}
+
+}  // namespace wg::train

@@ -1,0 +1,46 @@
+// What --tokenizer names, and the copy of it that a run keeps.
+#pragma once
+
+#include <filesystem>
+
+#include <widegrad/apps/text/tokenizer.h>
+
+namespace wg::train {
+
+/// `path` is a folder, which may be one of the hub's cache, a JSON file, or the word "bytes". The commands
+/// pass Rules::current, under which the folder's settings count.
+data::Tokenizer load_tokenizer(const std::filesystem::path& path, data::Rules rules = data::Rules::first);
+
+/// What a chat format needs of a tokenizer. A field that is empty changes nothing.
+struct ChatSetup {
+  std::vector<std::string> special_tokens;  ///< Those that are lacking get the ids after the last.
+  std::string end_of_turn;                  ///< The text of a token at which generation stops.
+  std::string chat_template;                ///< Jinja. It replaces the folder's.
+};
+
+/// A tokenizer, with the folder that holds its files.
+struct TokenizerSource {
+  data::Tokenizer tokenizer;
+  std::filesystem::path folder;  ///< Empty if there is none.
+  data::TokenizerFiles held;     ///< If not empty, these take the place of the folder's files.
+
+  /// As load_tokenizer(), but a file has to be named tokenizer.json.
+  static TokenizerSource open(const std::filesystem::path& path, data::Rules rules = data::Rules::first);
+
+  /// False for plain bytes, whose files are made up.
+  bool has_files() const { return !tokenizer.is_bytes() || !folder.empty(); }
+  /// The tokenizer, template and generation files that a run and its exports get. With them, transformers
+  /// gives the ids of `tokenizer` and stops at stop_ids().
+  data::TokenizerFiles files() const;
+  /// The default Jinja template, from where transformers would take it.
+  std::optional<std::string> chat_template() const;
+  /// The ids at which generation stops: the tokenizer's end of text, and those that the folder names.
+  std::vector<int32_t> stop_ids() const;
+  /// A copy, made in memory, that has what `chat` asks for. Bytes become a BPE without merges.
+  TokenizerSource with_chat(const ChatSetup& chat) const;
+
+  /// Writes files() into RUN/tokenizer, in place of any that are there.
+  void save_in_run(const std::filesystem::path& run) const;
+};
+
+}  // namespace wg::train

@@ -1,0 +1,67 @@
+// The precision study: one model trained under each recipe, and the error of four ways to accumulate
+// gradients.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <widegrad/apps/data/dataset.h>
+#include <widegrad/apps/run/metrics.h>
+#include <widegrad/nn/architecture.h>
+#include <widegrad/optim/recipe.h>
+#include <widegrad/optim/report.h>
+
+namespace wg::study {
+
+struct Options {
+  nn::ModelSpec model;
+  std::vector<optim::Recipe> recipes;
+  int64_t steps = 1500;
+  int64_t batch = 16;
+  /// Low enough that many updates are smaller than half a bf16 step, as they are late in a long run.
+  double lr = 1e-4;
+  int64_t depth = 512;  ///< The most micro-batches to accumulate.
+  uint64_t seed = 0;
+  Device device;
+  /// Makes the model with its first weights. By default they are random.
+  std::function<std::unique_ptr<nn::LanguageModel>(const nn::ModelOptions&)> build = {};
+};
+
+struct RecipeResult {
+  optim::Recipe recipe;
+  std::vector<train::StepMetrics> steps;
+  double val_loss = 0;
+  optim::UpdateQuality quality;                   ///< Over the whole run.
+  std::vector<optim::ParameterQuality> by_layer;  ///< The same for each part of the model.
+};
+
+/// Relative errors, in the Euclidean norm, of a gradient summed over `micro_batches`.
+struct AccumulationError {
+  int64_t micro_batches = 0;
+  double bf16 = 0;            ///< Summed in a bf16 gradient.
+  double round_then_add = 0;  ///< Each term rounded to bf16, and summed in fp32.
+  double direct = 0;          ///< Summed straight into an fp32 gradient.
+  double fp8 = 0;             ///< The same from products in fp8.
+};
+
+struct Results {
+  Options options;
+  int64_t parameters = 0, seq_len = 0;
+  std::vector<RecipeResult> recipes;
+  std::vector<AccumulationError> layer_errors, model_errors;
+};
+
+Results run(const data::Dataset& data, const data::Dataset& validation, const Options& options);
+
+/// One linear layer's weight gradient, against fp64 arithmetic on the same bf16 inputs.
+std::vector<AccumulationError> layer_accumulation_errors(const Options& options);
+/// All gradients of `trained` in bf16, against those of the same weights with fp32 activations, summed in
+/// fp64.
+std::vector<AccumulationError> model_accumulation_errors(const nn::LanguageModel& trained,
+                                                         const data::Dataset& data, const Options& options);
+
+std::string to_text(const Results& results);
+std::string to_json(const Results& results);
+std::string to_html(const Results& results);
+
+}  // namespace wg::study
