@@ -52,8 +52,7 @@ Corpus::Corpus(const std::vector<DataFile>& files, const Tokenizer& tokenizer, i
   start_files_before(files.size());
   file_starts_.push_back(size_);
   compute_checksum();
-  if (stored_ && size_ > kChecksummedWhole && reading.rules != Rules::first)
-    text_checksum_ = stored_->checksum();
+  if (stored_ && size_ > kChecksummedWhole) text_checksum_ = stored_->checksum();
 }
 
 Corpus::Corpus(std::string_view text, const Tokenizer& tokenizer, int64_t vocab_size)

@@ -12,7 +12,7 @@ class Corpus {
   /// Tokenizes the text and maps the rest. An id from `vocab_size` on is refused, here or when it is read.
   /// The text's tokens are kept in `store`, or else in memory.
   Corpus(const std::vector<DataFile>& files, const Tokenizer& tokenizer, int64_t vocab_size,
-         const ReadOptions& reading = {.rules = Rules::first}, TextStore* store = nullptr);
+         const ReadOptions& reading = {}, TextStore* store = nullptr);
   Corpus(std::string_view text, const Tokenizer& tokenizer, int64_t vocab_size);
 
   int64_t size() const { return size_; }
@@ -22,13 +22,12 @@ class Corpus {
   void read(int64_t first, std::span<int32_t> out) const;
   /// The prompts that overlap `range`, in order.
   std::vector<TokenRange> prompts_in(TokenRange range) const;
-  /// Visits the ranges of that mark which overlap `range`, in order. The first rules mark no records.
+  /// Visits the ranges of that mark which overlap `range`, in order.
   void visit(Mark mark, TokenRange range, const std::function<void(TokenRange)>& visit) const;
 
   /// Of the ids and prompts, whatever the files' formats. Large corpora are sampled.
   const std::string& checksum() const { return checksum_; }
-  /// Of every id of the stored text, where checksum() is only of a sample. Otherwise empty, as it is
-  /// under the first rules, whose runs do not record it.
+  /// Of every id of the stored text, where checksum() is only of a sample. Otherwise empty.
   const std::string& text_checksum() const { return text_checksum_; }
   const std::set<std::string>& formats() const { return formats_; }
   /// None where a file does not record them, and for stored text.

@@ -54,18 +54,10 @@ std::optional<DataFile> classify_file(const fs::path& path, const ReadOptions& o
   if (extension == ".bin" && path_exists(megatron_index_of(path))) return as(FileFormat::megatron);
   if (has_llmc_magic(as_bytes(start))) return as(FileFormat::llmc);
   if (extension == ".bin") return as(FileFormat::raw_uint16);
-  if (options.rules != Rules::first) {
-    const ByteStream stream(path);
-    const std::optional<FileFormat> format = detect_format(path, stream, options);
-    if (!format) return std::nullopt;
-    return DataFile{path, *format, file.size(), stream.compression()};
-  }
-  require_unpacked(start, path.string());
-  if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json")
-    return as(FileFormat::json_lines);
-  if (extension == ".txt" || start.find('\0') == start.npos || byte_order_mark(start))
-    return as(FileFormat::text);
-  return std::nullopt;
+  const ByteStream stream(path);
+  const std::optional<FileFormat> format = detect_format(path, stream, options);
+  if (!format) return std::nullopt;
+  return DataFile{path, *format, file.size(), stream.compression()};
 }
 
 std::string format_name(const DataFile& file) {

@@ -43,7 +43,6 @@ enum class Split { train, validation };
 /// `taken` are left out of folders.
 std::vector<DataFile> find_data_files(const std::vector<std::filesystem::path>& paths,
                                       const std::vector<DataFile>& taken = {},
-                                      const ReadOptions& options = {.rules = Rules::first},
-                                      Split split = Split::train);
+                                      const ReadOptions& options = {}, Split split = Split::train);
 
 }  // namespace wg::data

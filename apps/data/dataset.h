@@ -6,7 +6,6 @@
 #include <map>
 #include <span>
 #include <string>
-#include <tuple>
 
 #include <widegrad/core/tensor.h>
 
@@ -41,16 +40,6 @@ struct Batch {
   Batch slice(int64_t begin, int64_t end) const;
   /// This batch with `change` applied to each of its tensors.
   Batch map(const std::function<Tensor(const Tensor&)>& change) const;
-
-  /// For `auto [inputs, targets] = batch`.
-  template <size_t I>
-  Tensor& get() {
-    return I == 0 ? inputs : targets;
-  }
-  template <size_t I>
-  const Tensor& get() const {
-    return I == 0 ? inputs : targets;
-  }
 };
 
 /// Room for `rows` examples.
@@ -106,10 +95,3 @@ class TensorDataset : public Dataset {
 };
 
 }  // namespace wg::data
-
-template <>
-struct std::tuple_size<wg::data::Batch> : std::integral_constant<size_t, 2> {};
-template <size_t I>
-struct std::tuple_element<I, wg::data::Batch> {
-  using type = wg::Tensor;
-};

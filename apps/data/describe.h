@@ -21,7 +21,7 @@ struct DataDescription {
 };
 
 DataDescription describe_data(const std::filesystem::path& path, const Tokenizer& tokenizer = {},
-                              const ReadOptions& options = {.rules = Rules::first});
+                              const ReadOptions& options = {});
 
 /// Lines for a terminal.
 std::string to_string(const DataDescription& description);

@@ -36,51 +36,27 @@ std::vector<fs::path> list_folder(const fs::path& folder, std::vector<fs::path>&
   return paths;
 }
 
-/// A folder of tokens often holds their source too, and a folder of text holds .json files that describe it.
-/// So a folder gives only its best kind of file: tokens, or else text and JSON Lines, or else .json.
-std::vector<DataFile> best_kind(std::vector<fs::path> paths, const std::set<fs::path>& taken,
-                                const ReadOptions& options, std::vector<fs::path>& skipped) {
-  std::erase_if(paths, [](fs::path path) {
-    return path.extension() == ".idx" && path_exists(path.replace_extension(".bin"));
-  });
-  const auto is_json = [](const fs::path& path) {
-    return lower_extension(path).find("json") != std::string::npos;
-  };
-  const auto is_notice = [](const fs::path& path) {
-    return path.stem() == "README" || path.stem() == "LICENSE";
-  };
-  // Beside nothing but JSON, as in a downloaded data set, these two only describe it.
-  const bool described =
-      std::ranges::any_of(paths, is_json) &&
-      std::ranges::all_of(paths, [&](const fs::path& path) { return is_json(path) || is_notice(path); });
-  const auto preference = [&](const fs::path& path) {
-    if (described && is_notice(path)) return -1;
-    const std::string extension = lower_extension(path);
-    return extension == ".bin" || extension == ".idx" ? 2 : extension == ".json" ? 0 : 1;
-  };
-  int best = 0;
-  for (const fs::path& path : paths) best = std::max(best, preference(path));
-
-  std::vector<DataFile> files;
-  for (const fs::path& path : paths) {
-    if (!taken.empty() && taken.contains(resolved(path))) continue;
-    WG_REQUIRE(path.extension() != ".idx", "{}: has no .bin beside it", path.string());
-    const std::optional<DataFile> file =
-        preference(path) == best ? classify_file(path, options) : std::nullopt;
-    if (!file) {
-      skipped.push_back(path);
-    } else if (file->bytes > 0 || file->holds_tokens()) {
-      files.push_back(*file);
-    }
-  }
-  return files;
-}
-
 bool is_among(const std::string& word, std::initializer_list<std::string_view> words) {
   return std::ranges::find(words, word) != words.end();
 }
 
 bool is_token_file(const fs::path& path) { return is_among(lower_extension(path), {".bin", ".idx"}); }
+
+/// A folder of tokens often holds their source too, so it gives nothing but the tokens.
+std::vector<DataFile> token_files_among(const std::vector<fs::path>& paths, const std::set<fs::path>& taken,
+                                        const ReadOptions& options, std::vector<fs::path>& skipped) {
+  std::vector<DataFile> files;
+  for (const fs::path& path : paths) {
+    if (path.extension() == ".idx") {
+      WG_REQUIRE(path_exists(fs::path(path).replace_extension(".bin")), "{}: has no .bin beside it",
+                 path.string());
+    } else if (taken.empty() || !taken.contains(resolved(path))) {
+      const std::optional<DataFile> file = is_token_file(path) ? classify_file(path, options) : std::nullopt;
+      file ? files.push_back(*file) : skipped.push_back(path);
+    }
+  }
+  return files;
+}
 
 bool is_about_the_data(const fs::path& path) {
   const fs::path name = plain_name(path);
@@ -256,8 +232,8 @@ std::vector<DataFile> folder_files(const fs::path& folder, const std::set<fs::pa
   std::vector<fs::path> skipped;
   const std::vector<fs::path> paths = list_folder(folder, skipped);
   std::vector<DataFile> files;
-  if (options.rules == Rules::first || std::ranges::any_of(paths, is_token_file)) {
-    files = best_kind(paths, taken, options, skipped);
+  if (std::ranges::any_of(paths, is_token_file)) {
+    files = token_files_among(paths, taken, options, skipped);
   } else {
     files = data_among(folder, paths, options, skipped);
     drop_copies(files);

@@ -1,10 +1,11 @@
-#include <widegrad/apps/data/chat/format.h>
 #include <widegrad/apps/data/read_options.h>
 #include <widegrad/core/json.h>
 
 namespace wg::data {
 
 constexpr const char* kChatDateSetting = "chat-date";
+/// Raise it when the same files and options give other documents.
+constexpr int kReadingVersion = 2;
 
 std::map<std::string, std::string> settings_of(const ReadOptions& options) {
   std::map<std::string, std::string> settings = {
@@ -14,7 +15,7 @@ std::map<std::string, std::string> settings_of(const ReadOptions& options) {
       {"completion-field", options.completion_field},
       {"messages-field", options.messages_field},
       {"skip-bad-records", options.skip_bad_records ? "true" : ""}};
-  if (options.chat && options.rules != Rules::first) {
+  if (options.chat) {
     settings["chat-format"] = options.chat->name;
     if (options.chat->uses_date()) settings[kChatDateSetting] = options.chat->date;
   }
@@ -31,7 +32,7 @@ ReadOptions resumed_with(ReadOptions options, const std::map<std::string, std::s
 }
 
 std::string cache_key(const ReadOptions& options) {
-  return Json::array({settings_of(options), static_cast<int>(options.rules), options.prefers_chats,
+  return Json::array({settings_of(options), kReadingVersion, options.prefers_chats,
                       options.chat ? options.chat->to_json() : Json()})
       .dump();
 }

@@ -6,22 +6,15 @@
 #include <string>
 #include <vector>
 
+#include <widegrad/apps/text/chat_format.h>
+
 namespace wg::data {
-
-struct ChatFormat;
-
-/// A run keeps the rules that it began with, since other rules may give it other tokens.
-enum class Rules {
-  first = 1,    ///< Text and JSON Lines only. Any file of an unknown name is text, in a folder too.
-  current = 2,  ///< As docs/data.md describes.
-};
 
 /// A field with a flag's name is that flag. An empty one is a flag that was not given.
 struct ReadOptions {
   std::string format;  ///< text, jsonl, json, csv or parquet.
   std::string text_field, prompt_field, completion_field;
   bool skip_bad_records = false;
-  Rules rules = Rules::current;
   std::string messages_field = {};
   std::shared_ptr<const ChatFormat> chat = {};  ///< Without one, conversations are refused.
   bool prefers_chats = false;  ///< For a record that has a conversation as well as a text or a prompt.

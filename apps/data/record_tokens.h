@@ -1,7 +1,7 @@
 // From a record to the tokens that inference will see, and which of them are scored. Internal.
 #pragma once
 
-#include <widegrad/apps/data/document.h>
+#include <widegrad/apps/text/document.h>
 #include <widegrad/apps/text/tokenizer.h>
 
 namespace wg::data {

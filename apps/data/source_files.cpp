@@ -78,8 +78,6 @@ std::vector<SourceFiles> find_sources(const std::vector<std::filesystem::path>& 
                                       const std::vector<DataFile>& validation, const ReadOptions& reading,
                                       bool weighted, std::vector<std::string>& warnings) {
   WG_REQUIRE(!paths.empty(), "no data files were given");
-  if (reading.rules == Rules::first)
-    return {{name_paths(paths), find_data_files(paths, validation, reading)}};
   const std::vector<DataFile> none;
   std::vector<SourceFiles> sources;
   for (const std::filesystem::path& path : paths) {

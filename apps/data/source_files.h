@@ -10,8 +10,8 @@ struct SourceFiles {
   std::vector<DataFile> files;
 };
 
-/// One source for each path, without the files of `validation` or of another source. Under the first rules,
-/// one for all paths, with whatever they name. Where the sources are `weighted`, each has at least one file.
+/// One source for each path, without the files of `validation` or of another source. Where the sources are
+/// `weighted`, each has at least one file.
 std::vector<SourceFiles> find_sources(const std::vector<std::filesystem::path>& paths,
                                       const std::vector<DataFile>& validation, const ReadOptions& reading,
                                       bool weighted, std::vector<std::string>& warnings);

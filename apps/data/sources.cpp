@@ -47,8 +47,6 @@ void require_enough_tokens(std::string_view name, int64_t tokens, int64_t seq_le
 
 void require_valid_mix(const SourceOptions& options, size_t paths) {
   if (options.mix.empty()) return;
-  WG_REQUIRE(options.reading.rules != Rules::first,
-             "--mix: this run began before sources could be mixed; leave it out, or start a new run");
   WG_REQUIRE(options.mix.size() == paths,
              "--mix has {} and --data has {}; give one weight for each path, and name a folder in place of "
              "files that share one",
@@ -80,7 +78,7 @@ bool has_prompts(const Corpus& corpus, TokenRange range) {
 /// `files` are the corpus's from number `first` on.
 std::vector<Portion> portions_of(const Corpus& corpus, const std::vector<DataFile>& files, size_t first,
                                  const SourceOptions& options) {
-  const Packing packing = options.reading.rules == Rules::first ? Packing::stream : options.packing;
+  const Packing packing = options.packing;
   std::vector<Portion> portions;
   for (const DataFile& file : files) {
     const TokenRange range = {corpus.start_of_file(first), corpus.start_of_file(first + 1)};
@@ -151,8 +149,6 @@ std::string describe_rows(const RecordCounts& counts, const SourceOptions& optio
 Sources::Sources(const Paths& train, const Paths& validation, const TokenOptions& tokens,
                  const SourceOptions& options) {
   require_valid_mix(options, train.size());
-  WG_REQUIRE(options.packing != Packing::records || options.reading.rules != Rules::first,
-             "--packing records: this run began as a stream; leave the flag out, or start a new run");
   const bool holds_out = validation.empty();
   std::vector<DataFile> files, validation_files;
   if (!holds_out) validation_files = find_data_files(validation, {}, options.reading, Split::validation);

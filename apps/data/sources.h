@@ -19,7 +19,7 @@ struct SourceOptions {
   std::vector<double> mix = {};
   ReadOptions reading = {};
   TextStore* store = nullptr;  ///< Internal. Without one, tokenized text is kept in memory.
-  Packing packing = Packing::stream;
+  Packing packing = Packing::by_kind;
   bool shares_rows = true;  ///< False gives each record a row, for a model that does not support documents.
 };
 

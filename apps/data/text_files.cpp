@@ -18,13 +18,6 @@ struct TextEncoder::Piece {
   TextChunk chunk;
 };
 
-TextEncoder TextEncoder::for_training(const Tokenizer& tokenizer, const ReadOptions& options) {
-  const bool marks = options.rules != Rules::first;
-  TextEncoder encoder(tokenizer, marks ? std::nullopt : tokenizer.end_of_text(), options);
-  encoder.marks_ = marks;
-  return encoder;
-}
-
 /// Reads on until `text` reaches a little past the end of its first piece, and returns that end.
 size_t TextEncoder::read_piece(TextReader& reader, std::string& text, const std::string& name) const {
   // Whether a place can be cut depends on no more of the text after it than this.
@@ -35,47 +28,33 @@ size_t TextEncoder::read_piece(TextReader& reader, std::string& text, const std:
     // Bytes can be cut anywhere, but each piece is checked as UTF-8.
     for (int i = 0; i < 3 && end < text.size() && (text[end] & 0xC0) == 0x80; ++i) ++end;
     if (ended || end + kLookahead < text.size()) return end;
-    WG_REQUIRE(options_.rules == Rules::first || text.size() <= kMaxRecordBytes,
+    WG_REQUIRE(text.size() <= kMaxRecordBytes,
                "{}: has more than {} bytes with no break between words, the limit", name, kMaxRecordBytes);
     from = std::max(from + 2 * kLookahead, text.size()) - 2 * kLookahead;
   }
 }
 
-// Every document gets a separator before it, and flush() takes the very first one away.
-void TextEncoder::start_document(TextChunk& chunk) const {
-  if (separator_) chunk.ids.push_back(*separator_);
-  ++chunk.documents;
-}
-
 void TextEncoder::encode_text(Piece& piece) const {
   if (!tokenizer_.is_bytes()) require_utf8(piece.text, piece.name, piece.first_line, piece.first_byte);
-  if (piece.first_byte == 0) start_document(piece.chunk);
+  if (piece.first_byte == 0) piece.chunk.documents = 1;
   const std::vector<int32_t> ids =
       tokenizer_.encode(piece.text, piece.first_byte == 0 ? Place::start : Place::inside);
   const std::optional<int32_t> begin = tokenizer_.begin_of_text();
-  if (marks_ && begin && piece.first_byte == 0 && (ids.empty() || ids[0] != *begin))
+  if (marked_ && begin && piece.first_byte == 0 && (ids.empty() || ids[0] != *begin))
     piece.chunk.ids.push_back(*begin);
   piece.chunk.ids.insert(piece.chunk.ids.end(), ids.begin(), ids.end());
-}
-
-RecordTokens TextEncoder::tokens_of(const Document& record) const {
-  if (options_.rules != Rules::first) return tokenize_record(record, tokenizer_, marks_);
-  RecordTokens tokens = {tokenizer_.encode(record.prompt)};
-  if (!tokens.ids.empty()) tokens.prompts.push_back({0, std::ssize(tokens.ids)});
-  std::ranges::copy(tokenizer_.encode(record.text), std::back_inserter(tokens.ids));
-  return tokens;
 }
 
 void TextEncoder::encode_records(Piece& piece) const {
   TextChunk& chunk = piece.chunk;
   for (const Document& record : piece.records) {
-    start_document(chunk);
-    const RecordTokens tokens = tokens_of(record);
+    ++chunk.documents;
+    const RecordTokens tokens = tokenize_record(record, tokenizer_, marked_);
     const int64_t first = std::ssize(chunk.ids);
     chunk.ids.insert(chunk.ids.end(), tokens.ids.begin(), tokens.ids.end());
     for (const TokenRange prompt : tokens.prompts)
       chunk.prompts.push_back({first + prompt.begin, first + prompt.end});
-    if (marks_ && !tokens.ids.empty()) chunk.records.push_back({first, std::ssize(chunk.ids)});
+    if (!tokens.ids.empty()) chunk.records.push_back({first, std::ssize(chunk.ids)});
   }
 }
 
@@ -105,11 +84,7 @@ void TextEncoder::flush(std::vector<Piece>& pieces,
       logging::warning("{}: is not valid UTF-8 at byte {}; its bytes are used as they are", piece.name,
                        piece.first_byte + *invalid);
     }
-    if (chunk.documents > 0 && !std::exchange(started_, true) && separator_) {
-      chunk.ids.erase(chunk.ids.begin());
-      for (TokenRange& prompt : chunk.prompts) prompt = {prompt.begin - 1, prompt.end - 1};
-    }
-    if (marks_ && tokenizer_.end_of_text()) end_text_before(piece, emit);
+    if (marked_ && tokenizer_.end_of_text()) end_text_before(piece, emit);
     emit(piece.file, chunk);
   }
   pieces.clear();

@@ -17,7 +17,7 @@ enum class Mark { prompt, record };
 struct TextChunk {
   std::vector<int32_t> ids;
   std::vector<TokenRange> prompts;  ///< Within `ids`, in order.
-  std::vector<TokenRange> records;  ///< Likewise, if the encoder adds beginning and end tokens.
+  std::vector<TokenRange> records;  ///< Likewise.
   int64_t documents = 0;            ///< Those that start here.
   int64_t bytes = 0;                ///< About how much of the file this was.
 
@@ -27,12 +27,9 @@ struct TextChunk {
 /// A text file is one document, and so is each record. Empty documents are skipped.
 class TextEncoder {
  public:
-  /// `separator` goes between each two documents, across all the files that this encoder is given.
-  TextEncoder(Tokenizer tokenizer, std::optional<int32_t> separator,
-              ReadOptions options = {.rules = Rules::first})
-      : tokenizer_(std::move(tokenizer)), separator_(separator), options_(std::move(options)) {}
-  /// Adds the beginning and end tokens that the options' rules ask for: see docs/data.md.
-  static TextEncoder for_training(const Tokenizer& tokenizer, const ReadOptions& options);
+  /// Documents that are `marked` get the beginning and end tokens that training has: see docs/data.md.
+  explicit TextEncoder(Tokenizer tokenizer, ReadOptions options = {}, bool marked = true)
+      : tokenizer_(std::move(tokenizer)), options_(std::move(options)), marked_(marked) {}
 
   /// Passes on the chunks in order, and holds only a few at a time. Files of tokens are refused.
   void encode(std::span<const DataFile> files, const std::function<void(const DataFile&, TextChunk&)>& emit);
@@ -43,16 +40,13 @@ class TextEncoder {
   /// Calls `add` with each piece of the file and its size.
   void read_pieces(const DataFile& file, const std::function<void(Piece&&, size_t)>& add) const;
   void encode_text(Piece& piece) const;
-  RecordTokens tokens_of(const Document& record) const;
   void encode_records(Piece& piece) const;
-  void start_document(TextChunk& chunk) const;
   void end_text_before(const Piece& piece, const std::function<void(const DataFile&, TextChunk&)>& emit);
   void flush(std::vector<Piece>& pieces, const std::function<void(const DataFile&, TextChunk&)>& emit);
 
   Tokenizer tokenizer_;
-  std::optional<int32_t> separator_;
   ReadOptions options_;
-  bool marks_ = false, started_ = false;
+  bool marked_;
   const DataFile* unended_ = nullptr;  // a text file that gets an end token if another file follows
   const DataFile* warned_ = nullptr;   // of invalid UTF-8
 };

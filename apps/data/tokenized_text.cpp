@@ -3,14 +3,15 @@
 #include <numeric>
 
 #include <widegrad/apps/data/tokenized_text.h>
-#include <widegrad/config.h>
 #include <widegrad/core/json.h>
 
 namespace wg::data {
 namespace {
 
-/// Raise it when the layout changes, or when the same files and options give other tokens.
-constexpr int kTokenizedTextVersion = 2;
+/// The layout's number, and the release that brought it in. Change them when the layout changes, or when the
+/// same files and options give other tokens: every stored run then tokenizes its text again.
+constexpr int kLayoutVersion = 2;
+constexpr const char* kLayoutRelease = "0.1.0";
 constexpr int64_t kChecksumDigits = 16;
 constexpr size_t kRangesPerBlock = 4096;
 
@@ -42,7 +43,7 @@ int64_t TextJob::bytes() const {
 
 void TextJob::run(const std::function<void(size_t, const TextChunk&)>& emit) const {
   std::vector<int64_t> counts(files.size());
-  TextEncoder encoder = TextEncoder::for_training(tokenizer, reading);
+  TextEncoder encoder(tokenizer, reading);
   encoder.encode(files, [&](const DataFile& file, const TextChunk& chunk) {
     const auto number = static_cast<size_t>(&file - files.data());
     const auto bad = std::ranges::find_if(chunk.ids, [&](int32_t id) { return id >= vocab_size; });
@@ -56,8 +57,8 @@ void TextJob::run(const std::function<void(size_t, const TextChunk&)>& emit) con
 std::string text_key(const TextJob& job, std::string_view tokenizer, const OnBytes& on_bytes) {
   Checksum key;
   const auto add = [&](const std::vector<Json>& facts) { key.add(as_bytes(Json::array(facts).dump())); };
-  add({kTokenizedTextVersion, WG_VERSION, tokenizer, job.tokenizer.end_of_text(),
-       job.tokenizer.begin_of_text(), job.vocab_size, cache_key(job.reading)});
+  add({kLayoutVersion, kLayoutRelease, tokenizer, job.tokenizer.end_of_text(), job.tokenizer.begin_of_text(),
+       job.vocab_size, cache_key(job.reading)});
   for (const DataFile& file : job.files) {
     InputFile input(file.path);
     add({format_name(file), file.path.extension().string(), input.size()});

@@ -11,6 +11,7 @@
 #include <widegrad/apps/text/word_splitter.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/text.h>
+#include <widegrad/nn/hugging_face.h>
 
 namespace wg::data {
 namespace {
@@ -47,21 +48,20 @@ struct Wrapping {
   std::vector<Json> before, after;
 };
 
-void read_wrapping(const Json& processor, Rules rules, Wrapping& ids) {
+void read_wrapping(const Json& processor, Wrapping& ids) {
   const auto type = processor.get<std::string>("type", "");
   if (type == "Sequence") {
-    for (const Json& inner : processor["processors"].elements()) read_wrapping(inner, rules, ids);
+    for (const Json& inner : processor["processors"].elements()) read_wrapping(inner, ids);
   } else if (type == "TemplateProcessing") {
     bool after = false;
     for (const Json& item : processor["single"].elements()) {
       after = after || !item.has("SpecialToken");
-      if (after && rules == Rules::first) return;
       if (!item.has("SpecialToken")) continue;
       const auto name = item["SpecialToken"].get<std::string>("id");
       std::ranges::copy(processor["special_tokens"][name]["ids"].elements(),
                         std::back_inserter(after ? ids.after : ids.before));
     }
-  } else if ((type == "RobertaProcessing" || type == "BertProcessing") && rules != Rules::first) {
+  } else if (type == "RobertaProcessing" || type == "BertProcessing") {
     for (const auto& [key, side] : {std::pair("cls", &ids.before), std::pair("sep", &ids.after)}) {
       const std::vector<Json> token = processor[key].elements();
       if (token.size() != 2) processor[key].reject("must be a token and its id");
@@ -104,11 +104,10 @@ struct Tokenizer::Pipeline {
   }
 
   /// Call it once end_of_text is known.
-  void read_post_processor(const Json& processor, Rules rules) {
+  void read_post_processor(const Json& processor) {
     Wrapping ids;
-    read_wrapping(processor, rules, ids);
+    read_wrapping(processor, ids);
     if (!ids.before.empty()) begin_of_text = ids.before[0].as_integer(0, vocab_size - 1);
-    if (rules == Rules::first) return;
     if (ids.before.size() > 1) processor.reject("puts several tokens before a text; only one is supported");
     if (ids.after.size() > 1 || (ids.after.size() == 1 && ids.after[0].as<int64_t>() != end_of_text))
       processor.reject("puts another token than the eos_token after a text, which is not supported");
@@ -228,51 +227,50 @@ struct Tokenizer::Pipeline {
   std::filesystem::path folder;
 };
 
-Tokenizer Tokenizer::load(const std::filesystem::path& path, Rules rules) {
+Tokenizer Tokenizer::load(const std::filesystem::path& path) {
+  if (path == "bytes") return {};
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
-  const std::filesystem::path file = is_folder ? path / "tokenizer.json" : path;
+  const std::filesystem::path file = is_folder ? nn::resolve_hf_folder(path) / kTokenizerJson : path,
+                              folder = file.parent_path();
   WG_REQUIRE(!is_folder || path_exists(file),
              "{}: has no tokenizer.json; download it, or write it with the tokenizer's save_pretrained()",
-             path.string());
+             folder.string());
   TokenizerFiles files = {{kTokenizerJson, read_text(file, kMaxJsonBytes)}};
   for (const char* name : TokenizerSettings::kFiles) {
-    if (path_exists(file.parent_path() / name))
-      files[name] = read_text(file.parent_path() / name, kMaxJsonBytes);
+    if (path_exists(folder / name)) files[name] = read_text(folder / name, kMaxJsonBytes);
   }
-  return Tokenizer(std::move(files), file, rules);
+  if (path_exists(folder / kChatTemplateFile))
+    files[kChatTemplateFile] = read_file(folder / kChatTemplateFile, kMaxJsonBytes);
+  return Tokenizer(std::move(files), file);
 }
 
-Tokenizer Tokenizer::parse(TokenizerFiles files, const std::filesystem::path& folder, Rules rules) {
+Tokenizer Tokenizer::parse(TokenizerFiles files, const std::filesystem::path& folder) {
   WG_REQUIRE(files.contains(kTokenizerJson), "{}: has no tokenizer.json", folder.string());
-  return Tokenizer(std::move(files), folder / kTokenizerJson, rules);
+  return Tokenizer(std::move(files), folder / kTokenizerJson);
 }
 
-Tokenizer::Tokenizer(TokenizerFiles files, const std::filesystem::path& file, Rules rules) {
+Tokenizer::Tokenizer(TokenizerFiles files, const std::filesystem::path& file) {
   std::string& text = files[kTokenizerJson];
   Json root = Json::parse(text, file.string());
   require_known_bpe(root);
-  std::optional<TokenizerSettings> settings;
-  if (rules != Rules::first) {
-    settings.emplace(files, file.parent_path());
-    if (const std::optional<Json> changed = settings->apply(root)) {
-      text = changed->dump() + "\n";
-      root = Json::parse(text, fmt::format("{} with its folder's settings", file.string()));
-    }
+  const TokenizerSettings settings(files, file.parent_path());
+  if (const std::optional<Json> changed = settings.apply(root)) {
+    text = changed->dump() + "\n";
+    root = Json::parse(text, fmt::format("{} with its folder's settings", file.string()));
   }
-  const auto pipeline = std::make_shared<Pipeline>(root, settings && settings->splits_special_tokens());
+  const auto pipeline = std::make_shared<Pipeline>(root, settings.splits_special_tokens());
   pipeline->files = std::move(files);
   pipeline->folder = file.parent_path();
-  if (const auto named = settings ? settings->named_token("eos_token") : std::nullopt)
-    pipeline->end_of_text = pipeline->find(*named);
+  if (const auto named = settings.named_token("eos_token")) pipeline->end_of_text = pipeline->find(*named);
   if (!pipeline->end_of_text) pipeline->end_of_text = pipeline->find_end_of_text();
-  if (root.has("post_processor")) pipeline->read_post_processor(root["post_processor"], rules);
-  if (settings) settings->check_begin(pipeline->begin_of_text.has_value());
+  if (root.has("post_processor")) pipeline->read_post_processor(root["post_processor"]);
+  settings.check_begin(pipeline->begin_of_text.has_value());
   pipeline_ = pipeline;
 }
 
 TokenizerFiles Tokenizer::files() const {
-  if (is_bytes()) return parse({{kTokenizerJson, byte_tokenizer_json()}}, "", Rules::first).files();
+  if (is_bytes()) return parse({{kTokenizerJson, byte_tokenizer_json()}}, "").files();
   std::string text = pipeline_->files.at(kTokenizerJson);
   const Json root = Json::parse(text, kTokenizerJson);
   // transformers sets these two at each call, but the tokenizers library would cut and pad every text.
@@ -283,6 +281,25 @@ TokenizerFiles Tokenizer::files() const {
   }
   const Json config = TokenizerSettings(pipeline_->files, pipeline_->folder).neutral_config(root, *this);
   return {{kTokenizerJson, text}, {kTokenizerConfig, config.dump(2) + "\n"}};
+}
+
+std::filesystem::path Tokenizer::folder() const {
+  return is_bytes() ? "" : pipeline_->folder.empty() ? "." : pipeline_->folder;
+}
+
+std::optional<std::string> Tokenizer::chat_template() const {
+  if (is_bytes()) return std::nullopt;
+  if (pipeline_->files.contains(kChatTemplateFile)) return pipeline_->files.at(kChatTemplateFile);
+  const Json config = parse_file(pipeline_->files, kTokenizerConfig, pipeline_->folder);
+  if (!config.has("chat_template")) return std::nullopt;
+  const Json value = config["chat_template"];
+  if (value.is_object())
+    return value.has("default") ? std::optional(value.get<std::string>("default")) : std::nullopt;
+  if (!value.is_array()) return value.as<std::string>();
+  for (const Json& named : value.elements()) {
+    if (named.get<std::string>("name") == "default") return named.get<std::string>("template");
+  }
+  return std::nullopt;
 }
 
 int64_t Tokenizer::vocab_size() const { return is_bytes() ? 256 : pipeline_->vocab_size; }

@@ -11,8 +11,6 @@
 #include <string_view>
 #include <vector>
 
-#include <widegrad/apps/data/read_options.h>
-
 namespace wg::data {
 
 /// The names of a folder's files, with their contents.
@@ -26,15 +24,20 @@ class Tokenizer {
  public:
   /// Bytes: ids 0 to 255.
   Tokenizer() = default;
-  /// Reads a tokenizer.json, or a folder that has one. Refuses by name any kind but byte-level and
-  /// SentencePiece-style BPE. Under Rules::current, the settings in the files beside it are honoured or
-  /// refused too.
-  static Tokenizer load(const std::filesystem::path& path, Rules rules = Rules::first);
+  /// `path` is a folder with a tokenizer.json, which may be one of the hub's cache, such a file, or the word
+  /// "bytes". Refuses by name any kind but byte-level and SentencePiece-style BPE. The settings in the files
+  /// beside it are honoured or refused too.
+  static Tokenizer load(const std::filesystem::path& path);
   /// The same from memory, with every file as UTF-8. Errors name them as files of `folder`.
-  static Tokenizer parse(TokenizerFiles files, const std::filesystem::path& folder, Rules rules);
+  static Tokenizer parse(TokenizerFiles files, const std::filesystem::path& folder);
   /// A tokenizer.json and a tokenizer_config.json from which transformers gives these ids. For bytes, they
   /// are a BPE without merges.
   TokenizerFiles files() const;
+
+  /// Where its files are. Empty for bytes.
+  std::filesystem::path folder() const;
+  /// The default Jinja template, from where transformers would take it.
+  std::optional<std::string> chat_template() const;
 
   bool is_bytes() const { return pipeline_ == nullptr; }
   /// One more than the largest id.
@@ -72,7 +75,7 @@ class Tokenizer {
 
  private:
   struct Pipeline;
-  Tokenizer(TokenizerFiles files, const std::filesystem::path& file, Rules rules);
+  Tokenizer(TokenizerFiles files, const std::filesystem::path& file);
 
   std::shared_ptr<const Pipeline> pipeline_;
 };

@@ -7,6 +7,7 @@
 namespace wg::data {
 
 inline constexpr const char *kTokenizerJson = "tokenizer.json", *kTokenizerConfig = "tokenizer_config.json";
+inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
 /// Older files, whose contents a tokenizer_config.json with an added_tokens_decoder has.
 inline constexpr const char *kSpecialTokensMap = "special_tokens_map.json",
                             *kAddedTokensJson = "added_tokens.json";

@@ -1,10 +1,12 @@
 #include <algorithm>
 
+#include <fmt/ranges.h>
+
+#include <widegrad/apps/text/chat_templates.h>
 #include <widegrad/apps/text/tokenizer_settings.h>
 #include <widegrad/apps/text/tokenizer_source.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/hf_layout.h>
-#include <widegrad/nn/hugging_face.h>
 
 namespace wg::train {
 
@@ -14,7 +16,7 @@ namespace {
 
 using nn::detail::kHfConfig, nn::detail::kHfGenerationConfig;
 
-constexpr const char *kChatTemplateFile = "chat_template.jinja", *kEndIdKey = "eos_token_id";
+constexpr const char* kEndIdKey = "eos_token_id";
 
 /// Those of `names` that the source has, as they are.
 data::TokenizerFiles stored_files(const TokenizerSource& source, std::span<const char* const> names) {
@@ -65,22 +67,22 @@ void write_token_ids(data::TokenizerFiles& files, const char* name, const Tokeni
   files[name] = Json(config).dump(2) + "\n";
 }
 
-}  // namespace
-
-data::Tokenizer load_tokenizer(const fs::path& path, data::Rules rules) {
-  if (path == "bytes") return {};
-  std::error_code ignored;
-  return data::Tokenizer::load(fs::is_directory(path, ignored) ? nn::resolve_hf_folder(path) : path, rules);
+Json chosen_chat_format(const std::string& choice) {
+  if (std::optional<Json> format = data::built_in_chat_format(choice)) return *format;
+  WG_REQUIRE(path_exists(choice), "--chat-format {}: there is no such file or format. The formats are {}",
+             choice, fmt::to_string(fmt::join(data::chat_format_names(), ", ")));
+  WG_REQUIRE(
+      !choice.ends_with(".jinja"),
+      "--chat-format {}: templates are not interpreted; describe the format in JSON, as docs/chats.md shows",
+      choice);
+  return Json::read(choice);
 }
 
-TokenizerSource TokenizerSource::open(const fs::path& path, data::Rules rules) {
-  if (path == "bytes") return {};
-  data::Tokenizer tokenizer = load_tokenizer(path, rules);
-  if (std::error_code ignored; fs::is_directory(path, ignored))
-    return {std::move(tokenizer), nn::resolve_hf_folder(path)};
-  WG_REQUIRE(path.filename() == "tokenizer.json",
-             "{}: name the file tokenizer.json, so that it can go with the model", path.string());
-  return {std::move(tokenizer), fs::absolute(path).parent_path()};
+}  // namespace
+
+TokenizerSource TokenizerSource::open(const fs::path& path) {
+  const data::Tokenizer tokenizer = data::Tokenizer::load(path);
+  return {tokenizer, tokenizer.folder()};
 }
 
 std::vector<int32_t> TokenizerSource::stop_ids() const {
@@ -114,21 +116,6 @@ data::TokenizerFiles TokenizerSource::files() const {
   return files;
 }
 
-std::optional<std::string> TokenizerSource::chat_template() const {
-  const data::TokenizerFiles own = stored_files(*this, std::array{kChatTemplateFile});
-  if (!own.empty()) return own.begin()->second;
-  const Json config = stored_json(*this, data::kTokenizerConfig);
-  if (!config.has("chat_template")) return std::nullopt;
-  const Json value = config["chat_template"];
-  if (value.is_object())
-    return value.has("default") ? std::optional(value.get<std::string>("default")) : std::nullopt;
-  if (!value.is_array()) return value.as<std::string>();
-  for (const Json& named : value.elements()) {
-    if (named.get<std::string>("name") == "default") return named.get<std::string>("template");
-  }
-  return std::nullopt;
-}
-
 TokenizerSource TokenizerSource::with_chat(const ChatSetup& chat) const {
   WG_REQUIRE(
       !tokenizer.splits_special_tokens(),
@@ -150,10 +137,10 @@ TokenizerSource TokenizerSource::with_chat(const ChatSetup& chat) const {
   if (!chat.chat_template.empty()) {
     config.erase("chat_template");
     copy.held.erase("chat_template.json");
-    copy.held[kChatTemplateFile] = chat.chat_template;
+    copy.held[data::kChatTemplateFile] = chat.chat_template;
   }
   copy.held[data::kTokenizerConfig] = Json(config).dump(2) + "\n";
-  copy.tokenizer = data::Tokenizer::parse(copy.held, folder, data::Rules::current);
+  copy.tokenizer = data::Tokenizer::parse(copy.held, folder);
 
   const Json old = stored_json(copy, kHfGenerationConfig);
   data::JsonFields generation = data::fields_of(old);
@@ -185,6 +172,33 @@ void TokenizerSource::save_in_run(const fs::path& run) const {
     if (name != data::kTokenizerJson) write_file(to / name, text);
   }
   write_file(to / data::kTokenizerJson, written.at(data::kTokenizerJson));
+}
+
+std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice) {
+  const data::Tokenizer& tokenizer = source.tokenizer;
+  std::shared_ptr<const data::ChatFormat> format =
+      choice.empty() ? data::own_chat_format(tokenizer)
+                     : data::chat_format_for(tokenizer, chosen_chat_format(choice));
+  if (!format) return nullptr;
+
+  ChatSetup setup = {.end_of_turn = format->end_of_turn};
+  const std::optional<Json> matched = data::chat_format_of(tokenizer.chat_template().value_or(""));
+  const bool own =
+      matched && data::chat_format_for(tokenizer, *matched)->to_json().dump() == format->to_json().dump();
+  if (!own) setup.chat_template = data::chat_template_of(*format);
+  if (!own || !tokenizer.special_token(format->end_of_turn)) {
+    setup.special_tokens = format->special_tokens;
+    setup.special_tokens.push_back(format->end_of_turn);
+  }
+  for (const std::string& token : setup.special_tokens) {
+    WG_REQUIRE(
+        tokenizer.special_token(token) || tokenizer.encode(token, data::Place::inside).size() > 1,
+        "--chat-format {}: {} is ordinary text, whose ids would change everywhere if it became a special "
+        "token; use {{eos}}, or a mark such as <|end|>",
+        choice, excerpt(Json(token).dump()));
+  }
+  source = source.with_chat(setup);
+  return format;
 }
 
 }  // namespace wg::train

@@ -3,13 +3,10 @@
 
 #include <filesystem>
 
+#include <widegrad/apps/text/chat_format.h>
 #include <widegrad/apps/text/tokenizer.h>
 
 namespace wg::train {
-
-/// `path` is a folder, which may be one of the hub's cache, a JSON file, or the word "bytes". The commands
-/// pass Rules::current, under which the folder's settings count.
-data::Tokenizer load_tokenizer(const std::filesystem::path& path, data::Rules rules = data::Rules::first);
 
 /// What a chat format needs of a tokenizer. A field that is empty changes nothing.
 struct ChatSetup {
@@ -24,16 +21,14 @@ struct TokenizerSource {
   std::filesystem::path folder;  ///< Empty if there is none.
   data::TokenizerFiles held;     ///< If not empty, these take the place of the folder's files.
 
-  /// As load_tokenizer(), but a file has to be named tokenizer.json.
-  static TokenizerSource open(const std::filesystem::path& path, data::Rules rules = data::Rules::first);
+  /// `path` is as for Tokenizer::load().
+  static TokenizerSource open(const std::filesystem::path& path);
 
   /// False for plain bytes, whose files are made up.
   bool has_files() const { return !tokenizer.is_bytes() || !folder.empty(); }
   /// The tokenizer, template and generation files that a run and its exports get. With them, transformers
   /// gives the ids of `tokenizer` and stops at stop_ids().
   data::TokenizerFiles files() const;
-  /// The default Jinja template, from where transformers would take it.
-  std::optional<std::string> chat_template() const;
   /// The ids at which generation stops: the tokenizer's end of text, and those that the folder names.
   std::vector<int32_t> stop_ids() const;
   /// A copy, made in memory, that has what `chat` asks for. Bytes become a BPE without merges.
@@ -42,5 +37,12 @@ struct TokenizerSource {
   /// Writes files() into RUN/tokenizer, in place of any that are there.
   void save_in_run(const std::filesystem::path& run) const;
 };
+
+/// `choice` names a built-in format or a JSON file. If it is empty, the format is the one that the
+/// tokenizer's template is known to match, or null.
+///
+/// `source` then stops at the format's end of turn. If its template is another, it gets the format's, and any
+/// special tokens that it lacks.
+std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice = "");
 
 }  // namespace wg::train

@@ -1,6 +1,6 @@
 // Conversations in each layout, and their text in each format.
-#include <widegrad/apps/data/chat/templates.h>
 #include <widegrad/apps/data/text_files.h>
+#include <widegrad/apps/text/chat_templates.h>
 
 #include "tests/support/testing.h"
 
@@ -29,7 +29,7 @@ std::string chats_of(const std::string& name, std::string_view bytes, data::Read
   options.chat = std::make_shared<ChatFormat>(ChatFormat::from_json(format, "", ""));
   const ScratchDir dir;
   std::string all;
-  data::TextEncoder::for_training({}, options)
+  data::TextEncoder({}, options)
       .encode(data::find_data_files({dir.write(name, bytes)}, {}, options),
               [&](const data::DataFile&, data::TextChunk& chunk) {
                 std::string text(chunk.ids.begin(), chunk.ids.end());

@@ -126,15 +126,6 @@ TEST(Dataset, AFieldThatIsDeclaredHasToBeFilled) {
       refuses([] { read_batch(Forgetful(), std::vector<int64_t>{0}); }, {"weights", "read_fields()"}));
 }
 
-TEST(Dataset, ABatchUnpacksIntoItsInputsAndTargets) {
-  const auto [x, y] = read_batch(NumberedExamples(), std::vector<int64_t>{3});
-  EXPECT_EQ(y.item(), -3);
-  data::Batch batch{.inputs = x, .targets = y};
-  auto& [inputs, targets] = batch;
-  std::swap(inputs, targets);
-  EXPECT_EQ(batch.inputs.item(), -3);
-}
-
 WG_DEVICE_SUITE(Prefetch);
 
 TEST_P(Prefetch, GivesThePlannedBatchesInOrder) {

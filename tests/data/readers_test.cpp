@@ -16,13 +16,18 @@ using data::ReadOptions;
 /// The documents' bytes, with | between each two and each prompt in <>.
 std::string documents_in(const std::vector<data::DataFile>& files, const ReadOptions& options = {}) {
   std::string all;
-  data::TextEncoder({}, '|', options).encode(files, [&](const data::DataFile&, data::TextChunk& chunk) {
-    std::string text(chunk.ids.begin(), chunk.ids.end());
-    for (auto prompt = chunk.prompts.rbegin(); prompt != chunk.prompts.rend(); ++prompt)
-      text.insert(prompt->end, ">").insert(prompt->begin, "<");
-    all += text;
+  data::TextEncoder({}, options).encode(files, [&](const data::DataFile&, data::TextChunk& chunk) {
+    std::vector<std::string> tokens;
+    for (const int32_t id : chunk.ids) tokens.emplace_back(1, static_cast<char>(id));
+    for (const data::TokenRange prompt : chunk.prompts) {
+      tokens.at(prompt.begin).insert(0, "<");
+      tokens.at(prompt.end - 1) += ">";
+    }
+    for (const data::TokenRange record : chunk.records) tokens.at(record.begin).insert(0, "|");
+    if (chunk.records.empty() && chunk.documents > 0) all += "|";
+    for (const std::string& token : tokens) all += token;
   });
-  return all;
+  return all.erase(0, 1);
 }
 
 std::string documents_at(const std::filesystem::path& path, const ReadOptions& options = {},
@@ -189,7 +194,6 @@ TEST(Readers, RecordsAreNeverTakenForTextInSilence) {
   expect_refusal("export", "# made today\n" + kThreeLines, {"line 1", "--format text"});
   EXPECT_EQ(documents_of("a.txt", kThreeLines, {.format = "jsonl"}), kThreeDocuments);
   EXPECT_EQ(documents_of("a.csv", kThreeRows, {.format = "text"}), kThreeRows);
-  EXPECT_EQ(documents_of("a.jl", kThreeLines, {.rules = data::Rules::first}), kThreeLines);
   for (const char* prose : {"[1] A note\n[2] Another", "{braces}", "Ink, text, and more\nOne, two",
                             "BZh is a name", "PAR1 too", "x"}) {
     EXPECT_EQ(documents_of("a.txt", prose), prose);
@@ -210,7 +214,6 @@ TEST(Readers, AFolderGivesItsDataAlone) {
   EXPECT_EQ(documents_at(dir / "set"), "b|a");
   EXPECT_EQ(documents_at(dir / "book"), "once");
   EXPECT_EQ(log.count("such as README.md, load.py, dataset_info.json"), 2);
-  EXPECT_EQ(documents_at(dir / "set", {.rules = data::Rules::first}), "R|P|a");
 
   dir.write("set/notes.txt", "N");
   EXPECT_TRUE(refuses([&] { documents_at(dir / "set"); }, {"more.json", "notes.txt", "name the files"}));

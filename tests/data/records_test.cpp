@@ -88,12 +88,12 @@ TEST(RecordTokens, FindTheAnswersOfALongChatWhateverTheTokenizerAddsOrDrops) {
 TEST(RecordTokens, ATextFileEndsOnlyWhereAnotherFileFollows) {
   const ScratchDir dir;
   const data::Tokenizer tokenizer = record_tokenizer(true);
-  const auto spell_files = [&](const data::Sources::Paths& paths, data::Rules rules = data::Rules::current) {
+  const auto spell_files = [&](const data::Sources::Paths& paths) {
     std::string all;
-    data::TextEncoder::for_training(tokenizer, {.rules = rules})
-        .encode(data::find_data_files(paths), [&](const data::DataFile&, const data::TextChunk& chunk) {
-          all += spell_scored(tokenizer, chunk.ids, chunk.prompts);
-        });
+    data::TextEncoder(tokenizer).encode(data::find_data_files(paths),
+                                        [&](const data::DataFile&, const data::TextChunk& chunk) {
+                                          all += spell_scored(tokenizer, chunk.ids, chunk.prompts);
+                                        });
     return all;
   };
   const auto text = dir.write("a.txt", "T"), ended = dir.write("b.txt", "<mask>U<|endoftext|>"),
@@ -101,7 +101,6 @@ TEST(RecordTokens, ATextFileEndsOnlyWhereAnotherFileFollows) {
   EXPECT_EQ(spell_files({text}), "<mask>T");
   EXPECT_EQ(spell_files({ended, text, records}),
             "<mask>U<|endoftext|><mask>T<|endoftext|><mask>V<|endoftext|>[<mask>P]C<|endoftext|>");
-  EXPECT_EQ(spell_files({text, records}, data::Rules::first), "T<|endoftext|>V<|endoftext|>[P]C");
 }
 
 /// Each word is a record, whose prompt ends with its first ":".
@@ -133,13 +132,11 @@ Texts documents_of_rows(const data::Dataset& set) {
   return documents;
 }
 
-const data::SourceOptions kByKind = {.packing = data::Packing::by_kind};
-
 TEST(Packing, CutsLongRecordsAndDropsThoseWithNothingToScore) {
   const ScratchDir dir;
   const auto path =
       dir.write("a.jsonl", records_file({"a:1", "bb:2345", "cc:234567", "dddddd:89", "e:", "f:12"}));
-  const data::EvaluationSet set = data::Sources::for_evaluation({path}, {.seq_len = 6}, kByKind);
+  const data::EvaluationSet set = data::Sources::for_evaluation({path}, {.seq_len = 6});
   EXPECT_EQ(documents_of_rows(*set.data), (Texts{"a_1", "b__2345", "c__2345", "f_12"}));
   EXPECT_EQ(set.data->size(), 3);
   EXPECT_EQ(set.tokens_left_out, 4);
@@ -147,7 +144,7 @@ TEST(Packing, CutsLongRecordsAndDropsThoseWithNothingToScore) {
   EXPECT_TRUE(
       set.warnings[0].ends_with("cut 2 of 6 records at the end, to fit --seq-len 6, which loses 4 targets"));
   EXPECT_TRUE(set.warnings[1].ends_with("dropped 2 of 6 records, with nothing to score within --seq-len 6"));
-  EXPECT_TRUE(refuses([&] { data::Sources({path}, {}, {.seq_len = 1}, kByKind); }, {"raise --seq-len"}));
+  EXPECT_TRUE(refuses([&] { data::Sources({path}, {}, {.seq_len = 1}); }, {"raise --seq-len"}));
 
   const auto alone = data::Sources::for_evaluation({path}, {.seq_len = 99},
                                                    {.packing = data::Packing::records, .shares_rows = false})
@@ -166,7 +163,7 @@ TEST(Packing, FillsItsRowsAndHoldsOutWholeRecords) {
     words[i] = "q:" + answer;
     expected.push_back("q_" + answer);
   }
-  const data::Sources sources({dir.write("a.jsonl", records_file(words))}, {}, {.seq_len = 128}, kByKind);
+  const data::Sources sources({dir.write("a.jsonl", records_file(words))}, {}, {.seq_len = 128});
   const data::RecordCounts counts = sources.records().value();
   EXPECT_GT(counts.filled, 0.98 * counts.places);
   EXPECT_NEAR(counts.records, 450, 10);
@@ -181,7 +178,7 @@ TEST(Packing, FillsItsRowsAndHoldsOutWholeRecords) {
 TEST(Packing, ItsRowsAreFixed) {
   const ScratchDir dir;
   const auto path = dir.write("a.jsonl", records_file({"a:1", "b:123", "c:2", "d:12", "e:1234", "f:3"}));
-  const auto rows = data::Sources::for_evaluation({path}, {.seq_len = 7}, kByKind).data;
+  const auto rows = data::Sources::for_evaluation({path}, {.seq_len = 7}).data;
   // Saved runs depend on them.
   const auto ids = read_batch(*rows, std::vector<int64_t>{0, 1, 2}).inputs.to_vector<int32_t>();
   EXPECT_EQ(std::string(ids.begin(), ids.end()), std::string("e:123a:b:12d:1c:f:\0\0\0", 21));
@@ -201,11 +198,11 @@ TEST(Packing, TextBesidePromptsLosesNothing) {
             (Texts{"01234", "45678", "89", "ABC", "a_1", "b_2", "uvwxy", "yz"}));
   EXPECT_EQ(documents({text, texts}, data::Packing::records), (Texts{"01234", "45678", "89", "uvw", "xyz"}));
   EXPECT_TRUE(refuses([&] { documents({texts, shard}, data::Packing::records); }, {"d.bin holds tokens"}));
-  EXPECT_FALSE(data::Sources::for_evaluation({text, texts}, {.seq_len = 4}, kByKind).records);
-  EXPECT_FALSE(data::Sources::for_evaluation({prompts}, {.seq_len = 4}).records);
+  EXPECT_FALSE(data::Sources::for_evaluation({text, texts}, {.seq_len = 4}).records);
+  EXPECT_FALSE(
+      data::Sources::for_evaluation({prompts}, {.seq_len = 4}, {.packing = data::Packing::stream}).records);
 
-  const data::Sources mixed({prompts, text}, {texts}, {.seq_len = 5},
-                            {.mix = {1, 1}, .packing = kByKind.packing});
+  const data::Sources mixed({prompts, text}, {texts}, {.seq_len = 5}, {.mix = {1, 1}});
   EXPECT_EQ(documents_of_rows(mixed.train()), (Texts{"012345", "56789", "a_1", "b_2"}));
 }
 
@@ -213,10 +210,10 @@ TEST(Packing, WarnsThatAnswersOnBytesNeverStop) {
   const ScratchDir dir;
   const auto path = dir.write("a.jsonl", records_file({"a:1", "b:2"}));
   const CapturedLog log;
-  data::Sources({path}, {}, {.seq_len = 64, .tokenizer = record_tokenizer(false)}, kByKind).log();
+  data::Sources({path}, {}, {.seq_len = 64, .tokenizer = record_tokenizer(false)}).log();
   EXPECT_EQ(log.count("never stop"), 0);
   EXPECT_EQ(log.count("packed 2 records in 1 row of 6 tokens, 100.0% full"), 1);
-  data::Sources({path}, {}, {.seq_len = 64}, kByKind).log();
+  data::Sources({path}, {}, {.seq_len = 64}).log();
   EXPECT_EQ(log.count("never stop"), 1);
 }
 

@@ -370,7 +370,7 @@ TEST(TokenDataset, ALinePastTheLimitIsRefusedBeforeItsEnd) {
   const ScratchDir dir;
   const auto path = dir.write("a.jsonl", R"({"text": ")");
   std::filesystem::resize_file(path, int64_t{1} << 34);
-  EXPECT_TRUE(refuses([&] { data::TextEncoder({}, {}).encode(data::find_data_files({path}), {}); },
+  EXPECT_TRUE(refuses([&] { data::TextEncoder({}).encode(data::find_data_files({path}), {}); },
                       {"a.jsonl", "limit"}));
 }
 

@@ -9,10 +9,8 @@
 namespace wg::testing {
 namespace {
 
-data::Tokenizer with_settings(const std::string& json, const std::string& config = "{}",
-                              data::Rules rules = data::Rules::current) {
-  return data::Tokenizer::parse({{"tokenizer.json", json}, {"tokenizer_config.json", config}}, "model",
-                                rules);
+data::Tokenizer with_settings(const std::string& json, const std::string& config = "{}") {
+  return data::Tokenizer::parse({{"tokenizer.json", json}, {"tokenizer_config.json", config}}, "model");
 }
 
 std::string spelled_tokens(const data::Tokenizer& tokenizer, std::string_view text) {
@@ -54,7 +52,7 @@ TEST(SentencePiece, ALongFileHasTheIdsOfOneText) {
     std::string text = unit;
     for (; text.size() < 600'000; text += unit) expected.insert(expected.end(), later.begin(), later.end());
     const ScratchDir dir;
-    data::TextEncoder(tokenizer, {}, {})
+    data::TextEncoder(tokenizer, {}, false)
         .encode(data::find_data_files({dir.write("long.txt", text)}, {}, {}),
                 [&](const data::DataFile&, data::TextChunk& chunk) {
                   ids.insert(ids.end(), chunk.ids.begin(), chunk.ids.end());
@@ -75,11 +73,8 @@ TEST(TokenizerFolder, ItsSettingsChangeTheIdsAndSurviveItsOwnFiles) {
   for (const auto& [json, config, text, expected] : cases) {
     const data::Tokenizer tokenizer = with_settings(json, config);
     EXPECT_EQ(spelled_tokens(tokenizer, text), expected);
-    EXPECT_EQ(spelled_tokens(data::Tokenizer::parse(tokenizer.files(), "", data::Rules::current), text),
-              expected);
+    EXPECT_EQ(spelled_tokens(data::Tokenizer::parse(tokenizer.files(), ""), text), expected);
     EXPECT_NE(tokenizer.checksum(), with_settings(json).checksum());
-    // A run of the first rules keeps the ids that it began with.
-    EXPECT_EQ(with_settings(json, config, data::Rules::first).encode(text), with_settings(json).encode(text));
   }
   EXPECT_TRUE(refuses([&] { with_settings(bytes, R"({"fix_mistral_regex": true})"); },
                       {"tokenizer_config.json", "fix_mistral_regex"}));

@@ -4,10 +4,10 @@
 #include <cstdlib>
 #include <fstream>
 
-#include <widegrad/apps/data/chat/templates.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/run/manifest.h>
+#include <widegrad/apps/text/chat_templates.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/safetensors.h>
@@ -166,12 +166,11 @@ Seeds records_seeds() {
 void fuzz_records(std::string_view input) {
   const data::ReadOptions options = {.skip_bad_records = true};
   const std::vector<data::DataFile> files = data::find_data_files({as_file("part", input)}, {}, options);
-  data::TextEncoder({}, {}, options)
-      .encode(files, [](const data::DataFile& file, const data::TextChunk& chunk) {
-        WG_ENSURE(file.format == data::FileFormat::text ||
-                      !find_invalid_utf8(std::string(chunk.ids.begin(), chunk.ids.end())),
-                  "a record's text is not UTF-8");
-      });
+  data::TextEncoder({}, options).encode(files, [](const data::DataFile& file, const data::TextChunk& chunk) {
+    WG_ENSURE(file.format == data::FileFormat::text ||
+                  !find_invalid_utf8(std::string(chunk.ids.begin(), chunk.ids.end())),
+              "a record's text is not UTF-8");
+  });
 }
 
 Seeds chat_seeds() {
@@ -190,7 +189,7 @@ void fuzz_chat(std::string_view input) {
   const std::string_view line = input.substr(0, input.find('\n'));
   const data::ReadOptions options = {.chat = std::make_shared<data::ChatFormat>(data::ChatFormat::from_json(
                                          Json::parse(line, "format"), "<s>", "</s>"))};
-  data::TextEncoder::for_training(kTokenizer, options)
+  data::TextEncoder(kTokenizer, options)
       .encode(data::find_data_files({as_file("chats.json", input.substr(line.size()))}, {}, options),
               [](const data::DataFile& /*file*/, const data::TextChunk& chunk) {
                 int64_t done = 0;
@@ -228,8 +227,7 @@ Seeds tokenizer_seeds() {
 void fuzz_tokenizer(std::string_view input) {
   const size_t zero = input.find('\0');
   as_file("tokenizer_config.json", zero == input.npos ? "{}" : input.substr(zero + 1));
-  const data::Tokenizer tokenizer =
-      data::Tokenizer::load(as_file("tokenizer.json", input.substr(0, zero)), data::Rules::current);
+  const data::Tokenizer tokenizer = data::Tokenizer::load(as_file("tokenizer.json", input.substr(0, zero)));
   // The file's own text has every added token in it.
   const std::string text = replace_invalid_utf8(input) + " ab  <s> abc\r\n12 e\u0301\u0323\nI'M";
   const std::vector<int32_t> ids = tokenizer.encode(text);
@@ -239,8 +237,7 @@ void fuzz_tokenizer(std::string_view input) {
     const data::Place place = begin == 0 ? data::Place::start : data::Place::inside;
     for (const int32_t id : tokenizer.encode(text.substr(begin, end - begin), place)) pieces.push_back(id);
   }
-  const auto exported =
-      must_accept([&] { return data::Tokenizer::parse(tokenizer.files(), "", data::Rules::current); });
+  const auto exported = must_accept([&] { return data::Tokenizer::parse(tokenizer.files(), ""); });
   WG_ENSURE(exported.encode(text) == ids, "its own files give other ids");
   WG_ENSURE(pieces == ids, "cutting the text changed its ids");
   for (const int32_t id : ids) WG_ENSURE(id >= 0 && id < tokenizer.vocab_size(), "id {} is out of range", id);

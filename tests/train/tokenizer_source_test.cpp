@@ -17,13 +17,13 @@ const train::ChatSetup kTurnMarks = {{"<start>", "<|endoftext|>", "<end>"}, "<en
 /// What a run that saved `source` finds later.
 TokenizerSource saved_and_opened(const TokenizerSource& source, const ScratchDir& run) {
   source.save_in_run(run.path());
-  return TokenizerSource::open(run / "tokenizer", data::Rules::current);
+  return TokenizerSource::open(run / "tokenizer");
 }
 
 TEST(TokenizerSource, FindsTheTemplateWhereTransformersDoes) {
   const ScratchDir dir;
   dir.write("tokenizer.json", tokenizer_json());
-  const auto found = [&] { return TokenizerSource::open(dir.path()).chat_template(); };
+  const auto found = [&] { return TokenizerSource::open(dir.path()).tokenizer.chat_template(); };
   EXPECT_EQ(found(), std::nullopt);
   dir.write("tokenizer_config.json", R"({"chat_template": "plain"})");
   EXPECT_EQ(found(), "plain");
@@ -32,7 +32,7 @@ TEST(TokenizerSource, FindsTheTemplateWhereTransformersDoes) {
   EXPECT_EQ(found(), "usual");
   dir.write("chat_template.jinja", "own file");
   EXPECT_EQ(found(), "own file");
-  EXPECT_EQ(TokenizerSource().chat_template(), std::nullopt);
+  EXPECT_EQ(TokenizerSource().tokenizer.chat_template(), std::nullopt);
 }
 
 TEST(TokenizerSource, TakesAChatsTokensAndKeepsThemInTheRun) {
@@ -48,7 +48,7 @@ TEST(TokenizerSource, TakesAChatsTokensAndKeepsThemInTheRun) {
     EXPECT_EQ(source.tokenizer.vocab_size(), 260);
     EXPECT_EQ(source.tokenizer.end_of_text(), 256);
     EXPECT_EQ(source.stop_ids(), (StopIds{256, 259}));
-    EXPECT_EQ(source.chat_template(), "{{ new }}");
+    EXPECT_EQ(source.tokenizer.chat_template(), "{{ new }}");
     EXPECT_EQ(source.files(), chat.files());
     EXPECT_EQ(source.tokenizer.checksum(), chat.tokenizer.checksum());
   }

@@ -1,206 +1,229 @@
 #include <algorithm>
-#include <ctime>
-
-#include <fmt/chrono.h>
-#include <fmt/ranges.h>
-#include <utf8proc.h>
 
 #include <widegrad/apps/data/chat/format.h>
-#include <widegrad/core/text.h>
+#include <widegrad/apps/data/readers/fields.h>
 
 namespace wg::data {
 namespace {
 
-constexpr std::string_view kDate = "{date}", kThink = "<think>", kThinkEnd = "</think>";
+constexpr std::string_view kListKeys[] = {"messages", "conversations", "conversation"};
+constexpr std::string_view kOtherChatKeys[] = {"instruction", "input",    "output",  "history", "system",
+                                               "chosen",      "rejected", "kto_tag", "label",   "prompt"};
+/// Of a record, and of a message. They are refused unless they are empty.
+constexpr std::string_view kUnsupportedKeys[] = {"tools", "functions", "documents", "chat_template_kwargs",
+                                                 "image", "images",    "videos",    "audios"};
+constexpr std::string_view kUnsupportedMessageKeys[] = {"tool_calls", "function_call", "tool_call_id",
+                                                        "refusal",    "audio",         "images",
+                                                        "thinking",   "reasoning",     "train_detail"};
 
-std::string replaced(std::string text, std::string_view mark, std::string_view by) {
-  for (size_t at = 0; (at = text.find(mark, at)) != text.npos; at += by.size())
-    text.replace(at, mark.size(), by);
+/// Tables fill what a record lacks with nulls, also inside objects.
+bool holds_nothing(const Json& value) {
+  if (value.is_array()) return value.elements().empty();
+  if (value.is_object())
+    return std::ranges::all_of(value.members(),
+                               [](const auto& member) { return holds_nothing(member.second); });
+  if (!value.is_string()) return value.is_null();
+  const auto text = value.as<std::string>();
+  return text.empty() || text == "[]" || text == "{}";
+}
+
+Role role_of(const Json& name) {
+  static const std::pair<std::string_view, Role> kRoles[] = {
+      {"system", Role::system},  {"developer", Role::system},    {"user", Role::user},
+      {"human", Role::user},     {"assistant", Role::assistant}, {"gpt", Role::assistant},
+      {"model", Role::assistant}};
+  const auto text = name.as<std::string>();
+  for (const auto& [spelling, role] : kRoles)
+    if (same_key(text, spelling)) return role;
+  name.reject(
+      fmt::format(R"(is "{}", but only system, user and assistant turns are supported)", excerpt(text)));
+}
+
+std::string content_of(const Json& content) {
+  if (!content.is_array()) return content.as<std::string>();
+  std::string text;
+  for (const Json& part : content.elements()) {
+    const auto type = part.get<std::string>("type");
+    if (type != "text")
+      part.reject(fmt::format(R"(is of type "{}", but only text is supported)", excerpt(type)));
+    text += part.get<std::string>(part.has("value") ? "value" : "text");
+  }
   return text;
 }
 
-void require_known_keys(const Json& object, std::initializer_list<std::string_view> keys) {
-  for (const auto& [key, value] : object.members()) {
-    if (std::ranges::count(keys, key) == 0)
-      value.reject(fmt::format("is no key of a chat format; the keys there are {}", fmt::join(keys, ", ")));
+/// None if the message does not say whether to train on it.
+std::optional<bool> is_trained(const Json& message) {
+  for (const char* key : {"weight", "loss_weight", "train"}) {
+    if (!message.has(key)) continue;
+    const std::string value = message[key].dump();
+    if (value == "true" || value == "false") return value == "true";
+    const auto weight = message.get<double>(key);
+    if (weight != 0 && weight != 1)
+      message[key].reject(fmt::format("is {}, but only 0 and 1 are supported", value));
+    return weight == 1;
   }
+  return std::nullopt;
 }
 
-std::string_view without_leading_lines(std::string_view text) {
-  return text.substr(std::min(text.size(), text.find_first_not_of('\n')));
-}
-
-std::string_view after_last(std::string_view text, std::string_view mark) {
-  const size_t at = text.rfind(mark);
-  return at == text.npos ? text : text.substr(at + mark.size());
-}
-
-/// An answer in a format that thinks. The reasoning is shown only in the conversation's `last` message.
-std::string with_reasoning(const Message& message, bool last) {
-  std::string_view content = message.content, reasoning;
-  if (message.reasoning) {
-    reasoning = *message.reasoning;
-  } else if (const size_t end = content.find(kThinkEnd); end != content.npos) {
-    reasoning = after_last(content.substr(0, end), kThink);
-    content = without_leading_lines(after_last(content, kThinkEnd));
+Message message_of(const Json& entry) {
+  Message message = {role_of(entry[entry.has("from") && !entry.has("role") ? "from" : "role"])};
+  for (const std::string_view key : kUnsupportedMessageKeys) {
+    if (entry.has(key) && !holds_nothing(entry[key]))
+      entry[key].reject("is not supported, and the chat would differ without it");
   }
-  if (!last) return std::string(content);
-  reasoning = without_leading_lines(reasoning.substr(0, reasoning.find_last_not_of('\n') + 1));
-  return fmt::format("{}\n{}\n{}\n\n{}", kThink, reasoning, kThinkEnd, without_leading_lines(content));
+  message.content = content_of(entry[entry.has("value") && !entry.has("content") ? "value" : "content"]);
+  const std::optional<bool> trained = is_trained(entry);
+  if (message.role != Role::assistant && trained == true)
+    entry.reject("asks to be trained on, but only an assistant's turns can be");
+  message.scored = trained.value_or(true);
+  if (entry.has("reasoning_content") && !holds_nothing(entry["reasoning_content"]))
+    message.reasoning = entry.get<std::string>("reasoning_content");
+  return message;
 }
 
-/// `turns` follow the opening system message, if `has_system`.
-void require_expressible(const ChatFormat& format, std::span<const Message> turns, bool has_system) {
-  const auto require = [&](bool holds, std::string_view fault) {
-    WG_REQUIRE(holds, "{}, which the chat format {} cannot express", fault, excerpt(format.name));
-  };
-  require(!has_system || format.system, "has a system message");
-  for (size_t i = 0; i < turns.size(); ++i) {
-    const Role role = turns[i].role;
-    require(role != Role::system || (format.system && !format.system_in_user_turn && !format.alternating),
-            "has a system message after its start");
-    require(!format.alternating || (role == Role::user) == (i % 2 == 0),
-            "has user and assistant out of turn");
-    require(!turns[i].reasoning || format.thinking, "has reasoning beside an answer");
-    require(!format.thinking || role != Role::user || !turns[i].content.starts_with("<tool_response>"),
-            "has a tool's response");
-    // Templates have rules of their own for the reasoning in such conversations.
-    require(!format.thinking || i == 0 || role == Role::user ||
-                (role == Role::assistant && turns[i - 1].role == Role::user),
-            "has a message between an answer and the next question");
-    require(!format.thinking || i > 0 || role == Role::user, "does not start with a user's turn");
+class ChatRecord {
+ public:
+  ChatRecord(const std::vector<Field>& fields, const ReadOptions& options)
+      : fields_(fields), options_(options) {}
+
+  std::optional<std::vector<Message>> read() {
+    if (!read_list() && !read_prompt_and_completion() && !read_alpaca()) return std::nullopt;
+    refuse_unsupported();
+    const std::string system = text_of("system");
+    if (!system.empty() && (messages_.empty() || messages_[0].role != Role::system))
+      messages_.insert(messages_.begin(), {Role::system, system});
+    WG_REQUIRE(system.empty() || messages_[0].content == system,
+               R"(has "system" as well as another system message; keep one)");
+    return std::move(messages_);
   }
-  require(!has_system || !format.system_in_user_turn || (!turns.empty() && turns[0].role == Role::user),
-          "has no user turn after its system message");
-}
+
+ private:
+  const Field* find(std::string_view key) const { return find_field(fields_, key); }
+
+  std::string text_of(std::string_view key) const {
+    const Field* const field = find(key);
+    // pandas writes NaN for an empty cell.
+    return field == nullptr || field->json == "null" ? "" : require_text(*field);
+  }
+
+  /// A table's cell holds a list as JSON text.
+  static Json value_of(const Field& field) {
+    const bool cell = field.kind == Field::Kind::text;
+    const std::string& text = cell ? field.value : field.json;
+    require_unicode(field.key, text);
+    WG_REQUIRE(!cell || (text.starts_with('[') && !text.starts_with("[{'") && !text.starts_with("[['")),
+               "\"{}\" must be a list, or a string that holds one as JSON and not as Python prints it",
+               excerpt(field.key));
+    return Json::parse(text, fmt::format("\"{}\"", excerpt(field.key)));
+  }
+
+  static bool is_blank(const Field* field) {
+    if (field == nullptr) return true;
+    return holds_nothing(field->kind == Field::Kind::text ? Json(field->value) : value_of(*field));
+  }
+
+  void append(const Field& list) {
+    for (const Json& entry : value_of(list).elements()) messages_.push_back(message_of(entry));
+  }
+
+  bool read_list() {
+    const Field* list = find(options_.messages_field);
+    for (const std::string_view key : kListKeys) {
+      if (has_field_flags(options_) || is_blank(find(key))) continue;
+      WG_REQUIRE(list == nullptr, R"(has "{}" as well as "{}"; choose with --messages-field)",
+                 excerpt(list->key), key);
+      list = find(key);
+    }
+    if (list == nullptr) return false;
+    append(*list);
+    WG_REQUIRE(
+        is_blank(find("prompt")) || std::ranges::count(messages_, Role::user, &Message::role) > 0,
+        R"(has its question in "prompt", and not in "{0}"; to join the two, give --completion-field {0})",
+        excerpt(list->key));
+    return true;
+  }
+
+  /// Lists of messages under the two keys. Only the completion's answers are scored.
+  bool read_prompt_and_completion() {
+    const WantedKeys keys(options_);
+    const Field *const prompt = find(keys.prompt), *const completion = find(keys.completion);
+    if (prompt == nullptr || completion == nullptr || !holds_messages(*prompt) ||
+        !holds_messages(*completion))
+      return false;
+    append(*prompt);
+    for (Message& message : messages_) message.scored = false;
+    append(*completion);
+    return true;
+  }
+
+  bool read_alpaca() {
+    if (has_field_flags(options_) || find("instruction") == nullptr || find("output") == nullptr)
+      return false;
+    if (!is_blank(find("history"))) {
+      for (const Json& round : value_of(*find("history")).elements()) {
+        const std::vector<Json> pair = round.elements();
+        if (pair.size() != 2) round.reject("must be a question and its answer");
+        messages_.push_back({Role::user, pair[0].as<std::string>()});
+        messages_.push_back({Role::assistant, pair[1].as<std::string>()});
+      }
+    }
+    const std::string instruction = text_of("instruction"), input = text_of("input");
+    messages_.push_back(
+        {Role::user, instruction + (instruction.empty() || input.empty() ? "" : "\n") + input});
+    messages_.push_back({Role::assistant, require_text(*find("output"))});
+    return true;
+  }
+
+  void refuse_unsupported() const {
+    for (const std::string_view key : kUnsupportedKeys)
+      WG_REQUIRE(is_blank(find(key)),
+                 "has \"{}\", which is not supported, and the chat would differ without it", key);
+    WG_REQUIRE(has_field_flags(options_) || is_blank(find("chosen")) || is_blank(find("rejected")),
+               R"(has "chosen" and "rejected", and preferences are not supported; to train on one whole )"
+               "conversation, name it with --messages-field");
+    refuse_bad_answer(fields_);
+  }
+
+  const std::vector<Field>& fields_;
+  const ReadOptions& options_;
+  std::vector<Message> messages_;
+};
 
 }  // namespace
 
-std::string_view trimmed(std::string_view text) {
-  const auto* const bytes = reinterpret_cast<const uint8_t*>(text.data());
-  size_t begin = 0, end = 0;
-  for (size_t at = 0, size = 0; at < text.size(); at += size) {
-    int32_t character = 0;
-    size = std::max<ssize_t>(utf8proc_iterate(bytes + at, static_cast<ssize_t>(text.size() - at), &character),
-                             1);
-    const utf8proc_property_t& is = *utf8proc_get_property(character);
-    if (is.category == UTF8PROC_CATEGORY_ZS || is.bidi_class == UTF8PROC_BIDI_CLASS_WS ||
-        is.bidi_class == UTF8PROC_BIDI_CLASS_B || is.bidi_class == UTF8PROC_BIDI_CLASS_S) {
-      continue;
-    }
-    if (end == 0) begin = at;
-    end = at + size;
-  }
-  return text.substr(begin, end - begin);
+bool holds_messages(const Field& field) {
+  if (field.kind != Field::Kind::text) return field.json.starts_with('[');
+  const std::string& cell = field.value;
+  const auto has = [&](const char* key) { return cell.find(key) != cell.npos; };
+  return cell.starts_with("[{") && cell.ends_with("}]") &&
+         (has("\"role\"") || has("'role'") || has("\"from\"") || has("'from'"));
 }
 
-ChatFormat ChatFormat::from_json(const Json& json, std::string_view bos, std::string_view eos) {
-  require_known_keys(
-      json, {"name", "start", "system", "user", "assistant", "answer_start", "end_of_turn", "default_system",
-             "system_preamble", "system_in_user_turn", "alternating", "thinking", "special_tokens"});
-  const auto spelled = [&](const Json& value) {
-    return replaced(replaced(value.as<std::string>(), "{bos}", bos), "{eos}", eos);
-  };
-  const auto text = [&](const Json& object, const char* key) {
-    return object.has(key) ? spelled(object[key]) : "";
-  };
-  const auto turn = [&](const Json& object) -> Turn {
-    require_known_keys(object, {"before", "after", "trim"});
-    return {text(object, "before"), text(object, "after"), object.get("trim", false)};
-  };
-  ChatFormat format = {.name = json.get<std::string>("name", "custom"),
-                       .start = text(json, "start"),
-                       .user = turn(json["user"]),
-                       .assistant = turn(json["assistant"]),
-                       .answer_start = text(json, "answer_start"),
-                       .end_of_turn = spelled(json["end_of_turn"]),
-                       .system_preamble = text(json, "system_preamble"),
-                       .system_in_user_turn = json.get("system_in_user_turn", false),
-                       .alternating = json.get("alternating", false),
-                       .thinking = json.get("thinking", false),
-                       .date = fmt::format("{:%d %b %Y}", fmt::localtime(std::time(nullptr)))};
-  if (format.end_of_turn.empty()) json["end_of_turn"].reject("is empty, so no answer would end");
-  // A prompt that ended in a space would end in a token that training, where it joins the answer, never has.
-  std::string& opening = format.assistant.before;
-  const size_t spaces = opening.find_last_not_of(' ') + 1;
-  format.answer_start.insert(0, opening.substr(spaces));
-  opening.resize(spaces);
-  if (json.has("system")) format.system = turn(json["system"]);
-  if (json.has("default_system")) {
-    if (!format.system) json["default_system"].reject(R"(needs "system", the text around it)");
-    format.default_system = text(json, "default_system");
+void refuse_bad_answer(const std::vector<Field>& fields) {
+  for (const std::string_view key : {"kto_tag", "label"}) {
+    const Field* const verdict = find_field(fields, key);
+    // A "label" of 0 may be a class.
+    WG_REQUIRE(verdict == nullptr || !(verdict->json == "false" || same_key(verdict->value, "false") ||
+                                       (key == "kto_tag" && (verdict->json == "0" || verdict->value == "0"))),
+               "has \"{}\" false, which marks an answer to avoid", key);
   }
-  if (json.has("special_tokens")) {
-    for (const Json& token : json["special_tokens"].elements())
-      format.special_tokens.push_back(spelled(token));
-  }
-  return format;
 }
 
-Json ChatFormat::to_json() const {
-  const auto turn = [](const Turn& of) {
-    return Json::object({{"before", of.before}, {"after", of.after}, {"trim", of.trim}});
-  };
-  Json::Members members = {{"name", name},
-                           {"start", start},
-                           {"user", turn(user)},
-                           {"assistant", turn(assistant)},
-                           {"answer_start", answer_start},
-                           {"end_of_turn", end_of_turn},
-                           {"system_preamble", system_preamble},
-                           {"system_in_user_turn", system_in_user_turn},
-                           {"alternating", alternating},
-                           {"thinking", thinking},
-                           {"special_tokens", special_tokens}};
-  if (system) members.emplace_back("system", turn(*system));
-  if (default_system) members.emplace_back("default_system", *default_system);
-  return Json::object(members);
+bool is_chat_key(std::string_view key, const ReadOptions& options) {
+  const auto is_key = [&](std::string_view name) { return !name.empty() && same_key(key, name); };
+  return is_key(options.messages_field) || std::ranges::any_of(kListKeys, is_key) ||
+         std::ranges::any_of(kOtherChatKeys, is_key) || std::ranges::any_of(kUnsupportedKeys, is_key);
 }
 
-bool ChatFormat::uses_date() const { return system_preamble.find(kDate) != std::string::npos; }
-
-Document ChatFormat::render(std::span<const Message> messages) const {
-  const bool own_system = !messages.empty() && messages[0].role == Role::system;
-  const std::optional<std::string> opening = own_system ? messages[0].content : default_system;
-  const std::span<const Message> turns = messages.subspan(own_system ? 1 : 0);
-  require_expressible(*this, turns, opening.has_value());
-  // The templates that such a format matches disagree on this.
-  WG_REQUIRE(!system_in_user_turn || opening != "",
-             "has an empty system message, which the chat format {} cannot express", excerpt(name));
-  const auto inside = [](const Turn& turn, std::string_view content) {
-    return turn.trim ? trimmed(content) : content;
-  };
-
-  Document document = {.text = start};
-  std::string& text = document.text;
-  std::string system_text;
-  if (opening && system) {
-    system_text = fmt::format("{}{}{}{}", system->before, replaced(system_preamble, kDate, date),
-                              inside(*system, *opening), system->after);
-  }
-  if (!system_in_user_turn) text += std::exchange(system_text, {});
-  for (const Message& message : turns) {
-    const Turn& turn = message.role == Role::assistant ? assistant
-                       : message.role == Role::user    ? user
-                                                       : system.value();
-    text += turn.before + std::exchange(system_text, {});
-    if (message.role == Role::assistant) {
-      const size_t begin = text.size();
-      text += answer_start;
-      text += inside(turn, thinking ? with_reasoning(message, &message == &turns.back()) : message.content);
-      text += end_of_turn;
-      if (message.scored) document.answers.push_back({begin, text.size()});
-    } else {
-      text += inside(turn, message.content);
-    }
-    text += turn.after;
-  }
-  if (document.answers.empty()) document.answers.push_back({0, 0});
-  return document;
+bool names_a_conversation(const std::vector<Field>& fields, const ReadOptions& options) {
+  const auto has = [&](std::string_view name) { return !fields_called(fields, name).empty(); };
+  if (has_field_flags(options)) return has(options.messages_field);
+  return std::ranges::any_of(kListKeys, has) || (has("instruction") && has("output"));
 }
 
-std::string ChatFormat::prompt(std::span<const Message> messages) const {
-  return render(messages).text + assistant.before;
+std::optional<std::vector<Message>> read_conversation(const std::vector<Field>& fields,
+                                                      const ReadOptions& options) {
+  return ChatRecord(fields, options).read();
 }
 
 }  // namespace wg::data

@@ -1,59 +1,25 @@
-// Chat formats: the text that a model expects around each turn of a conversation. docs/chats.md has the keys.
+// The formats in which a record holds a conversation: `messages`, ShareGPT and Alpaca. A ChatFormat turns
+// that conversation into text.
 #pragma once
 
-#include <optional>
-#include <span>
-
-#include <widegrad/apps/data/document.h>
-#include <widegrad/core/json.h>
+#include <widegrad/apps/data/readers/records.h>
+#include <widegrad/apps/text/chat_format.h>
 
 namespace wg::data {
 
-enum class Role { system, user, assistant };
+/// Whether a conversation may be made of this key's value, or be refused for it.
+bool is_chat_key(std::string_view key, const ReadOptions& options);
+/// Whether these keys are those of a conversation, whatever their values.
+bool names_a_conversation(const std::vector<Field>& fields, const ReadOptions& options);
 
-struct Message {
-  Role role;
-  std::string content;
-  bool scored = true;  ///< For an assistant's turn.
-  std::optional<std::string> reasoning = {};
-};
+/// Whether the value is a list, or a table's cell that spells a list of messages.
+bool holds_messages(const Field& field);
+/// Refuses a record of unpaired preferences whose answer is marked as bad.
+void refuse_bad_answer(const std::vector<Field>& fields);
 
-struct ChatFormat {
-  struct Turn {
-    std::string before, after;
-    bool trim = false;  ///< Takes the white space off both ends of the content.
-  };
-
-  std::string name;
-  std::string start;
-  std::optional<Turn> system;  ///< None where the model takes no system message.
-  Turn user, assistant;
-  /// Around an assistant's content, inside its turn. The model writes these itself, so they are scored.
-  std::string answer_start, end_of_turn;
-  std::optional<std::string> default_system;
-  /// Opens the system message at the start of a conversation. It may hold "{date}".
-  std::string system_preamble;
-  bool system_in_user_turn = false;  ///< The system message goes inside the first user turn.
-  bool alternating = false;          ///< User and assistant have to take turns.
-  bool thinking = false;             ///< Only the last answer keeps its reasoning, between <think> tags.
-  /// What has to be a single token, beside end_of_turn.
-  std::vector<std::string> special_tokens;
-  /// What "{date}" stands for, as in "26 Jul 2024". It is no part of the JSON, and is today unless a run kept
-  /// another.
-  std::string date;
-
-  /// Refuses an unknown key. "{bos}" and "{eos}" in its texts become `bos` and `eos`.
-  static ChatFormat from_json(const Json& json, std::string_view bos, std::string_view eos);
-  Json to_json() const;
-  bool uses_date() const;
-
-  /// The conversation's text, and the parts to score. Refuses a conversation that the format cannot express.
-  Document render(std::span<const Message> messages) const;
-  /// The text after which the model writes its next answer.
-  std::string prompt(std::span<const Message> messages) const;
-};
-
-/// `text` without the white space at its ends, as Python's strip() and a template's trim have it.
-std::string_view trimmed(std::string_view text);
+/// None if the record has no conversation. Refuses one that is malformed, or has a key that would change its
+/// text and cannot be honoured. The message reads on from the record's place.
+std::optional<std::vector<Message>> read_conversation(const std::vector<Field>& fields,
+                                                      const ReadOptions& options);
 
 }  // namespace wg::data

@@ -2,9 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include <widegrad/apps/data/chat/conversation.h>
-#include <widegrad/apps/data/chat/templates.h>
+#include <widegrad/apps/data/chat/format.h>
 #include <widegrad/apps/data/readers/fields.h>
+#include <widegrad/apps/text/chat_templates.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 
@@ -62,10 +62,8 @@ std::optional<Document> read_plain(const std::vector<Field>& fields, const ReadO
   // A table that holds both forms has empty cells for the one that a row does not use.
   const bool has_text = text != nullptr && !text->value.empty();
   if (prompt != nullptr && completion != nullptr && !(has_text && completion->value.empty())) {
-    if (options.rules != Rules::first) {
-      if (holds_messages(*prompt) && holds_messages(*completion) && !has_text) return std::nullopt;
-      if (!has_field_flags(options)) refuse_bad_answer(fields);
-    }
+    if (holds_messages(*prompt) && holds_messages(*completion) && !has_text) return std::nullopt;
+    if (!has_field_flags(options)) refuse_bad_answer(fields);
     WG_REQUIRE(!has_text,
                R"(has "text" as well as "prompt" and "completion"; choose with --text-field text, or )"
                "--prompt-field prompt --completion-field completion");
@@ -237,10 +235,8 @@ void DocumentReader::note_bad(const Record& record) {
   if (bad_++ == 0) first_fault_ = fmt::format("{} {}: {}", records_->unit(), record.place, record.fault);
   // Skipping is no help to a file whose keys are all others.
   const bool other_keys = count_ == 1 && !record.fields.empty() && !names_a_document(record.fields, options_);
-  WG_REQUIRE(
-      options_.skip_bad_records, "{}: {}{}{}", name_, first_fault_,
-      other_keys || options_.rules == Rules::first ? "" : "; --skip-bad-records goes on past such records",
-      count_ == 1 ? advice_ : "");
+  WG_REQUIRE(options_.skip_bad_records, "{}: {}{}{}", name_, first_fault_,
+             other_keys ? "" : "; --skip-bad-records goes on past such records", count_ == 1 ? advice_ : "");
   if (bad_places_.size() == kPlacesShown) return;
   bad_places_.push_back(fmt::to_string(record.place));
   if (record.more_lines > 0) bad_places_.back() += fmt::format(" to {}", record.place + record.more_lines);

@@ -3,8 +3,8 @@
 
 #include <set>
 
-#include <widegrad/apps/data/document.h>
 #include <widegrad/apps/data/readers/records.h>
+#include <widegrad/apps/text/document.h>
 
 namespace wg::data {
 

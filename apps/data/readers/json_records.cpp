@@ -7,7 +7,6 @@
 #include <rapidjson/writer.h>
 
 #include <widegrad/apps/data/readers/fields.h>
-#include <widegrad/core/json.h>
 
 namespace wg::data {
 namespace {
@@ -109,7 +108,6 @@ class JsonRecords : public RecordReader {
   JsonRecords(ByteStream& stream, const ReadOptions& options) : text_(stream), options_(options) {}
 
   std::optional<Record> next() override {
-    if (options_.rules == Rules::first) return next_under_first_rules();
     if (!find_record()) return std::nullopt;
     Record record = {text_.line()};
     const auto [size, error] = parse(record);
@@ -219,41 +217,6 @@ class JsonRecords : public RecordReader {
       const int next = peek();
       more = next != EOF && (indent_ > own_indent || next == '}' || (opens_alone && next != '{'));
     }
-  }
-
-  /// One strictly valid object to a line, of which only three keys count.
-  std::optional<Record> next_under_first_rules() {
-    if (peek() == EOF) return std::nullopt;
-    const size_t size = text_.end_of_line();
-    std::string_view line = text_.rest().substr(0, size);
-    line = line.substr(0, line.find_last_not_of("\r\n") + 1);
-    Record record = {text_.line()};
-    const std::string source = fmt::format("{}: line {}", name(), record.place);
-    require_utf8(line, name(), record.place);
-    WG_REQUIRE(!line.starts_with('['), "{}: is a JSON array, not JSON Lines; convert it with `jq -c '.[]'`",
-               source);
-    WG_REQUIRE(line != "{", "{}: starts an object of several lines; put each on one line with `jq -c .`",
-               source);
-    const Json object = Json::parse(line, source);
-    const auto keep = [&](const char* key) {
-      record.fields.push_back({key, Field::Kind::text, object.get<std::string>(key)});
-    };
-    if (object.has("prompt") && object.has("completion")) {
-      if (object.has("text"))
-        object.reject(R"(has "text" as well as "prompt" and "completion"; keep one form)");
-      keep("prompt");
-      keep("completion");
-    } else if (object.has("text")) {
-      keep("text");
-    } else {
-      std::string keys;
-      for (const auto& [key, value] : object.members())
-        keys += fmt::format("{}\"{}\"{}", keys.empty() ? "" : ", ", key, value.is_null() ? " (null)" : "");
-      object.reject(fmt::format(R"(needs "text", or "prompt" and "completion", but has {})",
-                                keys.empty() ? "no keys" : excerpt(keys, 200)));
-    }
-    text_.skip(size);
-    return record;
   }
 
   RecordText text_;

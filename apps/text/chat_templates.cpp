@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
-#include <widegrad/apps/data/chat/templates.h>
+#include <widegrad/apps/text/chat_templates.h>
+#include <widegrad/apps/text/tokenizer_settings.h>
 #include <widegrad/core/file.h>
 
 namespace wg::data {
@@ -163,6 +164,25 @@ std::optional<Json> chat_format_of(std::string_view jinja) {
       if (known.as<std::string>() == sum) return built_in_chat_format(name);
   }
   return std::nullopt;
+}
+
+std::shared_ptr<const ChatFormat> chat_format_for(const Tokenizer& tokenizer, const Json& format) {
+  const Json config = parse_file(tokenizer.files(), kTokenizerConfig, "");
+  const auto token = [&](const char* key, std::optional<int32_t> id, const char* otherwise) -> std::string {
+    if (config.has(key))
+      return config[key].is_object() ? config[key].get<std::string>("content") : config.get<std::string>(key);
+    return id ? tokenizer.spelling(*id) : otherwise;
+  };
+  return std::make_shared<ChatFormat>(
+      ChatFormat::from_json(format, token("bos_token", tokenizer.begin_of_text(), ""),
+                            token("eos_token", tokenizer.end_of_text(), "</s>")));
+}
+
+std::shared_ptr<const ChatFormat> own_chat_format(const Tokenizer& tokenizer) {
+  const std::optional<Json> matched = chat_format_of(tokenizer.chat_template().value_or(""));
+  if (!matched || tokenizer.splits_special_tokens()) return nullptr;
+  const std::shared_ptr<const ChatFormat> format = chat_format_for(tokenizer, *matched);
+  return tokenizer.special_token(format->end_of_turn) ? format : nullptr;
 }
 
 std::string chat_template_of(const ChatFormat& format) {

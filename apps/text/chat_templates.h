@@ -2,7 +2,8 @@
 // interpreted: one is known by its checksum, or because Widegrad wrote it.
 #pragma once
 
-#include <widegrad/apps/data/chat/format.h>
+#include <widegrad/apps/text/chat_format.h>
+#include <widegrad/apps/text/tokenizer.h>
 
 namespace wg::data {
 
@@ -14,6 +15,11 @@ std::optional<Json> built_in_chat_format(std::string_view name);
 
 /// The format that is known to give the same text as this template, for ChatFormat::from_json().
 std::optional<Json> chat_format_of(std::string_view jinja);
+/// `format` with the texts that the tokenizer's template would get as bos_token and eos_token.
+std::shared_ptr<const ChatFormat> chat_format_for(const Tokenizer& tokenizer, const Json& format);
+/// The format that the tokenizer's template is known to match. Null if there is none, or if the tokenizer has
+/// no token for its end of turn.
+std::shared_ptr<const ChatFormat> own_chat_format(const Tokenizer& tokenizer);
 /// A template that gives the text of `format`.
 std::string chat_template_of(const ChatFormat& format);
 
