@@ -1,6 +1,5 @@
-// Everything that a program needs to build, train and run a model; the headers named here are the stable API.
-// Files with kernels of their own also include <widegrad/kernels/map.h> or <widegrad/optim/make_rule.h>.
-// Those that register an architecture include <widegrad/apps/train/model_facts.h>.
+// Everything that a program needs to build, train and run a model. Files with kernels of their own also
+// include <widegrad/kernels/map.h> or <widegrad/optim/make_rule.h>.
 #pragma once
 
 #include <widegrad/apps/data/dataset.h>
@@ -10,15 +9,19 @@
 #include <widegrad/apps/data/read_options.h>
 #include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/data/token_dataset.h>
-#include <widegrad/apps/jobs/chat_setup.h>
+#include <widegrad/apps/jobs/chat.h>
+#include <widegrad/apps/jobs/job.h>
+#include <widegrad/apps/jobs/model_source.h>
+#include <widegrad/apps/jobs/plan.h>
+#include <widegrad/apps/jobs/training.h>
 #include <widegrad/apps/run/metrics.h>
+#include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/text/tokenizer.h>
 #include <widegrad/apps/text/tokenizer_source.h>
 #include <widegrad/apps/tools/audit/audit.h>
 #include <widegrad/apps/train/evaluate.h>
-#include <widegrad/apps/train/gpt_facts.h>
+#include <widegrad/apps/train/objective.h>
 #include <widegrad/apps/train/options.h>
-#include <widegrad/apps/train/token_loss.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/attention_ops.h>
 #include <widegrad/autograd/gradcheck.h>
@@ -54,6 +57,7 @@
 #include <widegrad/kernels/reduce.h>
 #include <widegrad/kernels/rotary.h>
 #include <widegrad/kernels/sink.h>
+#include <widegrad/nn/architecture.h>
 #include <widegrad/nn/attention.h>
 #include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/fp8.h>

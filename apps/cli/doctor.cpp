@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 
 #include <widegrad/apps/cli/command.h>
-#include <widegrad/apps/cli/shared_flags.h>
+#include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/tools/check/cluster.h>
 #include <widegrad/apps/tools/check/collectives.h>
 #include <widegrad/apps/tools/check/versions.h>

@@ -4,9 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/command.h>
-#include <widegrad/apps/cli/data_flags.h>
+#include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/data/describe.h>
-#include <widegrad/apps/jobs/model_source.h>
+#include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/text.h>
@@ -65,6 +65,7 @@ void print_run(const std::filesystem::path& path, bool json) {
   }
 
   Json::Members members = {{"kind", "run"},
+                           {"id", train::record_of(checkpoint).id},
                            {"checkpoint", checkpoint.folder.string()},
                            {"step", manifest.step},
                            {"parameters", layout.elements()}};
@@ -128,15 +129,14 @@ void print_adapter(const std::filesystem::path& folder, bool json) {
 
 int run_inspect(Flags& flags) {
   std::filesystem::path path;
-  std::optional<std::filesystem::path> tokenizer;
   bool json = false;
-  DataFlags data_flags;
+  JobFlags shared(flags);
   flags.add("PATH", path, "A run, a checkpoint, a Hugging Face model or adapter, or a data file or folder")
       ->required();
-  flags.add("--tokenizer DIR", tokenizer, "For data: counts text's tokens, and decodes ids");
-  data_flags.declare(flags);
+  flags.add("--tokenizer DIR", shared.job.tokenizer, "For data: counts text's tokens, and decodes ids");
+  shared.add_reading();
   flags.add("--json", json, "Print the description as JSON");
-  flags.parse({"widegrad inspect runs/book", "widegrad inspect train_000001.bin --tokenizer gpt2/"});
+  shared.parse({"widegrad inspect runs/book", "widegrad inspect train_000001.bin --tokenizer gpt2/"});
 
   std::error_code ignored;
   if (train::is_run_folder(path) || train::is_checkpoint_folder(path)) {
@@ -146,8 +146,9 @@ int run_inspect(Flags& flags) {
   } else if (is_directory(path, ignored) && exists(nn::resolve_hf_folder(path) / nn::kPeftConfig, ignored)) {
     print_adapter(nn::resolve_hf_folder(path), json);
   } else {
-    const data::Tokenizer loaded = data_flags.load_tokenizer(tokenizer);
-    const data::DataDescription description = data::describe_data(path, loaded, data_flags.options());
+    auto source = train::TokenizerSource::open(shared.job.tokenizer.value_or("bytes"));
+    const data::ReadOptions reading = train::reading_of(shared.job, source);
+    const data::DataDescription description = data::describe_data(path, source.tokenizer, reading);
     print(json ? to_json(description) + "\n" : to_string(description));
   }
   return 0;

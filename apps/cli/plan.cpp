@@ -3,9 +3,7 @@
 #include <map>
 
 #include <widegrad/apps/cli/command.h>
-#include <widegrad/apps/cli/model_flags.h>
-#include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/jobs/chat_setup.h>
+#include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/core/text.h>
 
@@ -29,63 +27,39 @@ int64_t parse_memory(const std::string& text) {
 }  // namespace
 
 int run_plan(Flags& flags) {
-  std::string model, chat_format, device = "auto";
+  JobFlags shared(flags);
+  train::Job& job = shared.job;
   std::optional<std::string> memory;
-  std::optional<int64_t> seq_len;
-  train::PlanRequest request;
-  RecipeFlags recipe;
-  RuleFlags rule;
-  LoraFlags lora;
-  bool repeatable = false, json = false;
-  flags.add("--model PRESET|DIR", model, "A preset, a Hugging Face folder or a run")->required();
-  lora.declare(flags);
-  flags.add("--chat-format NAME|FILE", chat_format,
+  bool json = false;
+  shared.add_model(/*required=*/true);
+  shared.add_lora();
+  flags.add("--chat-format NAME|FILE", job.chat_format,
             "A chat format, for the tokens that it adds to the model");
-  recipe.declare(flags);
-  flags.add("--ranks N", request.ranks, "Over how many ranks the optimizer is sharded", between(1, 1 << 20));
-  flags.add("--seq-len T", seq_len, "Tokens per sequence (default: the model's context, up to 1024)",
-            between(1, nn::GptConfig::kMaxContextLength));
-  flags.add("--micro-batch N", request.micro_batch, "Sequences per forward pass", between(1, 1 << 24));
-  declare_recompute(flags, request.recompute, request.recompute_activations);
-  flags.add("--deterministic", repeatable, "With attention's repeatable algorithm on a GPU");
-  declare_sharding(flags, request.sharding);
-  rule.declare_name(flags);
+  shared.add_recipe();
+  flags.add("--ranks N", job.machine.ranks, "Over how many ranks the optimizer is sharded (default: 1)",
+            between(1, 1 << 20));
+  shared.add_seq_len();
+  flags.add("--micro-batch N", job.micro_batch, "Sequences per forward pass (default: 1)",
+            between(1, 1 << 24));
+  shared.add_memory();
+  flags.add("--deterministic", job.deterministic, "With attention's repeatable algorithm on a GPU");
+  shared.add_optimizer();
   flags.add("--memory SIZE", memory,
             "Say whether it fits in this much, such as 24GiB, and which flags would make it");
-  flags.add("--device NAME", device, "The kind of device; it need not be here",
+  flags.add("--device NAME", job.machine.device, "The kind of device; it need not be here",
             one_of({"auto", "cpu", "cuda"}));
   flags.add("--json", json, "Print the plan as JSON");
-  flags.parse(
+  shared.parse(
       {"widegrad plan --model gpt2-xl --ranks 8 --micro-batch 4",
        "widegrad plan --model Llama-3-8B/ --seq-len 2048 --memory 24GiB",
        "widegrad plan --model Llama-3-8B/ --lora-rank 16 --seq-len 2048 --recompute",
        "widegrad plan --model Llama-3.2-1B/ --precision bf16-split --seq-len 4096 --recompute --json"});
-  set_deterministic(repeatable);
 
-  const std::optional<int64_t> room = memory ? std::optional(parse_memory(*memory)) : std::nullopt;
-  train::ModelSource source = train::ModelSource::open(model);
-  request.seq_len = fit_seq_len(source, seq_len);
-  lora.apply(source);
-  if (!chat_format.empty()) {
-    train::TokenizerSource tokenizer = source.tokenizer({});
-    train::set_up_chat(source, tokenizer, chat_format);
-  }
-  if (source.lora) request.lora = source.lora->config;
-  request.model = source.spec;
-  request.recipe = recipe.recipe();
-  request.moments = static_cast<int>(rule.rule().moments.size());
-  request.matrix_rule = rule.matrix_rule();
-  if (device == "cuda" || (device == "auto" && (request.sharding.offload || cuda_device_count() > 0)))
-    request.device = Device::cuda();
-  train::MemoryPlan plan = train::plan_memory(request);
-  if (device == "auto" && room && !train::flags_that_fit(plan, *room)) {
-    request.device = Device::cuda();  // which can offload
-    plan = train::plan_memory(request);
-  }
-  if (room) {
-    print(json ? to_json(plan, *room) + "\n" : to_string(plan, *room));
+  if (memory) {
+    const int64_t room = parse_memory(*memory);
+    print(json ? to_json(job.plan(room), room) + "\n" : to_string(job.plan(room), room));
   } else {
-    print(json ? to_json(plan) + "\n" : to_string(plan));
+    print(json ? to_json(job.plan()) + "\n" : to_string(job.plan()));
   }
   return 0;
 }

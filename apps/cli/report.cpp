@@ -2,8 +2,7 @@
 #include <algorithm>
 
 #include <widegrad/apps/cli/command.h>
-#include <widegrad/apps/cli/prompt.h>
-#include <widegrad/apps/cli/shared_flags.h>
+#include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/tools/report/runs.h>
 #include <widegrad/core/file.h>
@@ -26,13 +25,10 @@ std::string name_of(const std::filesystem::path& folder, const std::vector<std::
 /// None for a run that has no checkpoint yet, or whose model this program cannot build: its curves are still
 /// worth showing.
 std::optional<std::string> sample(const std::filesystem::path& folder, const std::string& text,
-                                  int64_t tokens, Device device) {
+                                  int64_t tokens, const train::Machine& machine) {
   try {
-    const train::ModelSource source = train::ModelSource::open_trained(folder);
-    const Prompt prompt =
-        prepare_prompt(source, {}, text, {.max_tokens = tokens, .sampling = {.temperature = 0.8}});
-    const auto model = source.build({.device = device});
-    return text + prompt.tokenizer.decode(nn::generate(*model, prompt.ids, prompt.options), prompt.place);
+    const train::Job job{.out = folder, .machine = machine};
+    return text + job.sample(text, {.max_tokens = tokens, .sampling = {.temperature = 0.8}}).text;
   } catch (const Error& error) {
     logging::warning("no sample from {}: {}", folder.string(), error.what());
     return std::nullopt;
@@ -46,14 +42,14 @@ int run_report(Flags& flags) {
   std::filesystem::path out;
   std::string text;
   int64_t tokens = 200;
-  MachineFlags machine;
+  JobFlags shared(flags);
   flags.add("RUN...", folders, "The runs to compare; they may still be going")->required();
   flags.add("--out FILE.html", out, "The page to write")->required();
   flags.add("--prompt TEXT", text, "The start of each run's sample (default: none)");
   flags.add("--tokens N", tokens, "The length of each sample; 0 leaves them out and loads no model",
             at_least(0));
-  machine.declare(flags, false);
-  flags.parse({R"(widegrad report runs/master runs/nomaster --out report.html --prompt "Once")"});
+  shared.add_device();
+  shared.parse({R"(widegrad report runs/master runs/nomaster --out report.html --prompt "Once")"});
 
   WG_REQUIRE(out.extension() == ".html" || out.extension() == ".htm" || !std::filesystem::exists(out),
              "--out: {} exists and is not an HTML page; choose a name that ends in .html", out.string());
@@ -67,8 +63,9 @@ int run_report(Flags& flags) {
     runs.back().manifest = train::find_manifest(folder);
   }
   if (tokens > 0) {
-    const Device device = machine.select();
-    for (size_t i = 0; i < runs.size(); ++i) runs[i].sample = sample(folders[i], text, tokens, device);
+    select_device(shared.job.machine.device);  // a missing device is an error, and not a missing sample
+    for (size_t i = 0; i < runs.size(); ++i)
+      runs[i].sample = sample(folders[i], text, tokens, shared.job.machine);
   }
   if (out.has_parent_path()) make_folder(out.parent_path());
   write_file(out, report::runs_page(runs));

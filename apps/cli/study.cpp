@@ -2,10 +2,9 @@
 #include <algorithm>
 
 #include <widegrad/apps/cli/command.h>
-#include <widegrad/apps/cli/shared_flags.h>
-#include <widegrad/apps/cli/subject_flags.h>
+#include <widegrad/apps/cli/job_flags.h>
+#include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/tools/study/study.h>
-#include <widegrad/apps/train/options.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/log.h>
 #include <widegrad/kernels/fp8.h>
@@ -13,29 +12,32 @@
 namespace wg::cli {
 
 int run_study(Flags& flags) {
-  SubjectFlags subject_flags;
+  JobFlags shared(flags);
+  train::Job& job = shared.job;
   std::filesystem::path out;
   std::vector<std::string> recipes;
-  int64_t seq_len = 64;
+  job.seq_len = 64;
   study::Options options;
-  MachineFlags machine;
   bool json = false;
-  subject_flags.declare(flags);
+  shared.add_data();
+  shared.add_model();
+  shared.add_adapter();
+  shared.add_tokenizer();
   flags.add("--out DIR", out, "The folder for study.html and study.json")->required();
   flags.add_config();
   flags.add("--recipes NAME...", recipes,
             "The recipes to compare, the baseline first (default: every preset)");
   flags.add("--steps N", options.steps, "Optimizer steps per recipe", between(1, 1 << 24));
-  flags.add("--seq-len T", seq_len, "Tokens per sequence", between(1, nn::GptConfig::kMaxContextLength));
+  shared.add_seq_len("Tokens per sequence (default: 64)");
   flags.add("--batch N", options.batch, "Sequences per step", between(1, train::Options::kMaxBatch));
   flags.add("--lr X", options.lr, "The peak learning rate", between(0, kMaxRate));
   flags.add("--depth N", options.depth, "The most micro-batches to accumulate", between(1, 1 << 20));
   flags.add("--seed N", options.seed, "For initial weights, data order and rounding");
-  machine.declare(flags, false);
+  shared.add_device();
   flags.add("--json", json, "Print the results as JSON");
-  flags.parse({"widegrad study --data book.txt --out study",
-               "widegrad study --data book.txt --out study --lr 1e-3 --recipes fp32 bf16-nomaster "
-               "bf16-grads,master=none"});
+  shared.parse({"widegrad study --data book.txt --out study",
+                "widegrad study --data book.txt --out study --lr 1e-3 --recipes fp32 bf16-nomaster "
+                "bf16-grads,master=none"});
 
   for (const std::string& name : recipes) {
     const optim::Recipe recipe = optim::parse_recipe(name);
@@ -43,13 +45,13 @@ int run_study(Flags& flags) {
                "--recipes: {} is given twice", recipe);
     options.recipes.push_back(recipe);
   }
-  const Subject subject = subject_flags.open(seq_len);
-  const data::Sources& sources = subject.sources;
+  const train::OpenJob subject(job, train::OpenJob::Purpose::train);
+  const data::Sources sources = subject.read_in_memory();
   if (subject.model.lora) logging::info("the adapter is merged, and all of the model's weights train");
   options.model = subject.model.spec;
   options.build = [&](const nn::ModelOptions& how) { return subject.model.build_merged(how); };
   WG_REQUIRE(sources.validation() != nullptr, "--data: is too small to hold out a tenth; add data");
-  options.device = machine.select();
+  options.device = job.machine.select();
   for (const auto& [name, recipe] : optim::recipe_presets()) {
     if (recipes.empty() && (recipe.products != optim::Products::fp8 || kernels::has_fp8(options.device)))
       options.recipes.push_back(recipe);

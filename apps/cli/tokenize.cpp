@@ -5,20 +5,19 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/cli/command.h>
-#include <widegrad/apps/cli/data_flags.h>
-#include <widegrad/apps/cli/shared_flags.h>
+#include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_files.h>
+#include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/run/progress.h>
 #include <widegrad/apps/run/signals.h>
-#include <widegrad/core/device.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/text.h>
 
 namespace wg::cli {
 namespace {
 
-using Paths = std::vector<std::filesystem::path>;
+using train::Paths;
 
 /// What to read, and how.
 struct Inputs {
@@ -61,7 +60,7 @@ void print_ids(const Inputs& inputs, const data::Tokenizer& tokenizer) {
     if (chunk.ids.empty()) return;
     print(fmt::format("{}{}", std::exchange(opened, true) ? "," : R"({"ids":[)", fmt::join(chunk.ids, ",")));
   };
-  encode(inputs, {tokenizer, std::nullopt, inputs.options}, emit);
+  encode(inputs, data::TextEncoder(tokenizer, inputs.options, false), emit);
   print(opened ? "]}\n" : "{\"ids\":[]}\n");
 }
 
@@ -81,7 +80,7 @@ void write_shards(const Inputs& inputs, const data::Tokenizer& tokenizer, const 
     tokens += std::ssize(chunk.ids);
     documents += chunk.documents;
   };
-  encode(inputs, data::TextEncoder::for_training(tokenizer, inputs.options), emit);
+  encode(inputs, data::TextEncoder(tokenizer, inputs.options), emit);
   WG_REQUIRE(tokens > 0, "{}: is empty: it has no tokens", inputs.paths[0].string());
   const Paths shards = writer.finish();
   print(fmt::format("{} of {} in {}{}\n", format_count(tokens, "token"), format_count(documents, "document"),
@@ -93,28 +92,29 @@ void write_shards(const Inputs& inputs, const data::Tokenizer& tokenizer, const 
 
 int run_tokenize(Flags& flags) {
   Inputs inputs;
-  DataFlags data_flags;
-  std::optional<std::filesystem::path> tokenizer_path, out;
+  JobFlags shared(flags);
+  train::Job& job = shared.job;
+  std::optional<std::filesystem::path> out;
   bool json = false;
   int64_t shard_tokens = data::kMaxShardTokens;
-  std::optional<int> threads;
   flags.add("INPUT...", inputs.paths, "Files or folders of text or records; - is standard input")->required();
-  data_flags.declare(flags);
-  flags.add("--tokenizer DIR", tokenizer_path, "A folder with a tokenizer.json (default: bytes)");
+  shared.add_reading();
+  flags.add("--tokenizer DIR", job.tokenizer, "A folder with a tokenizer.json (default: bytes)");
   flags.add("--out FILE", out, "Write an llm.c shard, with the beginning and end tokens that training has");
   flags.add("--json", json, "Print the inputs' own ids, with nothing between documents");
   flags.add("--shard-tokens N", shard_tokens, "After this many tokens, go on in NAME_000001.bin and so on",
             between(1, data::kMaxShardTokens));
-  flags.add("--threads N", threads, "Threads to use (default: every core)", between(1, kMaxThreads));
-  flags.parse({"widegrad tokenize --tokenizer gpt2 corpus/ --out tokens/train.bin",
-               "widegrad tokenize --tokenizer gpt2 note.txt --json",
-               "cat part-*.jsonl.zst | widegrad tokenize --tokenizer gpt2 - --out tokens/train.bin"});
+  flags.add("--threads N", job.machine.threads, "Threads to use (default: every core)",
+            between(1, train::Machine::kMaxThreads));
+  shared.parse({"widegrad tokenize --tokenizer gpt2 corpus/ --out tokens/train.bin",
+                "widegrad tokenize --tokenizer gpt2 note.txt --json",
+                "cat part-*.jsonl.zst | widegrad tokenize --tokenizer gpt2 - --out tokens/train.bin"});
 
   WG_REQUIRE(out.has_value() != json, "tokenize: give either --out FILE or --json");
-  use_threads(threads);
-  const data::Tokenizer tokenizer = data_flags.load_tokenizer(tokenizer_path);
-  inputs.options = data_flags.options();
-  out ? write_shards(inputs, tokenizer, *out, shard_tokens) : print_ids(inputs, tokenizer);
+  job.machine.use_threads();
+  auto source = train::TokenizerSource::open(job.tokenizer.value_or("bytes"));
+  inputs.options = train::reading_of(job, source);
+  out ? write_shards(inputs, source.tokenizer, *out, shard_tokens) : print_ids(inputs, source.tokenizer);
   return 0;
 }
 

@@ -2,12 +2,9 @@
 
 #include <fmt/ranges.h>
 
-#include <widegrad/apps/jobs/export_model.h>
-#include <widegrad/apps/jobs/lora_run.h>
+#include <widegrad/apps/jobs/lora_base.h>
 #include <widegrad/apps/jobs/model_source.h>
-#include <widegrad/apps/run/data_rules.h>
 #include <widegrad/apps/run/run_folder.h>
-#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
@@ -74,8 +71,19 @@ TokenizerSource adapter_tokenizer(const ModelSource& source) {
     files.emplace(name,
                   name.ends_with(".json") ? read_text(file, kMaxJsonBytes) : read_file(file, kMaxJsonBytes));
   }
-  return {data::Tokenizer::parse(files, source.adapter_folder, data::Rules::current), source.adapter_folder,
-          files};
+  return {data::Tokenizer::parse(files, source.adapter_folder), source.adapter_folder, files};
+}
+
+/// What an export remembers of its run, in config.json.
+RunRecord exported_record(const fs::path& folder, const nn::ModelSpec& spec) {
+  const Json config = Json::read(folder / nn::detail::kHfConfig);
+  if (!config.has(nn::detail::kHfRunKey)) return {};
+  const auto length = [run = config[nn::detail::kHfRunKey]](const char* key) {
+    return run.has(key) ? std::optional(run[key].as_integer(1, INT32_MAX)) : std::nullopt;
+  };
+  RunRecord record{.seq_len = length("seq_len"), .known_positions = length("known_positions")};
+  if (record.seq_len) record.seq_len = std::min(*record.seq_len, spec.context_length());
+  return record;
 }
 
 /// The model without its adapter.
@@ -83,17 +91,17 @@ std::unique_ptr<nn::LanguageModel> build_base(const ModelSource& source, nn::Mod
   options.initialize = !source.has_weights();
   std::optional<RandomScope> same_draws;
   std::optional<ModelSource> base;
-  if (source.is_lora_run()) {
-    if (const std::optional<uint64_t> seed = detail::base_seed(*source.checkpoint)) {
+  if (source.record.lora) {
+    if (const std::optional<uint64_t> seed = source.record.lora->base.seed()) {
       same_draws.emplace(RandomState{.seed = *seed});
       options.initialize = true;
     } else {
-      base = detail::open_base(source);
+      base = open_base(source);
     }
   }
   std::unique_ptr<nn::LanguageModel> model = source.spec.build(options);
   if (!options.initialize) load_stored_weights(*model, base ? *base : source);
-  if (source.is_lora_run()) load_buffers(*model, *source.checkpoint);
+  if (source.record.lora) load_buffers(*model, source.checkpoint.value());
   return model;
 }
 
@@ -116,13 +124,15 @@ ModelSource ModelSource::open_folder(const fs::path& path) {
     WG_REQUIRE(!path_exists(path / nn::kPeftConfig) || path_exists(path / "config.json"),
                "{0} holds only a LoRA adapter; name its base as the model, and pass --adapter {0}",
                path.string());
-    return {nn::read_hf_spec(path), nn::resolve_hf_folder(path)};
+    ModelSource source{nn::read_hf_spec(path), nn::resolve_hf_folder(path)};
+    source.record = exported_record(source.folder, source.spec);
+    return source;
   }
   OpenCheckpoint checkpoint = read_run(path);
-  ModelSource source{detail::model_spec_of(checkpoint.manifest.model, checkpoint.folder / "manifest.json"),
-                     path};
-  if (auto config = detail::lora_config_of(checkpoint))
-    source.lora = {*config, saved_weights(checkpoint.state)};
+  ModelSource source{.spec = require_spec(checkpoint.manifest.model, checkpoint.folder / "manifest.json"),
+                     .folder = path,
+                     .record = record_of(checkpoint)};
+  if (source.record.lora) source.lora = {source.record.lora->config, saved_weights(checkpoint.state)};
   source.checkpoint = std::move(checkpoint);
   return source;
 }
@@ -144,7 +154,7 @@ void ModelSource::agree_on_checkpoint(dist::Communicator& communicator) {
     WG_REQUIRE(attempt < kAttempts,
                "the ranks keep finding different checkpoints in {}; name the folder of one", folder.string());
     checkpoint = read_run(folder);
-    if (lora && is_lora_run()) lora->weights = saved_weights(checkpoint->state);
+    if (lora && record.lora) lora->weights = saved_weights(checkpoint->state);
   }
 }
 
@@ -154,7 +164,7 @@ void ModelSource::use_adapter(const fs::path& path) {
   WG_REQUIRE(!is_run_folder(path) && !is_checkpoint_folder(path),
              "--adapter {} is a run; give a LoRA run as the model, and it finds its base", path.string());
   nn::PeftFolder read = nn::read_peft_folder(path, spec);
-  if (!read.base.empty() && has_weights() && read.base != LoraBase::of(*this).fingerprint) {
+  if (!read.base.empty() && has_weights() && read.base != base_of(*this).fingerprint) {
     logging::warning(
         "the adapter {} was trained on other weights than this model's, unless one is the other's export",
         path.string());
@@ -166,7 +176,7 @@ void ModelSource::use_adapter(const fs::path& path) {
 
 void ModelSource::grow_vocabulary(int64_t size) {
   if (size <= spec.vocab_size()) return;
-  WG_REQUIRE(!is_lora_run() || !detail::base_seed(*checkpoint),
+  WG_REQUIRE(!record.lora || !record.lora->base.seed(),
              "cannot add tokens to {}, whose base is random; merge it with `widegrad export` first",
              folder.string());
   if (stored_vocab_size == 0) stored_vocab_size = spec.vocab_size();
@@ -182,55 +192,24 @@ void ModelSource::train_token_tables() {
   }
 }
 
-bool ModelSource::is_lora_run() const { return checkpoint && !detail::recorded_base(*checkpoint).empty(); }
-
 bool ModelSource::has_weights() const { return checkpoint || (!is_preset() && nn::has_hf_weights(folder)); }
 
-std::optional<int64_t> ModelSource::known_positions() const {
-  if (!checkpoint) return exported_run(folder).known_positions;
-  const Facts &facts = checkpoint->manifest.model, &layout = checkpoint->manifest.layout;
-  if (layout.contains(kKnownPositionsFact))
-    return Json::parse(layout.at(kKnownPositionsFact), kKnownPositionsFact).as_integer(1, INT32_MAX);
-  const bool scratch = facts.contains(kInitialWeightsFact) && facts.at(kInitialWeightsFact) == kRandomWeights;
-  return scratch ? trained_seq_len() : std::nullopt;
-}
-
-std::optional<int64_t> ModelSource::trained_seq_len() const {
-  if (!checkpoint) {
-    const std::optional<int64_t> length = exported_run(folder).seq_len;
-    return length ? std::min(*length, spec.context_length()) : length;
-  }
-  if (!checkpoint->manifest.settings.contains("seq-len")) return {};
-  return Json::parse(checkpoint->manifest.settings.at("seq-len"), "seq-len")
-      .as_integer(1, spec.context_length());
-}
-
-std::string ModelSource::trained_tokenizer() const {
-  if (!checkpoint || !checkpoint->manifest.model.contains("tokenizer")) return "";
-  const std::string& fingerprint = checkpoint->manifest.model.at("tokenizer");
-  return fingerprint == data::Tokenizer().fingerprint() ? "" : fingerprint;
-}
-
-TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice, data::Rules rules) const {
-  if (checkpoint && rules_of(checkpoint->manifest) == data::Rules::first) rules = data::Rules::first;
-  if (choice) return TokenizerSource::open(*choice, rules);
+TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice) const {
+  if (choice) return TokenizerSource::open(*choice);
   if (!adapter_folder.empty() && path_exists(adapter_folder / "tokenizer.json"))
     return adapter_tokenizer(*this);
   if (!checkpoint) {
     // A tokenizer in a form that cannot be read is refused, because bytes in its place would be wrong.
     for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json"}) {
-      if (!is_preset() && path_exists(folder / name)) return TokenizerSource::open(folder, rules);
+      if (!is_preset() && path_exists(folder / name)) return TokenizerSource::open(folder);
     }
     return {};
   }
   const fs::path saved = run_folder_of(folder) / "tokenizer";
-  if (trained_tokenizer().empty()) return {{}, path_exists(saved) ? saved : fs::path()};
+  if (record.tokenizer.empty()) return {{}, path_exists(saved) ? saved : fs::path()};
   WG_REQUIRE(path_exists(saved), "{} is missing; pass the run's tokenizer with --tokenizer", saved.string());
-  TokenizerSource source = TokenizerSource::open(saved, rules);
-  // A program's own run records no rules, whichever it follows.
-  if (source.tokenizer.fingerprint() != trained_tokenizer() && rules == data::Rules::first)
-    source = TokenizerSource::open(saved, data::Rules::current);
-  WG_REQUIRE(source.tokenizer.fingerprint() == trained_tokenizer(),
+  TokenizerSource source = TokenizerSource::open(saved);
+  WG_REQUIRE(source.tokenizer.fingerprint() == record.tokenizer || record.first_rules,
              "{} is not the tokenizer that the run was trained with; pass that one with --tokenizer",
              saved.string());
   return source;
@@ -251,7 +230,9 @@ std::unique_ptr<nn::LanguageModel> ModelSource::build_merged(nn::ModelOptions op
 }
 
 std::unique_ptr<nn::LanguageModel> load_model(const fs::path& folder, const nn::ModelOptions& options) {
-  return ModelSource::open_trained(folder).build(options);
+  std::unique_ptr<nn::LanguageModel> model = ModelSource::open_trained(folder).build(options);
+  model->eval();
+  return model;
 }
 
 }  // namespace wg::train

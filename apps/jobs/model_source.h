@@ -5,22 +5,18 @@
 #include <optional>
 
 #include <widegrad/apps/run/checkpoints.h>
+#include <widegrad/apps/run/record.h>
 #include <widegrad/apps/text/tokenizer_source.h>
-#include <widegrad/apps/train/options.h>
 #include <widegrad/nn/architecture.h>
 #include <widegrad/nn/lora.h>
 
 namespace wg::train {
 
-/// The model fact that says what a run started from: kRandomWeights, or a fingerprint of trained ones.
-inline constexpr const char *kInitialWeightsFact = "initial_weights", *kRandomWeights = "random";
-/// The fact of the layout that passes known_positions() on to a run that starts from such weights.
-inline constexpr const char* kKnownPositionsFact = "known-positions";
-
 struct ModelSource {
   nn::ModelSpec spec;
   std::filesystem::path folder;              ///< Empty for a preset.
   std::optional<OpenCheckpoint> checkpoint;  ///< For a run: its newest intact one.
+  RunRecord record = {};                     ///< A run's. An export keeps its lengths.
 
   /// Makes the rest a frozen base. It comes from a LoRA run or use_adapter(), or has no weights and is new.
   std::optional<nn::Adapter> lora = {};
@@ -45,26 +41,20 @@ struct ModelSource {
   /// With LoRA, lets the token embedding and the head train in full.
   void train_token_tables();
 
-  /// True for a run whose checkpoints hold only an adapter.
-  bool is_lora_run() const;
   bool is_preset() const { return folder.empty(); }
   bool has_weights() const;
-  /// For a model that `widegrad train` made from random weights, in any number of runs and exports: the
-  /// longest sequence that it has seen.
-  std::optional<int64_t> known_positions() const;
-  /// The sequence length that a run, or the run of an export, was trained on.
-  std::optional<int64_t> trained_seq_len() const;
-  /// The fingerprint of a run's tokenizer. Empty if it had none, or this is no run.
-  std::string trained_tokenizer() const;
 
-  /// `choice` if given, otherwise the model's own, otherwise bytes. A run's own rules outweigh `rules`.
-  TokenizerSource tokenizer(const std::optional<std::filesystem::path>& choice,
-                            data::Rules rules = data::Rules::current) const;
+  /// `choice` if given, otherwise the model's own, otherwise bytes.
+  TokenizerSource tokenizer(const std::optional<std::filesystem::path>& choice) const;
   /// The model, with its weights and its adapter if it has any. Refuses one too large for the device before
   /// allocating it.
   std::unique_ptr<nn::LanguageModel> build(nn::ModelOptions options) const;
   /// The same with the adapter added to the weights, which makes it the architecture's plain model.
   std::unique_ptr<nn::LanguageModel> build_merged(nn::ModelOptions options) const;
 };
+
+/// The model of a run, a checkpoint or a Hugging Face folder, with its weights, in evaluation mode.
+std::unique_ptr<nn::LanguageModel> load_model(const std::filesystem::path& folder,
+                                              const nn::ModelOptions& options = {});
 
 }  // namespace wg::train

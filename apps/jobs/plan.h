@@ -1,44 +1,33 @@
-// The memory that training a model takes on each rank, worked out without allocating any of it.
+// The memory that a job's training takes on each rank, worked out without allocating any of it.
 #pragma once
 
-#include <string>
-
-#include <widegrad/nn/architecture.h>
+#include <widegrad/apps/jobs/job.h>
 #include <widegrad/nn/lora.h>
-#include <widegrad/optim/sharding.h>
 
 namespace wg::train {
 
-struct PlanRequest {
-  nn::ModelSpec model;
-  optim::Recipe recipe;
-  int ranks = 1;
-  int moments = 2;  ///< Of the update rule: AdamW has two.
-  int64_t micro_batch = 1;
-  int64_t seq_len = 1;
-  Device device;  ///< Only its kind matters, so the GPU need not exist.
-  bool recompute = false;
-  std::optional<nn::LoraConfig> lora = {};
-  optim::Sharding sharding = {};
-  std::optional<optim::Rule> matrix_rule = {};  ///< For the model's hidden_matrices().
-  bool recompute_activations = false;
-};
-
 struct MemoryPlan {
-  PlanRequest request;
+  Job job;  ///< What it is for, with its models as configs and its `seq_len` settled.
+  std::optional<nn::LoraConfig> lora = {};
+  Device device = {};  ///< Only its kind matters, so the GPU need not exist.
+
   int64_t parameters = 0;
-  optim::StateBytes state;  ///< On the device. Exact.
-  int64_t activations = 0;  ///< Their peak, with the model's buffers.
-  int64_t trained = 0;      ///< Of the parameters, those that are not frozen.
-  int64_t buffers = 0;      ///< As in optim::Footprint.
-  int64_t workspace = 0;    ///< cuBLASLt's. Attention's is among the activations.
-  int64_t host = 0;         ///< The pinned memory of offloaded state.
+  int64_t trained = 0;               ///< Of those, the ones that are not frozen.
+  int64_t companion_parameters = 0;  ///< Beside those.
+  optim::StateBytes state = {};      ///< On the device, with the companions' weights. Exact.
+  int64_t activations = 0;           ///< Their peak, with the model's buffers.
+  int64_t buffers = 0;               ///< As in optim::Footprint.
+  int64_t workspace = 0;             ///< cuBLASLt's. Attention's is among the activations.
+  int64_t host = 0;                  ///< The pinned memory of offloaded state.
 
   /// The peak on the device.
   int64_t total() const { return state.total() + activations + buffers + workspace; }
-};
 
-MemoryPlan plan_memory(const PlanRequest& request);
+  int ranks() const { return job.machine.ranks.value_or(1); }
+  int64_t micro_batch() const { return job.micro_batch.value_or(1); }
+  int64_t seq_len() const { return job.seq_len.value_or(1); }
+  optim::Recipe recipe() const { return job.precision.value_or(optim::Recipe()); }
+};
 
 /// A table for a terminal.
 std::string to_string(const MemoryPlan& plan);
@@ -51,16 +40,35 @@ std::string to_json(const MemoryPlan& plan, int64_t memory);
 /// Empty if it fits already, and none if no such flags do.
 std::optional<std::string> flags_that_fit(const MemoryPlan& plan, int64_t memory);
 
-/// The table, followed by the flags that would need less, each with the total that it gives.
-std::string memory_advice(const MemoryPlan& plan);
-/// The same, ending with flags_that_fit() if there are any.
+/// The table, the flags that would need less with the total that each gives, and any flags_that_fit().
 std::string memory_advice(const MemoryPlan& plan, int64_t memory);
 
-/// Refuses a plan that needs more than `memory`, with memory_advice().
-void require_fits(const MemoryPlan& plan, int64_t memory);
+// The rest is internal.
+
+struct OpenJob;
+
+/// A plan whose figures are still to be measured.
+MemoryPlan outline_plan(const OpenJob& open, Device device, int ranks);
+/// The plan with the figures that follow from its job, its adapter and its device.
+MemoryPlan measured(MemoryPlan plan);
+/// The same but for the activations, which take longest to find.
+MemoryPlan measured_state(MemoryPlan plan);
+int64_t measure_activations(const MemoryPlan& plan);
+
+/// What one micro-batch's forward and backward pass take, found by running them under ShapesOnly.
+struct PassCost {
+  /// The most memory held at once, by that or by a pass in evaluation mode, beyond parameters and their
+  /// gradients. Of what kernels take for themselves it has only an estimate for attention on a GPU, which
+  /// follows set_deterministic().
+  int64_t activation_bytes = 0;
+  int64_t kept_bytes = 0;      ///< The part of that which outlasts a pass, such as weights in fp8.
+  double flops_per_token = 0;  ///< Of matrix products and attention, without what a mask hides.
+  bool draws_random_numbers = false;
+};
+PassCost measure_pass(const MemoryPlan& plan);
 
 /// The micro-batch for a rank with `examples` per step: even parts that are large enough to run at full
 /// speed, and leave room to spare in `memory`.
-int64_t choose_micro_batch(PlanRequest request, int64_t examples, int64_t memory);
+int64_t choose_micro_batch(MemoryPlan plan, int64_t examples, int64_t memory);
 
 }  // namespace wg::train

@@ -22,9 +22,10 @@ class UnknownVersion : public InputError {
   using InputError::InputError;
 };
 
-struct Manifest {
-  using Facts = std::map<std::string, std::string>;
+/// Named values that a checkpoint keeps, such as {"layers", "12"}.
+using Facts = std::map<std::string, std::string>;
 
+struct Manifest {
   struct File {
     std::string name;
     int64_t bytes = 0;
@@ -46,7 +47,7 @@ struct Manifest {
   std::optional<File> buffers;  ///< If the model has named buffers.
 };
 
-inline constexpr std::pair<const char*, Manifest::Facts Manifest::*> kManifestSections[] = {
+inline constexpr std::pair<const char*, Facts Manifest::*> kManifestSections[] = {
     {"model", &Manifest::model}, {"data", &Manifest::data},         {"validation", &Manifest::validation},
     {"fixed", &Manifest::fixed}, {"settings", &Manifest::settings}, {"layout", &Manifest::layout}};
 

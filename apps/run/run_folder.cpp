@@ -1,9 +1,11 @@
+#include <random>
+
 #include <unistd.h>
 
 #include <widegrad/apps/data/dataset.h>
+#include <widegrad/apps/run/migration.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/run/together.h>
-#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
 
@@ -14,6 +16,22 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr const char* kRunMarker = "run.json";
+
+std::string new_run_marker() {
+  std::random_device entropy;
+  const std::string id = fmt::format("{:08x}{:08x}", entropy(), entropy());
+  return Json::object({{"format", "widegrad-run"}, {"version", kCheckpointVersion}, {"id", id}}).line() +
+         "\n";
+}
+
+/// Empty for a run that has lost its marker, or is from before there were ids.
+std::string read_run_id(const fs::path& run) {
+  try {
+    return Json::read(run / kRunMarker).get<std::string>("id", "");
+  } catch (const InputError&) {
+    return "";
+  }
+}
 
 struct MetricsEnd {
   int64_t bytes = 0, step = 0;
@@ -60,10 +78,18 @@ bool is_run_folder(const fs::path& folder) {
 }
 
 OpenCheckpoint read_run(const fs::path& path) {
-  if (is_checkpoint_folder(path)) return open_checkpoint(path);
-  WG_REQUIRE(is_run_folder(path), "{} is not a run; give the folder that `widegrad train --out` made",
-             path.string());
-  return open_newest_checkpoint(path);
+  WG_REQUIRE(is_checkpoint_folder(path) || is_run_folder(path),
+             "{} is not a run; give the folder that `widegrad train --out` made", path.string());
+  OpenCheckpoint checkpoint =
+      is_checkpoint_folder(path) ? open_checkpoint(path) : open_newest_checkpoint(path);
+  migrate(checkpoint.manifest, checkpoint.folder / "manifest.json");
+  return checkpoint;
+}
+
+RunRecord record_of(const Checkpoint& checkpoint) {
+  RunRecord record = read_record(checkpoint.manifest, checkpoint.folder / "manifest.json");
+  record.id = read_run_id(run_folder_of(checkpoint.folder));
+  return record;
 }
 
 void require_run_or_empty(const fs::path& folder) {
@@ -91,10 +117,7 @@ RunFolder::RunFolder(const fs::path& folder, dist::Communicator& communicator) :
     path_ = (folder_ = open_folder(folder)).path();
     lock_.emplace(path_);
     is_new_ = !is_run_folder(path_) && !path_exists(path_ / kRunMarker);
-    if (!fs::exists(path_ / kRunMarker)) {
-      write_file(path_ / kRunMarker,
-                 Json::object({{"format", "widegrad-run"}, {"version", kCheckpointVersion}}).line() + "\n");
-    }
+    if (!fs::exists(path_ / kRunMarker)) write_file(path_ / kRunMarker, new_run_marker());
     // These two files tell a run from the data around it, which may be listed before the first step.
     if (!path_exists(path_ / "metrics.jsonl")) write_file(path_ / "metrics.jsonl", "");
   });
@@ -124,13 +147,15 @@ void RunFolder::require_locked() const {
             name().string());
 }
 
-std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current,
-                                                     const Manifest::Facts& defaults) const {
+std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current, const Facts& defaults) const {
   std::optional<Checkpoint> checkpoint = newest_checkpoint(name(), communicator_);
   if (!checkpoint) return {};
   Manifest before = checkpoint->manifest, now = current;
+  std::string new_rules;
   together(communicator_, "comparing settings", [&] {
-    detail::complete_model_facts(before.model, checkpoint->folder / "manifest.json");
+    migrate(before, checkpoint->folder / "manifest.json");
+    migrate(now, "Trainer: model_facts");
+    new_rules = carry_over(before, now);
     for (const auto& [label, section] : kManifestSections) {
       for (const auto& fact : defaults) {
         if ((before.*section).contains(fact.first)) (now.*section).insert(fact);
@@ -141,7 +166,7 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current,
     const std::string settings = data::difference(before.settings, now.settings);
     if (!settings.empty() && communicator_.rank() == 0)
       logging::warning("settings have changed since the checkpoint: {}", settings);
-    const auto require_same = [&](const char* what, Manifest::Facts Manifest::*section) {
+    const auto require_same = [&](const char* what, Facts Manifest::*section) {
       const std::string change = data::difference(before.*section, now.*section);
       WG_REQUIRE(change.empty(),
                  "cannot resume {} with {}: {}. Change that back, or start a run in a new folder{}",
@@ -154,6 +179,7 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current,
     require_same("other settings", &Manifest::fixed);
     return std::string();
   });
+  if (!new_rules.empty() && communicator_.rank() == 0) logging::warning("{}", new_rules);
   const std::string layout = data::difference(before.layout, now.layout);
   if (!layout.empty() && communicator_.rank() == 0)
     logging::info("the layout has changed since the checkpoint: {}", layout);

@@ -8,6 +8,7 @@
 #include <widegrad/apps/run/append_file.h>
 #include <widegrad/apps/run/checkpoints.h>
 #include <widegrad/apps/run/metrics.h>
+#include <widegrad/apps/run/record.h>
 #include <widegrad/apps/run/tensorboard.h>
 #include <widegrad/core/file.h>
 
@@ -16,8 +17,10 @@ namespace wg::train {
 /// Throws UnknownVersion for the run of a later release.
 bool is_run_folder(const std::filesystem::path& folder);
 
-/// The newest intact checkpoint of a run, or the one that `path` is the folder of.
+/// The newest intact checkpoint of a run, or the one that `path` is the folder of, migrated.
 OpenCheckpoint read_run(const std::filesystem::path& path);
+/// What the run of such a checkpoint records.
+RunRecord record_of(const Checkpoint& checkpoint);
 
 /// Refuses a path that exists and is neither a run nor an empty folder.
 void require_run_or_empty(const std::filesystem::path& folder);
@@ -39,7 +42,7 @@ class RunFolder : wg::detail::Scoped {
   /// The newest intact checkpoint, if the run has any. Refuses one whose model, data or fixed settings are
   /// not those of `now`, and logs any other difference. A fact that either lacks is taken from
   /// `defaults`. Changes nothing.
-  std::optional<Checkpoint> find_checkpoint(const Manifest& now, const Manifest::Facts& defaults = {}) const;
+  std::optional<Checkpoint> find_checkpoint(const Manifest& now, const Facts& defaults = {}) const;
 
   /// Drops what is left of the steps after `step`, and opens the metrics for those to come.
   void continue_after(int64_t step, bool tensorboard);
@@ -64,3 +67,12 @@ class RunFolder : wg::detail::Scoped {
 };
 
 }  // namespace wg::train
+
+namespace wg::optim {
+
+/// The weights that Optimizer::save() left in `folder`, or those of a run's newest intact checkpoint: by
+/// name, at their best precision, in fp32 on the CPU. A checkpoint's buffers are among them, in their own
+/// dtypes.
+std::map<std::string, Tensor> load_weights(const std::filesystem::path& folder);
+
+}  // namespace wg::optim

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <list>
 
 #include <widegrad/apps/data/prefetch.h>
 #include <widegrad/apps/run/progress.h>
@@ -7,10 +8,11 @@
 #include <widegrad/apps/train/tally.h>
 #include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/modes.h>
+#include <widegrad/nn/auxiliary_loss.h>
 
 namespace wg::train {
 
-Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dataset& data,
+Evaluation evaluate(nn::Module& model, const Objective& objective, const data::Dataset& data,
                     dist::Communicator& communicator, const EvaluateOptions& options) {
   WG_REQUIRE(options.micro_batch >= 1, "evaluate: micro_batch must be at least 1, got {}",
              options.micro_batch);
@@ -18,7 +20,8 @@ Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dat
   const int64_t count = options.max_examples > 0 ? std::min(size, options.max_examples) : size;
   const Share share = share_of(count, communicator);
   const int64_t batches = ceil_div(share.size(), options.micro_batch);
-  const LossFunction checked = checked_loss(loss);
+  const std::vector<NamedParameter> parameters = detail::all_parameters(objective, model);
+  const wg::detail::VariableSet subject = nn::detail::reporting_parameters(model);
   const auto examples = [&](int64_t number) {
     const int64_t first = share.begin + number * options.micro_batch;
     std::vector<int64_t> indices(std::min(options.micro_batch, share.end - first));
@@ -28,38 +31,44 @@ Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dat
     return indices;
   };
 
-  double sum = 0, targets = 0;
+  double sum = 0, targets = 0, counted = 0;
   NamedValues own;
   const auto run_share = [&] {
     if (batches == 0) return;
     const NoGrad no_grad;
     const nn::EvalScope eval_mode(model);
+    std::list<nn::EvalScope> companion_modes;
+    for (nn::Module* companion : objective.companions) companion_modes.emplace_back(*companion);
     std::optional<Progress> progress;
     if (options.verbose && communicator.rank() == 0) progress.emplace("eval", batches);
     data::Prefetcher input(data, communicator.device(), std::min(options.micro_batch, share.size()), batches,
                            examples);
     for (int64_t number = 0; number < batches; ++number) {
-      wg::detail::MetricSums logged(communicator.device());
-      sum += logged.collect([&] { return checked(input.next()); }).item();
+      const data::Batch batch = input.next();
+      wg::detail::MetricSums logged(communicator.device(), &subject);
+      sum += logged.collect([&] { return detail::sum_of(objective, batch); }).item();
       logged.settle();
       for (const auto& [name, value] : logged.sums()) own[name] += value.item();
       targets += static_cast<double>(data::count_targets(data, examples(number)));
-      if (progress) progress->update(number + 1, fmt::format("loss {:.4f}", sum / std::max(targets, 1.0)));
+      counted = objective.count ? counted + detail::count_of(objective, batch).item() : targets;
+      if (progress) progress->update(number + 1, fmt::format("loss {:.4f}", counted > 0 ? sum / counted : 0));
     }
   };
   // A fault in one rank's share is every rank's, so that they can still save together.
   NamedValues named = sum_over_ranks(communicator, "validation", [&] {
-    optim::with_weights(model.parameters(), communicator, run_share);
+    optim::with_weights(parameters, communicator, run_share);
     return own;
   });
 
-  const Tensor totals = Tensor::from_vector<double>({sum, targets}, {2}, DType::fp64, communicator.device());
+  const Tensor totals =
+      Tensor::from_vector<double>({sum, targets, counted}, {3}, DType::fp64, communicator.device());
   communicator.all_reduce(totals, "validation loss").wait();
   communicator.synchronize("validation loss");
   const std::vector<double> total = totals.to_vector<double>();
-  return {.loss = total[0] / std::max(total[1], 1.0),
+  return {.loss = total[2] > 0 ? total[0] / total[2] : 0,
           .targets = static_cast<int64_t>(total[1]),
-          .named = per_target(std::move(named), static_cast<int64_t>(total[1]))};
+          .named = means_of(std::move(named), total[2]),
+          .count = total[2]};
 }
 
 }  // namespace wg::train

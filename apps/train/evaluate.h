@@ -1,10 +1,9 @@
 // The mean loss of a model over a data set, shared out among the ranks.
 #pragma once
 
-#include <tuple>
-
-#include <widegrad/apps/train/options.h>
-#include <widegrad/nn/module.h>
+#include <widegrad/apps/run/metrics.h>
+#include <widegrad/apps/train/objective.h>
+#include <widegrad/dist/communicator.h>
 
 namespace wg::train {
 
@@ -15,29 +14,19 @@ struct EvaluateOptions {
 };
 
 struct Evaluation {
-  double loss = 0;  ///< The mean over the targets; 0 if none count.
+  double loss = 0;  ///< The sum divided by `count`, or 0 if that is.
   int64_t targets = 0;
-  NamedValues named = {};  ///< The mean of each name that log_metric() was given; empty if no target counts.
-
-  /// For `auto [loss, targets] = evaluate(...)`.
-  template <size_t I>
-  auto& get() {
-    return std::get<I>(std::tie(loss, targets));
-  }
-  template <size_t I>
-  auto& get() const {
-    return std::get<I>(std::tie(loss, targets));
-  }
+  NamedValues named = {};  ///< Likewise for each name that log_metric() was given. Empty without a count.
+  double count = 0;        ///< The objective's, which by default is `targets`.
 };
 
-/// Visits each example once, with dropout and gradients off. `model` is on the communicator's device. Every
-/// rank calls it and gets the same result.
-Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dataset& data,
+/// Visits each example once, with dropout and gradients off. `model` and any companions are on the
+/// communicator's device. Every rank calls it and gets the same result.
+Evaluation evaluate(nn::Module& model, const Objective& objective, const data::Dataset& data,
                     dist::Communicator& communicator, const EvaluateOptions& options = {});
+inline Evaluation evaluate(nn::Module& model, const LossFunction& loss, const data::Dataset& data,
+                           dist::Communicator& communicator, const EvaluateOptions& options = {}) {
+  return evaluate(model, Objective{.sum = loss}, data, communicator, options);
+}
 
 }  // namespace wg::train
-
-template <>
-struct std::tuple_size<wg::train::Evaluation> : std::integral_constant<size_t, 2> {};
-template <size_t I>
-struct std::tuple_element<I, wg::train::Evaluation> : std::tuple_element<I, std::tuple<double, int64_t>> {};

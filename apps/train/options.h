@@ -6,19 +6,13 @@
 #include <map>
 #include <string>
 
-#include <widegrad/apps/data/dataset.h>
+#include <widegrad/apps/run/manifest.h>
 #include <widegrad/apps/run/metrics.h>
 #include <widegrad/optim/adamw.h>
 #include <widegrad/optim/optimizer.h>
 #include <widegrad/optim/schedule.h>
 
 namespace wg::train {
-
-/// The loss of a micro-batch: a scalar, summed over the targets that count. The trainer does the dividing.
-using LossFunction = std::function<Variable(const data::Batch&)>;
-
-/// Named values that a checkpoint keeps, such as {"layers", "12"}.
-using Facts = std::map<std::string, std::string>;
 
 struct Options {
   static constexpr int64_t kMaxBatch = 1 << 24;
@@ -56,8 +50,8 @@ struct Options {
   double flops_per_token = 0;  ///< For MFU. A token is an element of an example's target.
   double peak_flops = 0;       ///< Of one device, per second; 0 looks the GPU up by name.
 
-  /// Called after each step, its validation and its checkpoint, with the model and optimizer as that step
-  /// left them. On a GPU that makes every rank's host wait once per step.
+  /// Called after each step and its validation, and before its checkpoint, with the model and optimizer as
+  /// that step left them. On a GPU this and on_gradients make every rank's host wait once per step.
   std::function<void(const StepMetrics&)> on_step;
 
   /// What a fact of the model, the data or the settings means where a checkpoint lacks it. A program that
@@ -70,7 +64,7 @@ struct Options {
 
   /// Leaves frozen parameters out of the optimizer and of checkpoints. They keep their dtype and their
   /// memory, and every rank has to load them itself, on a resume too. Stage 3 still shards them, in the
-  /// recipe's dtype.
+  /// recipe's dtype. Without this, checkpoints leave out only the base of a model with LoRA.
   bool trained_only = false;
   /// More to record of where the run goes on. Resuming with others logs the difference, without a warning.
   Facts layout = {};

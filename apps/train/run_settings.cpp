@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/apps/run/record.h>
 #include <widegrad/apps/train/run_settings.h>
 #include <widegrad/apps/train/speed.h>
 #include <widegrad/core/log.h>
@@ -54,8 +55,6 @@ Options resolve_options(Options options, const dist::Communicator& communicator)
   if (options.peak_flops == 0 && device.is_cuda() && options.optimizer.recipe.param_dtype != DType::fp32) {
     options.peak_flops = peak_flops(device_info(device).name);
   }
-  options.default_facts.merge(
-      Facts{{"seed", "0"}, {"precision", to_string(optim::Recipe())}, {"optimizer", optim::adamw().name}});
   if (communicator.rank() == 0) {
     if (options.verbose && options.cuda_graph && device.is_cpu())
       logging::warning("a CUDA graph has no effect on the CPU");
@@ -83,7 +82,8 @@ Manifest describe_run(const Options& options, const data::Dataset& data, const d
                                  {"final-lr-fraction", fmt::to_string(schedule.final_fraction)},
                                  {"decay-fraction", fmt::to_string(schedule.decay_fraction)},
                                  {"weight-decay", fmt::to_string(options.optimizer.weight_decay)},
-                                 {"clip", fmt::to_string(options.optimizer.clip)}},
+                                 {"clip", fmt::to_string(options.optimizer.clip)},
+                                 {kDataRulesSetting, kDataRules}},
                     .layout = {{"ranks", fmt::to_string(communicator.size())},
                                {"micro-batch", fmt::to_string(options.micro_batch)},
                                {"device", communicator.device().is_cuda() ? "cuda" : "cpu"},

@@ -1,6 +1,7 @@
 // A Trainer's options, checked and written down: for checkpoints, and for comparing the ranks. Internal.
 #pragma once
 
+#include <widegrad/apps/data/dataset.h>
 #include <widegrad/apps/run/manifest.h>
 #include <widegrad/apps/train/options.h>
 

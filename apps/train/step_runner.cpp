@@ -7,7 +7,7 @@
 #include <widegrad/apps/run/together.h>
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/autograd/modes.h>
-#include <widegrad/core/log.h>
+#include <widegrad/autograd/ops.h>
 #include <widegrad/kernels/copy.h>
 
 namespace wg::train {
@@ -18,26 +18,11 @@ Share share_of(int64_t examples, const dist::Communicator& communicator) {
   return {start(communicator.rank()), start(communicator.rank() + 1)};
 }
 
-LossFunction checked_loss(LossFunction loss) {
-  return [loss = std::move(loss), warned = false](const data::Batch& batch) mutable {
-    const wg::detail::ModeScope<bool, &wg::detail::Modes::took_mean> watching(false);
-    Variable value = loss(batch);
-    WG_REQUIRE(value.defined(), "the loss function returned an undefined variable");
-    WG_REQUIRE(value.numel() == 1, "the loss function returned shape {}; return its sum()", value.shape());
-    if (wg::detail::modes().took_mean && !std::exchange(warned, true)) {
-      logging::warning(
-          "the loss function takes a mean, and the trainer divides by the targets again: unless it "
-          "multiplies that back, the loss and gradients are too small. Use Reduction::sum or sum()");
-    }
-    return value;
-  };
-}
-
-StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, const data::Dataset& data,
-                       const Options& options, dist::Communicator& communicator, int64_t position,
-                       int64_t steps)
+StepRunner::StepRunner(const nn::Module& model, optim::Optimizer& optimizer, const Objective& objective,
+                       const data::Dataset& data, const Options& options, dist::Communicator& communicator,
+                       int64_t position, int64_t steps)
     : optimizer_(optimizer),
-      loss_(loss),
+      objective_(objective),
       data_(data),
       options_(options),
       communicator_(communicator),
@@ -47,7 +32,8 @@ StepRunner::StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, co
       steps_(steps),
       weight_(Tensor::empty({}, DType::fp32, device_)),
       loss_sum_(Tensor::empty({}, DType::fp32, device_)),
-      logged_(device_),
+      subject_(nn::detail::reporting_parameters(model)),
+      logged_(device_, &subject_),
       tally_(communicator) {
   if (share_.size() == 0) return;
   input_.emplace(data, device_, share_.size(), steps, [this](int64_t number) {
@@ -88,7 +74,11 @@ StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>&
   const auto began = Clock::now() - data_wait_;
   const data::Batch batch = input_ ? input_->next() : data::Batch();
   const int64_t targets = targets_.front();
-  kernels::fill(weight_, targets > 0 ? 1 / static_cast<double>(targets) : 0);
+  if (objective_.count) {
+    weigh_by_count(batch);
+  } else {
+    kernels::fill(weight_, targets > 0 ? 1 / static_cast<double>(targets) : 0);
+  }
 
   const double lr = options_.schedule(step);
   // The first step builds plans and warms the allocator, neither of which may happen in a capture.
@@ -96,9 +86,18 @@ StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>&
   optim::PendingStep report = replay ? replay_graph(batch, step, lr) : run_step(batch, step, lr);
   ++launched_;
   targets_.pop_front();
-  tally_.start(step, loss_sum_, logged_.sums(), (communicator_.size() > 1 && !can_read(1)) || stop_wanted());
+  tally_.start(step, loss_sum_, count_, logged_.sums(),
+               (communicator_.size() > 1 && !can_read(1)) || stop_wanted());
   data_wait_ = {};
   return {step, targets, lr, std::move(report), began, Clock::now()};
+}
+
+/// The host does not wait for a GPU, and learns the count with the loss.
+void StepRunner::weigh_by_count(const data::Batch& batch) {
+  count_ = share_.size() > 0 ? detail::count_of(objective_, batch) : Tensor::zeros({}, DType::fp32, device_);
+  const Variable total = kernels::clone(count_);
+  communicator_.all_reduce(total.value().view({1}), "the objective's count").wait();
+  kernels::copy_into(weight_, where(gt(total, 0), 1 / total, 0).value());
 }
 
 void StepRunner::run_micro_batches(const data::Batch& batch, int64_t step) {
@@ -109,7 +108,8 @@ void StepRunner::run_micro_batches(const data::Batch& batch, int64_t step) {
   for (int64_t first = 0; first < rows; first += most) {
     const int64_t end = std::min(rows, first + most);
     const RandomScope random({options_.seed, step, share_.begin + first, step_number_});
-    const Variable loss = logged_.collect([&] { return loss_(batch.slice(first, end)); });
+    const Variable loss =
+        logged_.collect([&] { return detail::sum_of(objective_, batch.slice(first, end)); });
     optimizer_.backward(loss, weight_, end == rows);
     // Only now: a fused loss gets its value from the backward pass.
     kernels::copy_into({loss_sum_, first > 0}, loss.value().view({}));
@@ -162,19 +162,21 @@ StepRunner::Outcome StepRunner::collect(const Queued& queued) {
   last_collected_ = now;
   const auto tokens = static_cast<double>(options_.batch * data_.layout().target_shape.numel());
 
+  const double count = objective_.count ? totals.count : static_cast<double>(queued.targets);
+  WG_REQUIRE(count >= 0, "step {}: the objective's count is {}, and cannot be below 0", queued.step, count);
   StepMetrics metrics{.step = queued.step,
-                      .loss = queued.targets > 0 ? totals.loss / static_cast<double>(queued.targets) : 0,
+                      .loss = count > 0 ? totals.loss / count : 0,
                       .grad_norm = report.grad_norm,
                       .lr = queued.lr,
                       .tokens_per_s = tokens / std::chrono::duration<double>(duration).count(),
                       .skipped = report.skipped,
-                      .named = per_target(std::move(totals.metrics), queued.targets)};
+                      .named = means_of(std::move(totals.metrics), count)};
   if (optimizer_.recipe().loss_scaling != optim::LossScaling::none) metrics.loss_scale = report.loss_scale;
   if (report.quality) {
     metrics.lost_updates = report.quality->lost_updates();
     metrics.descent_quality = report.quality->descent_quality();
   }
-  return {metrics, queued.targets, totals.stop_wanted};
+  return {metrics, count, totals.stop_wanted};
 }
 
 }  // namespace wg::train

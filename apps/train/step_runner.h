@@ -6,10 +6,12 @@
 #include <optional>
 
 #include <widegrad/apps/data/prefetch.h>
+#include <widegrad/apps/train/objective.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/apps/train/tally.h>
 #include <widegrad/autograd/metrics.h>
 #include <widegrad/core/graph.h>
+#include <widegrad/nn/auxiliary_loss.h>
 
 namespace wg::train {
 
@@ -22,9 +24,6 @@ struct Share {
 };
 
 Share share_of(int64_t examples, const dist::Communicator& communicator);
-
-/// `loss`, held to its contract: the result has one element, and taking a mean draws a warning.
-LossFunction checked_loss(LossFunction loss);
 
 class StepRunner {
  public:
@@ -39,13 +38,14 @@ class StepRunner {
 
   struct Outcome {
     StepMetrics metrics;
-    int64_t targets;
+    double count;      ///< What the loss was divided by.
     bool stop_wanted;  ///< By any rank.
   };
 
   /// For at most `steps` steps, which take the examples from `position` on. The arguments outlive it.
-  StepRunner(optim::Optimizer& optimizer, const LossFunction& loss, const data::Dataset& data,
-             const Options& options, dist::Communicator& communicator, int64_t position, int64_t steps);
+  StepRunner(const nn::Module& model, optim::Optimizer& optimizer, const Objective& objective,
+             const data::Dataset& data, const Options& options, dist::Communicator& communicator,
+             int64_t position, int64_t steps);
 
   /// Whether this rank can read the examples of its steps up to number `ahead`, where the next is 0. Waits
   /// for them.
@@ -64,13 +64,14 @@ class StepRunner {
  private:
   /// The examples at `count` positions of the run's order, from `first` on.
   std::vector<int64_t> examples(int64_t first, int64_t count) const;
+  void weigh_by_count(const data::Batch& batch);
   void run_micro_batches(const data::Batch& batch, int64_t step);
   optim::PendingStep run_step(const data::Batch& batch, int64_t step, double lr);
   optim::PendingStep replay_graph(const data::Batch& batch, int64_t step, double lr);
   void capture_graph(const data::Batch& batch);
 
   optim::Optimizer& optimizer_;
-  const LossFunction& loss_;
+  const Objective& objective_;
   const data::Dataset& data_;
   const Options& options_;
   dist::Communicator& communicator_;
@@ -85,6 +86,8 @@ class StepRunner {
 
   // What changes from step to step lives on the device, where a captured graph sees it.
   Tensor weight_, step_number_, loss_sum_;
+  Tensor count_;  // of this rank's share, if the objective has its own
+  const wg::detail::VariableSet subject_;
   wg::detail::MetricSums logged_;
   std::optional<Graph> graph_;
 

@@ -9,8 +9,8 @@ namespace wg::train {
 namespace {
 
 // The places in a transfer. Each known metric then has two: its sum, and the number of ranks that logged it.
-constexpr int64_t kLossPlace = 0, kStopVotePlace = 1, kNewNameVotePlace = 2;
-constexpr int64_t metric_place(int64_t number) { return 3 + 2 * number; }
+constexpr int64_t kLossPlace = 0, kStopVotePlace = 1, kNewNameVotePlace = 2, kCountPlace = 3;
+constexpr int64_t metric_place(int64_t number) { return 4 + 2 * number; }
 
 /// Precedes each name in the text that ranks exchange.
 struct PackedMetric {
@@ -42,9 +42,9 @@ NamedValues sum_over_ranks(dist::Communicator& communicator, std::string_view la
   return sums;
 }
 
-NamedValues per_target(NamedValues sums, int64_t targets) {
-  if (targets == 0) return {};
-  for (auto& metric : sums) metric.second /= static_cast<double>(targets);
+NamedValues means_of(NamedValues sums, double count) {
+  if (count == 0) return {};
+  for (auto& metric : sums) metric.second /= count;
   return sums;
 }
 
@@ -60,8 +60,8 @@ void Tally::resize(Transfer& transfer, int64_t size) const {
   transfer.on_host.record_stream(readback_);
 }
 
-void Tally::start(int64_t step, const Tensor& loss, const std::map<std::string, Tensor>& metrics,
-                  bool stop_wanted) {
+void Tally::start(int64_t step, const Tensor& loss, const Tensor& count,
+                  const std::map<std::string, Tensor>& metrics, bool stop_wanted) {
   Transfer& transfer = transfers_[step % 2];
   transfer.known = std::ssize(names_);
   transfer.new_names.clear();
@@ -74,6 +74,7 @@ void Tally::start(int64_t step, const Tensor& loss, const std::map<std::string, 
   const auto place = [&](int64_t index) { return transfer.on_device.select(0, index); };
   kernels::fill(transfer.on_device, 0);
   kernels::copy_into(place(kLossPlace), loss);
+  if (count.defined()) kernels::copy_into(place(kCountPlace), count);
   if (stop_wanted) kernels::fill(place(kStopVotePlace), 1);
   if (size > shared) kernels::fill(place(kNewNameVotePlace), 1);
   for (int64_t i = 0; i < transfer.known; ++i) {
@@ -105,7 +106,8 @@ Tally::Totals Tally::collect(int64_t step) {
   transfer.copied.synchronize();
   const float* sums = transfer.on_host.data<float>();
 
-  Totals totals{.loss = sums[kLossPlace], .stop_wanted = sums[kStopVotePlace] > 0};
+  Totals totals{
+      .loss = sums[kLossPlace], .count = sums[kCountPlace], .stop_wanted = sums[kStopVotePlace] > 0};
   if (sums[kNewNameVotePlace] > 0) {
     totals.metrics = sum_over_ranks(communicator_, "new metrics", [&] {
       NamedValues own;

@@ -15,24 +15,24 @@ namespace wg::train {
 NamedValues sum_over_ranks(dist::Communicator& communicator, std::string_view label,
                            const std::function<NamedValues()>& compute);
 
-/// `sums` divided by `targets`. Over no targets there is no mean.
-NamedValues per_target(NamedValues sums, int64_t targets);
+/// `sums` divided by `count`. If that is 0 there is no mean.
+NamedValues means_of(NamedValues sums, double count);
 
 /// A metric gets a place in the collective once all ranks know its name. Until then its value goes to the
 /// host alone, and collect() exchanges it there. So every rank calls start() and collect() in the same order.
 class Tally {
  public:
   struct Totals {
-    double loss;
+    double loss, count;
     NamedValues metrics;
     bool stop_wanted;  ///< By any rank.
   };
 
   explicit Tally(dist::Communicator& communicator);
 
-  /// Takes this rank's fp32 scalars, on the device. On a GPU the host does not wait.
-  void start(int64_t step, const Tensor& loss, const std::map<std::string, Tensor>& metrics,
-             bool stop_wanted);
+  /// Takes this rank's fp32 scalars, on the device. `count` may be undefined. A GPU's host does not wait.
+  void start(int64_t step, const Tensor& loss, const Tensor& count,
+             const std::map<std::string, Tensor>& metrics, bool stop_wanted);
   /// Waits for a step. Call it before starting the second step after that one.
   Totals collect(int64_t step);
 

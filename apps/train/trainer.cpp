@@ -15,6 +15,7 @@
 #include <widegrad/core/log.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/fp8.h>
+#include <widegrad/nn/lora.h>
 
 namespace wg::train {
 namespace {
@@ -39,7 +40,7 @@ void log_step(const StepMetrics& metrics) {
 
 class Trainer::Loop {
  public:
-  Loop(nn::Module& model, LossFunction loss, const data::Dataset& data, const data::Dataset* validation,
+  Loop(nn::Module& model, Objective objective, const data::Dataset& data, const data::Dataset* validation,
        Options options, std::shared_ptr<dist::Communicator> communicator, std::shared_ptr<RunFolder> folder);
 
   std::optional<StepMetrics> run();
@@ -52,6 +53,9 @@ class Trainer::Loop {
   std::atomic<bool> stop_requested = false;
 
  private:
+  void take_in_companions();
+  void describe();
+  void make_optimizer(const std::optional<Checkpoint>& checkpoint);
   void resume(const Checkpoint& checkpoint, const SavedBuffers& buffers);
   bool validates_at(int64_t step) const;
   bool saves_at(int64_t step) const;
@@ -59,10 +63,12 @@ class Trainer::Loop {
   StepMetrics take_steps(StepRunner& runner, StepProfiler& profiler);
   StepMetrics finish_step(const StepRunner::Outcome& outcome);
   void validate(StepMetrics& metrics);
+  void call_on_step(StepMetrics& metrics);
+  void add_hook_metrics(StepMetrics& metrics, const std::function<void()>& hook);
   void save();
 
   nn::Module& model_;
-  LossFunction loss_;
+  Objective objective_;
   const data::Dataset& data_;
   const data::Dataset* validation_;
   Options options_;
@@ -73,34 +79,42 @@ class Trainer::Loop {
   int64_t last_step_ = 0;  // of this call to run()
   int64_t saved_step_ = 0;
   bool verbose_ = false, skipping_ = false;
-  bool watched_ = false;  // some rank has an on_step
+  bool watched_ = false;    // some rank has a hook
+  bool lends_fp8_ = false;  // the model is in fp8 only for this trainer
+  wg::detail::MetricSums hook_metrics_;
 };
 
-Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& data,
+Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset& data,
                     const data::Dataset* validation, Options options,
                     std::shared_ptr<dist::Communicator> communicator, std::shared_ptr<RunFolder> folder)
     : model_(model),
-      loss_(std::move(loss)),
+      objective_(std::move(objective)),
       data_(data),
       validation_(validation),
       options_(std::move(options)),
       communicator_(std::move(communicator)),
       folder_(std::move(folder)) {
-  WG_REQUIRE(loss_, "Trainer: the loss function is empty");
-  loss_ = checked_loss(std::move(loss_));
+  WG_REQUIRE(objective_.sum, "Trainer: the loss function is empty");
   WG_REQUIRE(data_.size() > 0, "Trainer: the data set has no examples");
   WG_REQUIRE(!validation_ || validation_->size() > 0,
              "Trainer: the validation set has no examples; pass null");
   WG_REQUIRE(!model_.parameters().empty(), "Trainer: the model has no parameters");
   if (!communicator_) communicator_ = dist::Communicator::alone(model_.parameters()[0].variable.device());
-  const Device device = communicator_->device();
   verbose_ = options_.verbose && communicator_->rank() == 0;
   options_ = resolve_options(std::move(options_), *communicator_);
-
-  if (!options_.folder.empty() || communicator_->size() > 1) {
-    detail::note_custom_layers(options_, model_);
-    manifest_ = describe_run(options_, data_, validation_, *communicator_);
+  const bool fp8 = options_.optimizer.recipe.products == optim::Products::fp8;
+  WG_REQUIRE(fp8 || !nn::uses_fp8(model_),
+             "Trainer: the model has fp8 on, and the recipe {} does not; give the trainer the recipe fp8, or "
+             "call nn::use_fp8(model, false)",
+             options_.optimizer.recipe);
+  lends_fp8_ = fp8 && !nn::uses_fp8(model_);
+  if (options_.on_gradients) {
+    options_.on_gradients = [this, hook = options_.on_gradients](int64_t step, const optim::Gradients& all) {
+      hook_metrics_.collect([&] { hook(step, all); });
+    };
   }
+
+  if (!options_.folder.empty() || communicator_->size() > 1) describe();
   require_same_on_all_ranks(manifest_, options_, *communicator_);
   std::optional<Checkpoint> checkpoint;
   if (!options_.folder.empty()) {
@@ -112,21 +126,65 @@ Trainer::Loop::Loop(nn::Module& model, LossFunction loss, const data::Dataset& d
     buffers = SavedBuffers(checkpoint->folder, checkpoint->manifest.buffers.has_value());
     buffers.require_like(model_);
   }
-  model_.to(device);
-  const bool fp8 = options_.optimizer.recipe.products == optim::Products::fp8;
-  const std::string left_out = nn::describe_left_out_of_fp8(nn::use_fp8(model_, fp8));
-  if (fp8 && communicator_->rank() == 0 && !left_out.empty()) logging::info("{}", left_out);
-  std::vector<NamedParameter> parameters = model_.parameters();
-  if (options_.trained_only) {
-    options_.optimizer.save_frozen = false;
-    if (options_.optimizer.sharding.zero < 3)
-      std::erase_if(parameters, [](const NamedParameter& each) { return !each.variable.requires_grad(); });
+  model_.to(communicator_->device());
+  take_in_companions();
+  if (fp8) {
+    const std::string left_out = nn::describe_left_out_of_fp8(nn::use_fp8(model_));
+    if (communicator_->rank() == 0 && !left_out.empty()) logging::info("{}", left_out);
   }
-  optimizer.emplace(parameters, options_.rule, options_.optimizer, communicator_);
+  make_optimizer(checkpoint);
   if (checkpoint) resume(*checkpoint, buffers);
   if (folder_) folder_->continue_after(steps_done, options_.tensorboard);
   // The memory in which the model was built has no further use.
-  empty_cache(device);
+  empty_cache(communicator_->device());
+}
+
+/// Weights that checkpoints leave out have to be the same on a resume, so the run keeps their fingerprint.
+void Trainer::Loop::describe() {
+  const auto fingerprint = [&](const std::vector<NamedParameter>& parameters) {
+    const std::string own = weights_fingerprint(parameters, options_.optimizer.recipe.param_dtype);
+    return communicator_->all_gather_text(own, "frozen weights")[0];  // the optimizer takes rank 0's
+  };
+  Facts& facts = options_.model_facts;
+  detail::note_custom_layers(facts, model_);
+  if (!objective_.companions.empty())
+    facts["companions"] = fingerprint(detail::companion_parameters(objective_, model_));
+  if (!options_.trained_only && nn::has_lora(model_)) {
+    std::vector<NamedParameter> base = model_.parameters();
+    std::erase_if(base, [](const NamedParameter& each) { return each.variable.requires_grad(); });
+    facts["frozen_weights"] = options_.default_facts["frozen_weights"] = fingerprint(base);
+  }
+  manifest_ = describe_run(options_, data_, validation_, *communicator_);
+}
+
+void Trainer::Loop::take_in_companions() {
+  for (const auto& [name, variable] : detail::companion_parameters(objective_, model_)) {
+    variable.set_requires_grad(false);
+    options_.optimizer.unsaved.insert(name);
+  }
+  for (nn::Module* companion : objective_.companions) {
+    companion->to(communicator_->device());
+    companion->eval();
+  }
+}
+
+void Trainer::Loop::make_optimizer(const std::optional<Checkpoint>& checkpoint) {
+  optim::Options& options = options_.optimizer;
+  std::vector<NamedParameter> parameters = detail::all_parameters(objective_, model_);
+  if (options_.trained_only) {
+    options.save_frozen = false;
+    std::erase_if(parameters, [&](const NamedParameter& each) {
+      return options.sharding.zero < 3 && !each.variable.requires_grad() &&
+             !options.unsaved.contains(each.name);
+    });
+  } else if (nn::has_lora(model_)) {
+    // A run that has its base in its checkpoints goes on that way, since the program may have no other copy.
+    options.save_frozen =
+        checkpoint && std::ranges::any_of(optim::SavedState(checkpoint->folder).header().parameters,
+                                          &dist::ParameterSpec::frozen);
+    if (options.save_frozen) manifest_.model.erase("frozen_weights");
+  }
+  optimizer.emplace(parameters, options_.rule, options, communicator_);
 }
 
 void Trainer::Loop::resume(const Checkpoint& checkpoint, const SavedBuffers& buffers) {
@@ -147,6 +205,11 @@ bool Trainer::Loop::saves_at(int64_t step) const {
 }
 
 std::optional<StepMetrics> Trainer::Loop::run() {
+  if (!model_.is_training()) model_.train();
+  if (lends_fp8_ && !nn::uses_fp8(model_)) nn::use_fp8(model_);
+  const wg::detail::ScopeExit as_it_came([&] {
+    if (lends_fp8_) nn::use_fp8(model_, false);
+  });
   const int64_t steps = options_.schedule.steps;
   last_step_ = options_.stop_after > 0 ? std::min(steps, options_.stop_after) : steps;
   if (steps_done >= last_step_) {
@@ -163,7 +226,8 @@ std::optional<StepMetrics> Trainer::Loop::run() {
 
   std::optional<StopSignals> signals;
   if (folder_) signals.emplace();
-  StepRunner runner(*optimizer, loss_, data_, options_, *communicator_, position_, last_step_ - steps_done);
+  StepRunner runner(model_, *optimizer, objective_, data_, options_, *communicator_, position_,
+                    last_step_ - steps_done);
   StepProfiler profiler(options_.profile);
   StepMetrics latest = take_steps(runner, profiler);
   save();
@@ -174,10 +238,10 @@ std::optional<StepMetrics> Trainer::Loop::run() {
 }
 
 /// Ends the run early if a rank cannot read one of its first two steps; from then on, its vote warns the
-/// others in time. Returns whether any rank has an on_step, for which all then wait at each step.
+/// others in time. Returns whether any rank has a hook, for which all then wait at each step.
 bool Trainer::Loop::agree_on_start(StepRunner& runner) {
   const int readable = communicator_->size() == 1 || runner.can_read(1) ? 2 : runner.can_read(0) ? 1 : 0;
-  const std::string own = fmt::format("{}{}", readable, options_.on_step ? "w" : "");
+  const std::string own = fmt::format("{}{}", readable, options_.on_step || options_.on_gradients ? "w" : "");
   bool watched = false;
   for (const std::string& text : communicator_->all_gather_text(own, "reading data")) {
     if (const int steps = std::stoi(text); steps < 2) last_step_ = std::min(last_step_, steps_done + steps);
@@ -234,13 +298,14 @@ StepMetrics Trainer::Loop::finish_step(const StepRunner::Outcome& outcome) {
   steps_done = step;
   skipping_ = metrics.skipped;
   position_ += options_.batch;
-  if (outcome.targets == 0 && communicator_->rank() == 0) {
+  if (outcome.count == 0 && communicator_->rank() == 0) {
     logging::warning("step {}: every target is masked, so the loss and the gradient are zero", step);
   }
   if (options_.flops_per_token > 0 && options_.peak_flops > 0) {
     metrics.mfu =
         metrics.tokens_per_s * options_.flops_per_token / (options_.peak_flops * communicator_->size());
   }
+  if (options_.on_gradients) add_hook_metrics(metrics, [] {});
   try {
     if (validates_at(step)) validate(metrics);
   } catch (const InputError&) {
@@ -249,24 +314,54 @@ StepMetrics Trainer::Loop::finish_step(const StepRunner::Outcome& outcome) {
     save();
     throw;
   }
+  std::exception_ptr failure;
+  try {
+    if (watched_) call_on_step(metrics);
+  } catch (...) {
+    failure = std::current_exception();  // The step itself is sound, so it is kept first.
+  }
   if (verbose_ && (metrics.val_loss || is_due(step, options_.log_every))) log_step(metrics);
   if (folder_) folder_->record(metrics);
   if (saves_at(step)) save();
-  if (watched_) {
-    optim::with_weights(model_.parameters(), *communicator_, [&] {
-      if (options_.on_step) options_.on_step(metrics);
-    });
-  }
+  if (failure) std::rethrow_exception(failure);
   return metrics;
+}
+
+void Trainer::Loop::call_on_step(StepMetrics& metrics) {
+  add_hook_metrics(metrics, [&] {
+    optim::with_weights(detail::all_parameters(objective_, model_), *communicator_, [&] {
+      if (options_.on_step) hook_metrics_.collect([&] { options_.on_step(metrics); });
+    });
+  });
+}
+
+/// Calls `hook`, and adds what the hooks have logged. That is no sum over targets, so it is only averaged
+/// over the ranks that logged it.
+void Trainer::Loop::add_hook_metrics(StepMetrics& metrics, const std::function<void()>& hook) {
+  NamedValues logged;
+  const NamedValues sums = sum_over_ranks(*communicator_, "the hooks' metrics", [&] {
+    hook();
+    hook_metrics_.settle();
+    for (const auto& [name, value] : hook_metrics_.sums()) logged[name] = value.item();
+    hook_metrics_.clear();
+    return logged;
+  });
+  if (sums.empty()) return;
+  for (auto& metric : logged) metric.second = 1;
+  const NamedValues ranks = sum_over_ranks(*communicator_, "the hooks' metrics", [&] { return logged; });
+  for (const auto& [name, sum] : sums) metrics.named[name] += sum / ranks.at(name);
 }
 
 void Trainer::Loop::validate(StepMetrics& metrics) {
   // Validation has shapes of its own, and the CPU's cache would keep its blocks beside training's.
   empty_cache(Device::cpu());
-  const Evaluation result = evaluate(model_, loss_, *validation_, *communicator_,
+  // Only training can tell a mean of the parameters from that of a constant, and it has had its say.
+  Objective unchecked = objective_;
+  unchecked.sum = [&](const data::Batch& batch) { return objective_.sum(batch).detach(); };
+  const Evaluation result = evaluate(model_, unchecked, *validation_, *communicator_,
                                      {options_.micro_batch, options_.val_examples, options_.verbose});
   empty_cache(Device::cpu());
-  if (result.targets > 0) {
+  if (result.count > 0) {
     metrics.val_loss = result.loss;
     for (const auto& [name, value] : result.named) metrics.named["val_" + name] = value;
   } else if (communicator_->rank() == 0) {
@@ -289,13 +384,13 @@ void Trainer::Loop::save() {
 Trainer::Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data,
                  const data::Dataset* validation, Options options,
                  std::shared_ptr<dist::Communicator> communicator)
-    : Trainer(model, std::move(loss), data, validation, std::move(options), std::move(communicator),
-              nullptr) {}
+    : Trainer(model, Objective{.sum = std::move(loss)}, data, validation, std::move(options),
+              std::move(communicator)) {}
 
-Trainer::Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data,
+Trainer::Trainer(nn::Module& model, Objective objective, const data::Dataset& data,
                  const data::Dataset* validation, Options options,
                  std::shared_ptr<dist::Communicator> communicator, std::shared_ptr<RunFolder> folder)
-    : loop_(std::make_unique<Loop>(model, std::move(loss), data, validation, std::move(options),
+    : loop_(std::make_unique<Loop>(model, std::move(objective), data, validation, std::move(options),
                                    std::move(communicator), std::move(folder))) {}
 
 Trainer::~Trainer() = default;

@@ -1,16 +1,15 @@
 // Trainer: the training loop for any module, loss and data, with sharding, accumulation, validation, metrics
 // and checkpoints. Results do not depend on the ranks or the micro-batch, beyond the order of sums.
 //
-//   auto loss = [&](const data::Batch& b) { return model.loss(b.inputs, b.targets, Reduction::sum); };
-//   train::Trainer trainer(model, loss, data.train, &data.validation, {.folder = "run"}, dist::join());
-//   trainer.run();
+//   train::Trainer(model, train::token_loss(model), data, &validation, {.folder = "run"},
+//   dist::join()).run();
 #pragma once
 
 #include <memory>
 #include <optional>
 
+#include <widegrad/apps/train/objective.h>
 #include <widegrad/apps/train/options.h>
-#include <widegrad/nn/module.h>
 
 namespace wg::train {
 
@@ -24,16 +23,18 @@ class Trainer {
   /// the model is. The model and the data outlive the trainer; `validation` may be null.
   Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data, const data::Dataset* validation,
           Options options = {}, std::shared_ptr<dist::Communicator> communicator = {});
-  /// Internal: for a caller that has opened options.folder already, to put the data's tokens there.
-  Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data, const data::Dataset* validation,
-          Options options, std::shared_ptr<dist::Communicator> communicator,
-          std::shared_ptr<RunFolder> folder);
+  /// The same for an objective with a count or companions of its own. `folder` is internal: for a job, which
+  /// has opened options.folder already to put the data's tokens there.
+  Trainer(nn::Module& model, Objective objective, const data::Dataset& data, const data::Dataset* validation,
+          Options options = {}, std::shared_ptr<dist::Communicator> communicator = {},
+          std::shared_ptr<RunFolder> folder = {});
   ~Trainer();
   Trainer(Trainer&&) noexcept;
   Trainer& operator=(Trainer&&) noexcept;
 
   /// Trains until the last step, Options::stop_after, a signal or request_stop(). Returns the metrics of the
-  /// step that it ended on, or none if there was nothing left to do.
+  /// step that it ended on, or none if there was nothing left to do. A model that is in evaluation mode is
+  /// put in training mode.
   std::optional<StepMetrics> run();
 
   /// Makes run() save and return: at once if on_step calls it in a run of one rank, otherwise within two

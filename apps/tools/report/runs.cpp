@@ -97,7 +97,7 @@ std::string named_metric_cards(const std::vector<Run>& runs) {
 Table differing_settings(const std::vector<Cell>& header, const std::vector<train::Manifest>& manifests) {
   Table table = {header};
   for (const auto& [title, section] : train::kManifestSections) {
-    train::Manifest::Facts all;
+    train::Facts all;
     for (const train::Manifest& manifest : manifests)
       all.insert((manifest.*section).begin(), (manifest.*section).end());
     for (const auto& fact : all) {

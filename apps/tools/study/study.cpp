@@ -6,7 +6,6 @@
 #include <widegrad/apps/run/progress.h>
 #include <widegrad/apps/tools/study/parameter_place.h>
 #include <widegrad/apps/tools/study/study.h>
-#include <widegrad/apps/train/token_loss.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/format.h>
@@ -41,11 +40,11 @@ Results run(const data::Dataset& data, const data::Dataset& validation, const Op
   results.seq_len = data.layout().input_shape[0];
   const int64_t memory = usable_memory(options.device);
   for (const optim::Recipe& recipe : options.recipes) {
-    const train::MemoryPlan plan = train::plan_memory({.model = options.model,
-                                                       .recipe = recipe,
-                                                       .micro_batch = options.batch,
-                                                       .seq_len = results.seq_len,
-                                                       .device = options.device});
+    const train::MemoryPlan plan = train::measured({.job = {.model = options.model,
+                                                            .seq_len = results.seq_len,
+                                                            .micro_batch = options.batch,
+                                                            .precision = recipe},
+                                                    .device = options.device});
     // The errors of accumulation take five more copies of the model, and on the host five of its gradient in
     // fp64.
     const int64_t needed = plan.total() + plan.parameters * (options.device.is_cpu() ? 70 : 30);

@@ -1,10 +1,16 @@
+// Job::export_to()
 #include <set>
 
-#include <widegrad/apps/jobs/export_model.h>
+#include <widegrad/apps/jobs/lora_base.h>
+#include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/run/run_folder.h>
+#include <widegrad/apps/run/signals.h>
 #include <widegrad/apps/text/tokenizer_settings.h>
 #include <widegrad/apps/text/word_splitter.h>
 #include <widegrad/core/log.h>
 #include <widegrad/nn/hf_layout.h>
+#include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/peft.h>
 
 namespace wg::train {
 namespace {
@@ -37,7 +43,7 @@ void suppress_unknown_ids(data::TokenizerFiles& files, int64_t known, int64_t al
 /// The length past which transformers warns, and to which it truncates.
 void write_longest_text(data::TokenizerFiles& files, const ModelSource& source, int64_t seq_len) {
   const Json config = data::parse_file(files, data::kTokenizerConfig, "");
-  const std::optional<int64_t> known = source.known_positions();
+  const std::optional<int64_t> known = source.record.known_positions;
   if (known || config.get<double>("model_max_length", 1e30) < double(seq_len))
     set_key(files, data::kTokenizerConfig, "model_max_length", known.value_or(seq_len));
 }
@@ -58,13 +64,11 @@ void warn_of_replaced_tokenizer(const ModelSource& source, const data::Tokenizer
       "with PreTrainedTokenizerFast, and not with AutoTokenizer");
 }
 
-}  // namespace
-
+/// Writes `model`, which `source` built.
 void export_model(const nn::LanguageModel& model, const ModelSource& source, const TokenizerSource& tokenizer,
                   const std::filesystem::path& folder, nn::ExportOptions options) {
-  options.source.clear();
   data::TokenizerFiles& files = options.files;
-  const std::optional<int64_t> seq_len = source.trained_seq_len(), known = source.known_positions();
+  const std::optional<int64_t> seq_len = source.record.seq_len, known = source.record.known_positions;
   if (tokenizer.has_files()) {
     files = tokenizer.files();
     // Token files may have come from a tokenizer that the run was never told of.
@@ -79,14 +83,61 @@ void export_model(const nn::LanguageModel& model, const ModelSource& source, con
   nn::export_hf_model(model, source.spec, folder, options);
 }
 
-ExportedRun exported_run(const std::filesystem::path& folder) {
-  if (folder.empty()) return {};
-  const Json config = Json::read(folder / kHfConfig);
-  if (!config.has(kHfRunKey)) return {};
-  const auto length = [run = config[kHfRunKey]](const char* key) {
-    return run.has(key) ? std::optional(run[key].as_integer(1, INT32_MAX)) : std::nullopt;
-  };
-  return {length("seq_len"), length("known_positions")};
+/// A run is known by its place and its id. The checksum keeps that path out of a folder that may be
+/// published.
+std::string origin_of(const ModelSource& source) {
+  std::string place = canonical(run_folder_of(source.folder)).string() + source.record.id;
+  if (!source.adapter_folder.empty()) place += "\n" + canonical(source.adapter_folder).string();
+  return checksum(as_bytes(place));
+}
+
+void require_exportable(const ModelSource& source, const std::filesystem::path& out, bool adapter_only) {
+  std::error_code ignored;
+  WG_REQUIRE(
+      !source.lora || !equivalent(source.record.lora ? base_of(source).folder : source.folder, out, ignored),
+      "--out {} is the adapter's base, which it cannot do without; export to another folder", out.string());
+  if (adapter_only) {
+    WG_REQUIRE(source.lora, "--adapter-only: {} is not a LoRA run; leave the flag out",
+               source.folder.string());
+    return;
+  }
+  nn::detail::require_hf_mapping(source.spec, "export " + source.folder.string());
+  // transformers would load the adapter in place of the model.
+  WG_REQUIRE(!path_exists(out / nn::kPeftConfig), "--out {} holds an adapter; export to another folder",
+             out.string());
+}
+
+}  // namespace
+
+std::optional<int64_t> Job::export_to(const std::filesystem::path& folder, const ExportChoice& choice) const {
+  WG_REQUIRE(!is_run_folder(folder), "--out {} is a run; export to another folder", folder.string());
+  const ModelSource source = open_trained_model(*this);
+  require_exportable(source, folder, choice.adapter_only);
+  const TokenizerSource files = trained_tokenizer(*this, source);
+  warn_of_wrong_tokenizer(source, files);
+  if (!files.has_files()) logging::warning("there are no tokenizer files to export");
+  // Each tensor is read as it is written, so the model is never whole in memory.
+  const nn::LazyWeights lazy;
+  // An adapter is merged in fp32, so that each weight is rounded once.
+  const auto merged = choice.adapter_only
+                          ? nullptr
+                          : source.build_merged({.dtype = source.lora ? DType::fp32 : choice.dtype});
+  // Exiting midway would strand a hidden file of the model's size, or mix the files of two exports.
+  const StopSignals signals("\nfinishing the export first\n");
+  if (merged) {
+    export_model(*merged, source, files, folder,
+                 {.dtype = choice.dtype, .origin = origin_of(source), .overwrite = choice.overwrite});
+  } else {
+    const LoraBase frozen = base_of(source);
+    nn::write_peft_folder(source.lora.value(), source.spec, folder,
+                          {.dtype = choice.dtype,
+                           .base_name = hub_name(frozen),
+                           .base = frozen.fingerprint,
+                           .files = files.has_files() ? files.files() : data::TokenizerFiles(),
+                           .origin = origin_of(source),
+                           .overwrite = choice.overwrite});
+  }
+  return source.checkpoint ? std::optional(source.checkpoint->manifest.step) : std::nullopt;
 }
 
 }  // namespace wg::train

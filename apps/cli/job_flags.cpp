@@ -1,0 +1,196 @@
+#include <csignal>
+
+#include <fmt/ranges.h>
+
+#include <widegrad/apps/cli/job_flags.h>
+#include <widegrad/core/text.h>
+#include <widegrad/dist/launch.h>
+#include <widegrad/nn/lora.h>
+
+namespace wg::cli {
+
+void JobFlags::add_model(bool required) {
+  if (!required) model_ = std::get<std::string>(job.model);
+  flags_
+      .add("--model PRESET|DIR", model_,
+           fmt::format("{}, a Hugging Face folder or a run", fmt::join(nn::ModelSpec::preset_names(), ", ")))
+      ->required(required);
+}
+
+void JobFlags::add_trained_model() {
+  flags_.add("--model DIR|RUN", trained_model_, "A Hugging Face folder or a run")->required();
+  add_adapter();
+}
+
+void JobFlags::add_adapter() {
+  flags_.add("--adapter DIR", job.adapter, "A PEFT LoRA adapter for the model");
+  flags_.add("--base DIR", job.base, "Where the base of a LoRA run is now, if it has moved");
+}
+
+void JobFlags::add_lora() {
+  train::LoraChoice& lora = job.lora;
+  flags_.add("--lora-rank N", lora.rank, "Freeze the model, and train a LoRA adapter of this rank",
+             between(1, nn::LoraConfig::kMaxRank));
+  flags_.add("--lora-alpha X", lora.alpha, "The adapter's scale times its rank (default: twice the rank)",
+             between(1e-6, 1e9));
+  flags_.add("--lora-dropout X", lora.dropout, "On the adapter's inputs (default: 0)", between(0, 1));
+  flags_.add("--lora-targets NAME...", lora.targets,
+             "PEFT's names, such as q_proj (default: all projections)");
+  flags_.add("--lora-embeddings", lora.embeddings,
+             "With LoRA, train the token embedding and the head in full");
+  add_adapter();
+}
+
+void JobFlags::add_tokenizer() {
+  flags_.add("--tokenizer DIR", job.tokenizer,
+             "A folder with tokenizer.json (default: the model's, else bytes)");
+}
+
+void JobFlags::add_chat_format() {
+  flags_.add(
+      "--chat-format NAME|FILE", job.chat_format,
+      "A built-in format or a JSON file (default: the one that the model's template is known to match)");
+}
+
+void JobFlags::add_reading() {
+  data::ReadOptions& reading = job.reading;
+  flags_.add("--format NAME", reading.format, "The data's format, where a file's name does not say",
+             one_of({"text", "jsonl", "json", "csv", "parquet"}));
+  flags_.add("--text-field NAME", reading.text_field, "The key or column that holds a record's text");
+  flags_.add("--prompt-field NAME", reading.prompt_field, "The one that holds its prompt");
+  flags_.add("--completion-field NAME", reading.completion_field, "The one that holds its completion");
+  flags_.add("--messages-field NAME", reading.messages_field, "The one that holds its conversation");
+  add_chat_format();
+  flags_.add("--skip-bad-records", reading.skip_bad_records,
+             "Go on past records that cannot be used, and say how many and where");
+}
+
+void JobFlags::add_packing() {
+  add_reading();
+  flags_.add(
+      "--packing NAME", packing_,
+      "Whole records in each row, or one stream cut into windows (default: records for prompts and chats)",
+      one_of({"records", "stream"}));
+}
+
+void JobFlags::add_data() {
+  flags_.add("--data PATH...", job.data, "Text, records, token files, or folders of them")->required();
+  flags_.add("--mix W...", job.mix,
+             "One weight per --data path: its share of the examples (default: by size)");
+  add_packing();
+}
+
+void JobFlags::add_seq_len(const std::string& help) {
+  flags_.add("--seq-len T", job.seq_len, help, between(1, nn::GptConfig::kMaxContextLength));
+}
+
+void JobFlags::add_recipe() {
+  std::vector<std::string_view> names;
+  for (const optim::NamedRecipe& preset : optim::recipe_presets()) names.push_back(preset.name);
+  const std::vector<std::string> floats = {"fp32", "bf16", "fp16"};
+  precision_ = to_string(optim::Recipe());
+  flags_.add("--precision NAME", precision_, fmt::format("The recipe: {}", fmt::join(names, ", ")));
+  flags_.add("--param-dtype DTYPE", params_, "Changes the recipe's weights", one_of(floats));
+  flags_.add("--grad-dtype DTYPE", grads_, "Changes its gradients", one_of(floats));
+  flags_.add("--master KIND", master_, "Changes its master weights",
+             one_of({"none", "fp32", "split", "kahan"}));
+  flags_.add("--rounding KIND", rounding_, "Changes its rounding", one_of({"nearest", "stochastic"}));
+  flags_.add("--moment-dtype DTYPE", moments_, "Changes its optimizer moments", one_of(floats));
+  flags_.add("--loss-scaling KIND", loss_scaling_, "Changes its loss scaling", one_of({"none", "dynamic"}));
+  flags_.add("--products KIND", products_, "Changes what its projections multiply in",
+             one_of({"params", "fp8"}));
+}
+
+void JobFlags::add_weights_precision(const std::string& otherwise) {
+  flags_.add("--precision NAME", precision_, "A recipe, for its weights' dtype (default: " + otherwise + ")");
+}
+
+void JobFlags::add_optimizer() {
+  flags_.add("--optimizer NAME", optimizer_,
+             "The update rule; muon is for the blocks' matrices, with adamw for the rest",
+             one_of({"adamw", "sgd", "muon"}));
+}
+
+void JobFlags::add_memory() {
+  flags_.add("--zero N", job.sharding.zero,
+             "Shard the optimizer's state (1), gradients too (2), or weights too (3)", between(1, 3));
+  flags_.add("--offload", job.sharding.offload, "Keep what --zero shards in pinned host memory");
+  const auto set_level = [this](const std::string& word) {
+    bool blocks = word == "blocks";
+    if (word != "activations" && !blocks && !CLI::detail::lexical_cast(word, blocks)) {
+      throw CLI::ValidationError(
+          "--recompute", fmt::format("must be blocks, activations, true or false, got '{}'.{}", excerpt(word),
+                                     suggestion(word, {"blocks", "activations"})));
+    }
+    using train::Recompute;
+    job.recompute = word == "activations" ? Recompute::activations
+                    : blocks              ? Recompute::blocks
+                                          : Recompute::none;
+  };
+  flags_.add_switch("--recompute [LEVEL]", "blocks",
+                    "Save memory by running things again in the backward pass: whole blocks (blocks, the "
+                    "default level), or only norms and activations (activations), which takes far less time",
+                    set_level);
+}
+
+void JobFlags::add_device() {
+  flags_.add("--device NAME", job.machine.device,
+             "auto, cpu, cuda or cuda:N; auto takes a GPU if there is one");
+  flags_.add("--threads N", job.machine.threads, "CPU threads per process (default: its share of the cores)",
+             between(1, train::Machine::kMaxThreads));
+}
+
+void JobFlags::add_ranks() {
+  add_device();
+  flags_.add("--ranks N", job.machine.ranks,
+             "Start this many processes here, one per GPU (default: 1, or the launcher's)", at_least(1));
+  flags_.add("--share-gpu", job.machine.share_gpu, kShareGpuHelp);
+}
+
+void JobFlags::add_generation(nn::GenerateOptions& options) {
+  generation_ = &options;
+  nn::Sampling& sampling = options.sampling;
+  flags_.add("--tokens N", options.max_tokens, "The most tokens to add", at_least(0));
+  flags_.add("--temperature X", sampling.temperature, "0 always takes the likeliest token", at_least(0));
+  flags_.add("--top-k N", sampling.top_k, "Draw among this many likeliest tokens; 0 for all", at_least(0));
+  flags_.add("--top-p X", sampling.top_p, "Draw among the likeliest that reach this probability",
+             between(0, 1));
+  flags_.add("--seed N", options.seed, "For the draws");
+  add_weights_precision("fp32");
+  flags_.add("--no-cache", no_cache_, "Run the whole text for each token, to check a model's KV cache");
+}
+
+std::optional<optim::Recipe> JobFlags::recipe() const {
+  std::string text = precision_;
+  const std::pair<const char*, const std::string&> fields[] = {
+      {"params", params_},     {"grads", grads_},     {"master", master_},
+      {"rounding", rounding_}, {"moments", moments_}, {"loss-scaling", loss_scaling_},
+      {"products", products_}};
+  for (const auto& [field, value] : fields) {
+    if (!value.empty()) text += fmt::format(",{}={}", field, value);
+  }
+  if (text.empty()) return {};
+  try {
+    return optim::parse_recipe(text);
+  } catch (const InputError& error) {
+    refuse("--precision {}: {}", text, error.what());
+  }
+}
+
+void JobFlags::parse(const std::vector<std::string_view>& examples) {
+  flags_.parse(examples);
+  job.model = trained_model_.empty() ? model_ : trained_model_.string();
+  if (!packing_.empty()) job.packing = packing_ == "records" ? data::Packing::records : data::Packing::stream;
+  using enum train::OptimizerKind;
+  job.optimizer = optimizer_ == "sgd" ? sgd : optimizer_ == "muon" ? muon : adamw;
+  job.precision = recipe();
+  if (generation_ != nullptr) generation_->use_cache = !no_cache_;
+}
+
+int supervise(const train::Machine& machine) {
+  // The ranks answer these signals, and their exit status is this process's.
+  for (const int signal : dist::stop_signals()) std::signal(signal, [](int) {});
+  return machine.supervise();
+}
+
+}  // namespace wg::cli

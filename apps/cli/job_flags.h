@@ -1,0 +1,68 @@
+// The groups of flags that subcommands share. They fill in a job, whose defaults are the flags' too.
+#pragma once
+
+#include <widegrad/apps/cli/flags.h>
+#include <widegrad/apps/jobs/job.h>
+
+namespace wg::cli {
+
+inline constexpr const char* kShareGpuHelp = "Let ranks share a GPU, for tests; slow";
+/// The largest rate or decay that the fp32 update can take.
+inline constexpr double kMaxRate = 3.4e38;
+
+class JobFlags {
+ public:
+  explicit JobFlags(Flags& flags) : flags_(flags) {}
+
+  /// --model, for a command that starts from any.
+  void add_model(bool required = false);
+  /// --model with --adapter and --base, for a command that runs a trained one.
+  void add_trained_model();
+  /// --adapter and --base.
+  void add_adapter();
+  /// --lora-rank and its companions, with those two.
+  void add_lora();
+  void add_tokenizer();
+  void add_chat_format();
+  /// --format, the field flags, --chat-format and --skip-bad-records.
+  void add_reading();
+  /// Those, and --packing.
+  void add_packing();
+  /// Those, after --data and --mix.
+  void add_data();
+  void add_seq_len(
+      const std::string& help = "Tokens per sequence (default: the model's context, up to 1024)");
+  /// --precision, and the recipe's fields one by one.
+  void add_recipe();
+  /// --precision alone, for the weights of a model that is only run.
+  void add_weights_precision(const std::string& otherwise);
+  void add_optimizer();
+  /// --zero, --offload and --recompute.
+  void add_memory();
+  /// --device and --threads.
+  void add_device();
+  /// Those, --ranks and --share-gpu.
+  void add_ranks();
+  /// The flags of a command that generates. `options` starts with their defaults.
+  void add_generation(nn::GenerateOptions& options);
+
+  /// As Flags::parse(), and then `job` is complete.
+  void parse(const std::vector<std::string_view>& examples);
+
+  train::Job job;
+
+ private:
+  std::optional<optim::Recipe> recipe() const;
+
+  Flags& flags_;
+  std::string model_, packing_, optimizer_ = "adamw", precision_;
+  std::filesystem::path trained_model_;
+  std::string params_, grads_, master_, rounding_, moments_, loss_scaling_, products_;
+  nn::GenerateOptions* generation_ = nullptr;
+  bool no_cache_ = false;
+};
+
+/// Runs this command as each of the machine's ranks, and returns the exit status.
+int supervise(const train::Machine& machine);
+
+}  // namespace wg::cli

@@ -1,0 +1,150 @@
+// Job::evaluate()
+#include <cmath>
+
+#include <widegrad/apps/data/source_files.h>
+#include <widegrad/apps/jobs/multiple_choice.h>
+#include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/jobs/plan.h>
+#include <widegrad/apps/run/text_cache.h>
+#include <widegrad/apps/train/evaluate.h>
+#include <widegrad/core/log.h>
+
+namespace wg::train {
+namespace {
+
+/// None unless the files hold multiple-choice questions.
+std::vector<data::Question> questions_of(const std::vector<data::DataFile>& files,
+                                         const data::ReadOptions& options) {
+  std::vector<data::Question> questions;
+  const data::DataFile *with = nullptr, *without = nullptr;
+  for (const data::DataFile& file : files) {
+    (data::holds_questions(file, options) ? with : without) = &file;
+    if (with == &file) std::ranges::move(data::read_questions(file, options), std::back_inserter(questions));
+    WG_REQUIRE(with == nullptr || without == nullptr,
+               "{} holds multiple-choice questions and {} does not; evaluate them one at a time",
+               with->path.string(), without->path.string());
+  }
+  return questions;
+}
+
+/// A job's trained model, on its ranks.
+class Evaluator {
+ public:
+  explicit Evaluator(const Job& job);
+
+  Score on_files(const Paths& paths);
+  Score on_examples(const data::Dataset& examples);
+
+ private:
+  Score on_questions(const std::vector<data::Question>& questions);
+  void log(const data::EvaluationSet& set) const;
+  /// For a set of that many examples.
+  int64_t micro_batch(int64_t examples) const;
+  JobModels build() const;
+  bool first_rank() const { return communicator_->rank() == 0; }
+
+  OpenJob open_;
+  optim::Recipe recipe_;
+  std::shared_ptr<dist::Communicator> communicator_;
+};
+
+Evaluator::Evaluator(const Job& job) : open_(job, OpenJob::Purpose::evaluate) {
+  const std::optional<OpenCheckpoint>& checkpoint = open_.model.checkpoint;
+  recipe_ =
+      job.precision.value_or(checkpoint ? checkpoint->state.header().recipe : optim::parse_recipe("fp32"));
+  communicator_ = job.machine.join();
+  open_.agree_on_checkpoints(*communicator_);
+  if (first_rank()) warn_of_wrong_tokenizer(open_.model, open_.own_tokenizer);
+  open_.job.mix.clear();
+  open_.job.dataset.reset();
+}
+
+int64_t Evaluator::micro_batch(int64_t examples) const {
+  const Job& job = open_.job;
+  const int64_t memory = job.machine.free_memory_per_rank(*communicator_);
+  if (job.micro_batch) return *job.micro_batch;
+  // Training with recomputation and no moments bounds what a forward pass takes.
+  const bool sharded = job.sharding.zero == 3;
+  MemoryPlan bound = outline_plan(open_, communicator_->device(), sharded ? communicator_->size() : 1);
+  bound.lora.reset();
+  bound.job.precision = recipe_;
+  bound.job.optimizer = OptimizerKind::sgd;
+  bound.job.momentum = 0;
+  bound.job.recompute = Recompute::blocks;
+  if (!sharded) bound.job.sharding = {};
+  return choose_micro_batch(bound, examples, memory);
+}
+
+JobModels Evaluator::build() const {
+  const optim::Sharding& sharding = open_.job.sharding;
+  const nn::ModelOptions how = {.dtype = recipe_.param_dtype, .device = communicator_->device()};
+  const nn::LazyWeights lazy(sharding.zero == 3);
+  JobModels models(open_.job, open_.model.build(how), open_.companions, how.dtype, how.device);
+  if (sharding.zero == 3) {
+    optim::shard_weights(detail::all_parameters(models.objective, *models.model), how.dtype, communicator_,
+                         sharding.offload);
+  }
+  return models;
+}
+
+void Evaluator::log(const data::EvaluationSet& set) const {
+  for (const std::string& warning : set.warnings) logging::warning("{}", warning);
+  for (const std::string& note : set.notes) logging::info("{}", note);
+  const std::optional<data::Packing> trained = open_.model.record.packing;
+  if (trained && (trained == data::Packing::records) != set.records.has_value()) {
+    logging::info("this is scored with --packing {}, and the run was trained with {}",
+                  set.records ? "records" : "stream", set.records ? "stream" : "records");
+  }
+}
+
+Score Evaluator::on_files(const Paths& paths) {
+  const Job& job = open_.job;
+  const std::vector<data::DataFile> files =
+      data::find_data_files(paths, {}, job.reading, data::Split::validation);
+  if (const auto questions = questions_of(files, job.reading); !questions.empty())
+    return on_questions(questions);
+  TemporaryText store(*communicator_);
+  const data::EvaluationSet set = data::Sources::read_for_evaluation(
+      data::name_paths(paths), files, open_.token_options(), open_.source_options(&store));
+  if (first_rank()) log(set);
+  Score score = on_examples(*set.data);
+  score.tokens_left_out = set.tokens_left_out;
+  return score;
+}
+
+Score Evaluator::on_examples(const data::Dataset& examples) {
+  WG_REQUIRE(examples.size() > 0, "evaluate: the data set has no examples");
+  const int64_t rows = micro_batch(examples.size());
+  const JobModels models = build();
+  const Evaluation result =
+      train::evaluate(*models.model, models.objective, examples, *communicator_, {.micro_batch = rows});
+  WG_REQUIRE(result.count > 0, "--data: every target in a whole window belongs to a prompt; lower --seq-len");
+  WG_ENSURE(std::isfinite(result.loss),
+            "the loss is not finite in {}; check the weights, or try --precision fp32", recipe_.param_dtype);
+  return {.loss = result.loss, .targets = result.targets, .named = result.named, .first_rank = first_rank()};
+}
+
+Score Evaluator::on_questions(const std::vector<data::Question>& questions) {
+  // A job that trains on chats may well be scored on questions.
+  WG_REQUIRE(open_.job.chat_format.empty() || !open_.job.out.empty(),
+             "--chat-format: multiple-choice questions are scored as plain text; leave the flag out");
+  const int64_t rows = micro_batch(std::ssize(questions));
+  const JobModels models = build();
+  // Only the longest questions pay for a long context, so by default they get all that the model knows.
+  const int64_t max_length = open_.job.seq_len.value_or(
+      std::min(open_.model.record.known_positions.value_or(INT64_MAX), models.model->context_length()));
+  const ChoiceResult result =
+      evaluate_choices(*models.model, open_.tokenizer.tokenizer, questions, *communicator_,
+                       {max_length, std::min<int64_t>(rows, INT32_MAX) * open_.seq_len});
+  return {.loss = result.loss,
+          .targets = result.targets,
+          .choices = {{std::ssize(questions), result.accuracy, result.accuracy_norm}},
+          .first_rank = first_rank()};
+}
+
+}  // namespace
+
+Score Job::evaluate(const Paths& paths) const { return Evaluator(*this).on_files(paths); }
+Score Job::evaluate(const data::Dataset& examples) const { return Evaluator(*this).on_examples(examples); }
+
+}  // namespace wg::train

@@ -1,0 +1,91 @@
+// Job::sample() and Job::chat()
+#include <algorithm>
+
+#include <widegrad/apps/jobs/chat.h>
+#include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/text/chat_templates.h>
+#include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
+#include <widegrad/nn/hugging_face.h>
+
+namespace wg::train {
+namespace {
+
+std::vector<int32_t> encode_prompt(const data::Tokenizer& tokenizer, const std::string& text,
+                                   int64_t vocab_size) {
+  require_utf8(text, "--prompt");
+  std::vector<int32_t> ids = tokenizer.encode(text);
+  const std::optional<int32_t> begin = tokenizer.begin_of_text();
+  if (begin && (ids.empty() || ids[0] != *begin)) ids.insert(ids.begin(), *begin);
+  // With no prompt, the model starts where a document or a line does.
+  if (ids.empty())
+    ids = tokenizer.end_of_text() ? std::vector{*tokenizer.end_of_text()} : tokenizer.encode("\n");
+  const int32_t largest = std::ranges::max(ids);
+  WG_REQUIRE(
+      largest < vocab_size,
+      "--prompt has token id {}, and the model knows only {} ids; pass its own tokenizer with --tokenizer",
+      largest, vocab_size);
+  return ids;
+}
+
+/// `options` with the model's stop ids, and its vocabulary and window unless they are given.
+nn::GenerateOptions fit_generation(const ModelSource& source, const TokenizerSource& tokenizer,
+                                   nn::GenerateOptions options) {
+  std::ranges::copy(tokenizer.stop_ids(), std::back_inserter(options.stop_ids));
+  // A model's own folder may name others, and may have no tokenizer.
+  if (!source.checkpoint)
+    std::ranges::copy(nn::read_hf_stop_ids(source.folder), std::back_inserter(options.stop_ids));
+  if (options.vocab_size == 0)
+    options.vocab_size = std::min(tokenizer.tokenizer.vocab_size(), source.spec.vocab_size());
+  // A model trained from scratch has never seen a later position.
+  if (options.window == 0) options.window = source.record.known_positions.value_or(0);
+  return options;
+}
+
+std::unique_ptr<nn::LanguageModel> build_to_generate(const Job& job, const ModelSource& source) {
+  return source.build(
+      {.dtype = job.precision ? job.precision->param_dtype : DType::fp32, .device = job.machine.select()});
+}
+
+}  // namespace
+
+Sample Job::sample(const std::string& prompt, const nn::GenerateOptions& options,
+                   const ShowText& show) const {
+  const ModelSource source = open_trained_model(*this);
+  const TokenizerSource files = trained_tokenizer(*this, source);
+  warn_of_wrong_tokenizer(source, files);
+  const std::vector<int32_t> start = encode_prompt(files.tokenizer, prompt, source.spec.vocab_size());
+  const data::Place place = prompt.empty() ? data::Place::start : data::Place::inside;
+
+  data::StreamDecoder decoder(files.tokenizer, place);
+  nn::GenerateOptions fitted = fit_generation(source, files, options);
+  fitted.on_token = [&](int32_t id) {
+    if (show) show(decoder.push(id));
+    return !options.on_token || options.on_token(id);
+  };
+  std::vector<int32_t> ids = nn::generate(*build_to_generate(*this, source), start, fitted);
+  if (show) show(decoder.finish());
+  return {files.tokenizer.decode(ids, place), std::move(ids)};
+}
+
+Chat Job::chat(const ChatOptions& options) const {
+  ModelSource source = open_trained_model(*this);
+  TokenizerSource files = trained_tokenizer(*this, source);
+  warn_of_wrong_tokenizer(source, files);
+  const int64_t known_ids = files.tokenizer.vocab_size();
+  const std::shared_ptr<const data::ChatFormat> format = reading_of(*this, files, source).chat;
+  WG_REQUIRE(format, "{}: {}", source.folder.string(), data::no_chat_format());
+  if (files.tokenizer.vocab_size() > known_ids) {
+    logging::warning("the model has never seen the tokens of the chat format {}; train it on chats first",
+                     excerpt(format->name));
+  }
+  const std::optional<std::string>& system = options.system;
+  WG_REQUIRE(!system || format->system, "--system: the chat format {} has no system message", format->name);
+  WG_REQUIRE(system != "" || !format->system_in_user_turn,
+             "--system: the chat format {} cannot express an empty one; leave the flag out", format->name);
+  require_utf8(system.value_or(""), "--system");
+  const ChatOptions fitted = {system, fit_generation(source, files, options.generate)};
+  return {build_to_generate(*this, source), files.tokenizer, *format, fitted};
+}
+
+}  // namespace wg::train

@@ -1,0 +1,176 @@
+// Job: what `widegrad train`, `eval`, `export`, `plan`, `sample` and `chat` do, for a program. The command
+// only fills one in from its flags, so a field has the meaning and the default of the flag of its name.
+//
+//   const train::Job job{.model = "SmolLM2-135M-Instruct/", .data = {"chats.jsonl"}, .out = "run"};
+//   job.train();
+//   std::cout << job.chat().answer("Who are you?").text;
+#pragma once
+
+#include <variant>
+
+#include <widegrad/apps/data/packing.h>
+#include <widegrad/apps/data/read_options.h>
+#include <widegrad/apps/jobs/machine.h>
+#include <widegrad/apps/train/objective.h>
+#include <widegrad/apps/train/options.h>
+#include <widegrad/nn/architecture.h>
+#include <widegrad/nn/generate.h>
+
+namespace wg::train {
+
+using Paths = std::vector<std::filesystem::path>;
+
+/// A preset, a Hugging Face folder, a run or a checkpoint, by name. Or a config, for random weights.
+using ModelChoice = std::variant<std::string, nn::ModelSpec>;
+
+/// Job::companions, built.
+using Companions = std::vector<nn::LanguageModel*>;
+
+/// A rank makes a new adapter. For a model that has one, what is given has to agree with it.
+struct LoraChoice {
+  std::optional<int64_t> rank = {};
+  std::optional<double> alpha = {};  ///< By default twice the rank.
+  std::optional<float> dropout = {};
+  std::vector<std::string> targets = {};  ///< PEFT's names. By default every projection.
+  bool embeddings = false;                ///< Trains the token embedding and the head in full.
+};
+
+/// Muon is for the blocks' matrices, with AdamW for the rest.
+enum class OptimizerKind { adamw, sgd, muon };
+
+/// What the backward pass runs again, in the order of the time that it takes.
+enum class Recompute { none, activations, blocks };
+
+struct TrainResult {
+  std::filesystem::path folder;  ///< What the run is called now.
+  int64_t step = 0, steps = 0;   ///< It is finished once these are equal.
+  bool trained = false;          ///< False if there was nothing left to do.
+  std::optional<StepMetrics> last = {};
+  bool first_rank = true;  ///< Of several ranks, the one that should print this.
+
+  /// Throws if the last validation loss is not finite.
+  void require_finite() const;
+};
+
+struct Score {
+  struct Choices {
+    int64_t questions = 0;
+    double accuracy = 0, accuracy_norm = 0;
+  };
+
+  double loss = 0;  ///< The mean over `targets`, or over the count of the job's own objective.
+  int64_t targets = 0;
+  int64_t tokens_left_out = 0;          ///< After the last whole window, or cut from long records.
+  std::optional<Choices> choices = {};  ///< For multiple-choice questions.
+  NamedValues named = {};
+  bool first_rank = true;  ///< All ranks get the same score, and this one should print it.
+};
+
+struct ExportChoice {
+  DType dtype = DType::fp32;
+  bool overwrite = false;     ///< Also replaces the export of another run.
+  bool adapter_only = false;  ///< Writes a LoRA adapter as PEFT's files, and not merged into its base.
+};
+
+struct Sample {
+  std::string text;  ///< What follows the prompt.
+  std::vector<int32_t> ids;
+};
+
+struct ChatOptions {
+  std::optional<std::string> system = {};  ///< By default the chat format's, if it has one.
+  nn::GenerateOptions generate = {.max_tokens = 1024, .sampling = {.temperature = 0.7}};
+};
+
+/// Gets text piece by piece, as it is generated.
+using ShowText = std::function<void(std::string_view)>;
+
+class Chat;
+struct MemoryPlan;
+
+/// Under a launcher, every rank calls train() and evaluate(). The rest are for one process.
+struct Job {
+  ModelChoice model = "tiny";
+  Paths data = {};
+  std::filesystem::path out = {};  ///< The run's folder. If it holds a run, that run resumes.
+  LoraChoice lora = {};
+
+  // The model.
+  std::optional<std::filesystem::path> adapter = {}, base = {}, tokenizer = {};
+  std::string chat_format = {};
+  std::optional<int64_t> vocab_size = {};
+  float dropout = 0;
+
+  // The data.
+  Paths val = {};
+  std::vector<double> mix = {};
+  data::ReadOptions reading = {};
+  data::Packing packing = data::Packing::by_kind;
+  std::optional<int64_t> seq_len = {};
+  /// Data of your own, in place of `data` and `val`. Its inputs are tokens.
+  std::shared_ptr<const data::Dataset> dataset = {}, val_dataset = {};
+
+  // The objective.
+  /// Trained models that stay frozen, for `objective` to run. A model without weights takes the first one's
+  /// tokenizer.
+  std::vector<ModelChoice> companions = {};
+  /// In place of token_loss(). To plan memory it is first called and run under ShapesOnly, on models of its
+  /// own.
+  std::function<Objective(nn::LanguageModel& model, const Companions& companions)> objective = {};
+
+  // The steps.
+  std::optional<int64_t> steps = {};  ///< By default 1,000.
+  std::optional<double> epochs = {};  ///< In place of `steps`.
+  int64_t batch = 16;
+  std::optional<int64_t> micro_batch = {};  ///< By default what fits.
+  uint64_t seed = 0;
+  /// By default 3e-4 with LoRA, 5e-5 from trained weights, and otherwise 0.4 / width, up to 0.003.
+  std::optional<double> lr = {};
+  optim::ScheduleKind schedule = optim::ScheduleKind::cosine;
+  std::optional<int64_t> warmup = {};  ///< By default a twentieth of the steps, up to 1,000.
+  double final_lr_fraction = 0.1, decay_fraction = 0.2;
+  double weight_decay = 0.1, clip = 1;
+  OptimizerKind optimizer = OptimizerKind::adamw;
+  double beta1 = 0.9, beta2 = 0.95;
+  std::optional<double> momentum = {};  ///< By default 0.9 for SGD, and 0.95 for Muon.
+  /// By default bf16-master in training, a run's own in evaluate(), and otherwise fp32.
+  std::optional<optim::Recipe> precision = {};
+
+  // Speed and memory.
+  Machine machine = {};
+  optim::Sharding sharding = {};
+  Recompute recompute = Recompute::none;
+  bool deterministic = false, cuda_graph = false, autotune = false;
+
+  // Checkpoints, validation and logs.
+  int64_t save_every = 250, keep = 2;
+  std::optional<int64_t> stop_after = {};
+  int64_t val_every = 250;
+  std::optional<int64_t> val_tokens = {};  ///< 0 for no cap. By default 2^20, or 20 batches if that is more.
+  int64_t log_every = 0;
+  bool tensorboard = false, diagnostics = false, profile = false, detect_anomalies = false;
+  std::optional<double> peak_tflops = {};
+  // As in Options.
+  std::function<void(const StepMetrics&)> on_step = {};
+  std::function<void(int64_t step, const optim::Gradients&)> on_gradients = {};
+
+  /// Trains until the last step, `stop_after` or a signal. Training gives more control.
+  TrainResult train() const;
+  /// What train() takes on each rank, at a micro-batch of 1 unless one is given. It reads no data, and the
+  /// GPU and the ranks need not exist. With `memory`, the device "auto" is a GPU if only offloading fits.
+  MemoryPlan plan(std::optional<int64_t> memory = {}) const;
+
+  // These take the newest checkpoint of `out` or, for a job without one, `model`.
+
+  /// The loss on text, records or token files, or the accuracy on multiple-choice questions.
+  Score evaluate(const Paths& paths) const;
+  Score evaluate(const data::Dataset& examples) const;
+  /// Writes a Hugging Face folder, and returns the step of the checkpoint, if it is one.
+  std::optional<int64_t> export_to(const std::filesystem::path& folder,
+                                   const ExportChoice& choice = {}) const;
+  Sample sample(const std::string& prompt, const nn::GenerateOptions& options = {},
+                const ShowText& show = {}) const;
+  Chat chat(const ChatOptions& options = {}) const;
+};
+
+}  // namespace wg::train

@@ -1,0 +1,103 @@
+#include <set>
+
+#include <widegrad/apps/jobs/lora_base.h>
+#include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
+#include <widegrad/nn/hf_layout.h>
+
+namespace wg::train {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+/// Covers each tensor's name, dtype, shape and bytes, and not how they are split into files.
+std::string stored_fingerprint(const ModelSource& base) {
+  Facts sums;
+  if (base.checkpoint) {
+    const Manifest& manifest = base.checkpoint->manifest;
+    for (const Manifest::File& file : manifest.files) sums[file.name] = file.checksum;
+    if (manifest.buffers) sums[manifest.buffers->name] = manifest.buffers->checksum;
+    return checksum(as_bytes(Json(sums).dump()));
+  }
+  std::set<std::string> files = {nn::detail::kHfWeights};
+  if (!path_exists(base.folder / nn::detail::kHfWeights)) {
+    files.clear();
+    for (const auto& entry : Json::read(base.folder / nn::detail::kHfIndex)["weight_map"].members())
+      files.insert(entry.second.as<std::string>());
+  }
+  for (const std::string& file : files) {
+    const SafetensorsReader reader(base.folder / file);
+    for (const auto& [name, tensor] : reader.tensors()) {
+      constexpr size_t kPiece = 16 << 20;
+      Checksum sum;
+      for (size_t at = 0; at < tensor.bytes.size(); at += kPiece) {
+        const auto piece = tensor.bytes.subspan(at, std::min(kPiece, tensor.bytes.size() - at));
+        sum.add(piece);
+        reader.file().release(piece);
+      }
+      sums[name] = fmt::format("{}{} {}", tensor.stored_dtype, tensor.shape, sum.hex());
+    }
+    reader.file().require_unchanged();
+  }
+  return checksum(as_bytes(Json(sums).dump()));
+}
+
+/// Where a LoRA run's base is now, if it is found, and otherwise where it was.
+fs::path base_folder_of(const ModelSource& run) {
+  if (!run.base_folder.empty()) return run.base_folder;
+  const LoraBase& base = run.record.lora.value().base;
+  // The two may have moved together.
+  const fs::path beside = run_folder_of(run.folder) / base.folder_from_run;
+  const bool moved = !base.folder_from_run.empty() && !path_exists(base.folder) && path_exists(beside);
+  return moved ? beside : base.folder;
+}
+
+fs::path full_path(const fs::path& path) { return fs::weakly_canonical(fs::absolute(path)); }
+
+}  // namespace
+
+LoraBase base_of(const ModelSource& source, uint64_t seed) {
+  if (const std::optional<LoraRecord>& run = source.record.lora)
+    return {run->base.fingerprint, run->base.seed() ? fs::path() : full_path(base_folder_of(source))};
+  if (!source.has_weights()) return LoraBase::drawn_from(seed);
+  return {stored_fingerprint(source),
+          full_path(source.checkpoint ? source.checkpoint->folder : source.folder)};
+}
+
+std::string hub_name(const LoraBase& base) {
+  const fs::path& folder = base.folder;
+  const std::string cached = folder.parent_path().parent_path().filename();
+  if (folder.parent_path().filename() != "snapshots" || !cached.starts_with("models--")) return folder;
+  std::string name = cached.substr(std::string_view("models--").size());
+  if (const size_t dashes = name.find("--"); dashes != std::string::npos) name.replace(dashes, 2, "/");
+  return name;
+}
+
+void pin_base(const ModelSource& source) {
+  if (!source.checkpoint || source.record.lora) return;
+  const fs::path pin = source.checkpoint->folder / "lora-base.txt";
+  try {
+    if (!path_exists(pin))
+      write_file(pin, "A LoRA run needs this checkpoint, and this file keeps it from being removed.\n");
+  } catch (const Error& error) {
+    logging::warning("the base's own run may remove it, so keep a copy: {}", error.what());
+  }
+}
+
+ModelSource open_base(const ModelSource& run) {
+  const fs::path folder = base_folder_of(run);
+  WG_REQUIRE(path_exists(folder),
+             "{} holds only a LoRA adapter, and its base is not at {}; say where it is with --base DIR",
+             run.folder.string(), printable(folder.string()));
+  ModelSource base = ModelSource::open_folder(folder);
+  WG_REQUIRE(
+      base.has_weights() && !base.lora &&
+          stored_fingerprint(base) == run.record.lora.value().base.fingerprint,
+      "{} is not the base that {} was trained on: its weights differ, or one is a run and the other its "
+      "export. Name that one with --base DIR",
+      printable(folder.string()), run.folder.string());
+  return base;
+}
+
+}  // namespace wg::train

@@ -1,0 +1,226 @@
+#include <algorithm>
+
+#include <widegrad/apps/jobs/lora_choice.h>
+#include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/core/log.h>
+#include <widegrad/optim/muon.h>
+#include <widegrad/optim/sgd.h>
+
+namespace wg::train {
+namespace {
+
+constexpr int64_t kDefaultSeqLen = 1024;
+
+double momentum_of(const Job& job) {
+  return job.momentum.value_or(job.optimizer == OptimizerKind::muon ? optim::MuonOptions().momentum : 0.9);
+}
+
+ModelSource open_choice(const ModelChoice& choice) {
+  const auto* const name = std::get_if<std::string>(&choice);
+  return name != nullptr ? ModelSource::open(*name) : ModelSource{std::get<nn::ModelSpec>(choice)};
+}
+
+void apply_base(const Job& job, ModelSource& source) {
+  if (!job.base) return;
+  WG_REQUIRE(source.record.lora && !source.record.lora->base.seed(),
+             "--base is for a model that is a LoRA run on stored weights; leave it out");
+  source.base_folder = *job.base;
+}
+
+/// Its ids have to mean what the model's do, or the objective would compare the wrong tokens.
+void require_same_tokens(const ModelSource& companion, const TokenizerSource& tokenizer, size_t number) {
+  const TokenizerSource own = companion.tokenizer({});
+  WG_REQUIRE(own.tokenizer.is_bytes() || own.tokenizer.fingerprint() == tokenizer.tokenizer.fingerprint(),
+             "companion {}, {}, has another tokenizer than the job; give the job that one as its `tokenizer`",
+             number, companion.folder.string());
+}
+
+/// By default the run's, or the context up to 1024. A preset's context grows to hold it, and any other model
+/// with a shorter one is refused.
+int64_t fit_seq_len(OpenJob& open, bool is_trained) {
+  ModelSource& model = open.model;
+  std::optional<int64_t> asked = open.job.seq_len;
+  if (const auto& dataset = open.job.dataset; dataset && !is_trained) {
+    const Shape shape = dataset->layout().input_shape;
+    WG_REQUIRE(
+        shape.rank() == 1 && asked.value_or(shape[0]) == shape[0],
+        "the job's dataset has inputs of shape {}; they have to be rows of tokens, as long as any seq_len",
+        shape);
+    asked = shape[0];
+  }
+  if (!asked && (is_trained || model.checkpoint)) asked = model.record.seq_len;
+  const int64_t context = model.spec.context_length();
+  int64_t usual = std::min(context, kDefaultSeqLen);
+  for (const ModelSource& companion : open.companions)
+    usual = std::min(usual, companion.spec.context_length());
+  const int64_t seq_len = asked.value_or(usual);
+  WG_REQUIRE(seq_len >= 1, "--seq-len must be at least 1, got {}", seq_len);
+  WG_REQUIRE(seq_len <= context || model.is_preset(),
+             "--seq-len {} is longer than the context of {}; use {} or less", seq_len, model.folder.string(),
+             context);
+  if (seq_len > context) model.spec = model.spec.with("context_length", seq_len);
+  return seq_len;
+}
+
+void fit_vocabulary(OpenJob& open) {
+  const Job& job = open.job;
+  nn::ModelSpec& spec = open.model.spec;
+  WG_REQUIRE(!job.vocab_size || open.model.is_preset(), "--vocab-size is for presets; {} has its own",
+             open.model.folder.string());
+  if (!open.model.is_preset()) return;
+  const int64_t usual = (open.companions.empty() ? spec : open.companions[0].spec).vocab_size();
+  spec = spec.with("vocab_size",
+                   job.vocab_size.value_or(std::max(usual, open.tokenizer.tokenizer.vocab_size())));
+}
+
+}  // namespace
+
+OpenJob::OpenJob(Job asked, Purpose purpose) : job(std::move(asked)) {
+  const bool is_trained = purpose == Purpose::evaluate;
+  WG_REQUIRE(job.objective || job.companions.empty(), "the job has companions, and no objective to run them");
+  WG_REQUIRE(job.micro_batch.value_or(1) >= 1, "--micro-batch must be at least 1, got {}",
+             job.micro_batch.value_or(1));
+  model = is_trained ? open_trained_model(job) : open_choice(job.model);
+  if (!is_trained) {
+    apply_base(job, model);
+    if (job.adapter) model.use_adapter(*job.adapter);
+    apply_lora(job.lora, model);
+  }
+  for (const ModelChoice& choice : job.companions) companions.push_back(open_choice(choice));
+
+  if (purpose != Purpose::plan || job.tokenizer || !job.chat_format.empty()) {
+    own_tokenizer = is_trained ? trained_tokenizer(job, model) : model.tokenizer(job.tokenizer);
+    if (!job.tokenizer && !own_tokenizer.has_files() && !model.has_weights() && !companions.empty())
+      own_tokenizer = companions[0].tokenizer({});
+    tokenizer = own_tokenizer;
+    job.reading = reading_of(job, tokenizer, model);
+    for (size_t i = 0; i < companions.size(); ++i) require_same_tokens(companions[i], tokenizer, i);
+  }
+  seq_len = fit_seq_len(*this, is_trained);
+  if (!is_trained) fit_vocabulary(*this);
+}
+
+void OpenJob::agree_on_checkpoints(dist::Communicator& communicator) {
+  model.agree_on_checkpoint(communicator);
+  for (ModelSource& companion : companions) companion.agree_on_checkpoint(communicator);
+}
+
+data::SourceOptions OpenJob::source_options(data::TextStore* store) const {
+  const auto shares_rows = [](const ModelSource& each) { return each.spec.outline()->supports_documents(); };
+  return {.mix = job.mix,
+          .reading = job.reading,
+          .store = store,
+          .packing = job.packing,
+          .shares_rows = shares_rows(model) && std::ranges::all_of(companions, shares_rows)};
+}
+
+data::Sources OpenJob::read_in_memory() const {
+  warn_of_wrong_tokenizer(model, own_tokenizer);
+  data::Sources sources(job.data, job.val, token_options(), source_options());
+  sources.log();
+  return sources;
+}
+
+JobModels::JobModels(const Job& job, std::unique_ptr<nn::LanguageModel> built,
+                     const std::vector<ModelSource>& frozen, DType dtype, Device device)
+    : model(std::move(built)) {
+  Companions pointers;
+  for (const ModelSource& source : frozen) {
+    companions.push_back(source.build_merged({.dtype = dtype, .device = device}));
+    pointers.push_back(companions.back().get());
+    pointers.back()->eval();
+    for (const NamedParameter& each : pointers.back()->parameters()) each.variable.set_requires_grad(false);
+  }
+  objective = job.objective ? job.objective(*model, pointers) : Objective{.sum = token_loss(*model)};
+  WG_REQUIRE(objective.sum, "the job's objective has no sum");
+  WG_REQUIRE(
+      std::ranges::all_of(objective.companions,
+                          [&](const nn::Module* each) { return std::ranges::count(pointers, each) > 0; }),
+      "a job plans the memory of its companions, so name them in Job::companions, not in its objective");
+  objective.companions.assign(pointers.begin(), pointers.end());
+}
+
+ModelSource open_trained_model(const Job& job) {
+  const auto* const name = std::get_if<std::string>(&job.model);
+  WG_REQUIRE(name != nullptr || !job.out.empty(),
+             "the job's model has no weights; give it `out`, and train it");
+  ModelSource source = ModelSource::open_trained(job.out.empty() ? std::filesystem::path(*name) : job.out);
+  apply_base(job, source);
+  // A run holds what it made of the adapter that it began with.
+  if (job.adapter && job.out.empty()) source.use_adapter(*job.adapter);
+  return source;
+}
+
+TokenizerSource trained_tokenizer(const Job& job, const ModelSource& source) {
+  return source.tokenizer(job.out.empty() ? job.tokenizer : std::nullopt);
+}
+
+data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer) {
+  data::ReadOptions reading = job.reading;
+  WG_REQUIRE(!reading.chat, "a job fits its tokenizer to the chat format, so name that in Job::chat_format");
+  WG_REQUIRE(reading.messages_field.empty() ||
+                 (reading.text_field + reading.prompt_field + reading.completion_field).empty(),
+             "--messages-field goes with no other field flag");
+  WG_REQUIRE(reading.text_field.empty() || (reading.prompt_field + reading.completion_field).empty(),
+             "give either --text-field, or --prompt-field and --completion-field");
+  const auto key = [](const std::string& given, const char* usual) { return given.empty() ? usual : given; };
+  WG_REQUIRE(key(reading.prompt_field, "prompt") != key(reading.completion_field, "completion"),
+             "--prompt-field and --completion-field name the same key; for a single key, give --text-field");
+  reading.chat = set_up_chat(tokenizer, job.chat_format);
+  reading.prefers_chats = reading.prefers_chats || !job.chat_format.empty();
+  return reading;
+}
+
+data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer, ModelSource& model) {
+  const int64_t before = tokenizer.tokenizer.vocab_size();
+  data::ReadOptions reading = reading_of(job, tokenizer);
+  if (tokenizer.tokenizer.vocab_size() == before) return reading;
+  model.grow_vocabulary(tokenizer.tokenizer.vocab_size());
+  // An embedding may have had rows to spare, which mean nothing yet.
+  model.train_token_tables();
+  return reading;
+}
+
+void warn_of_wrong_tokenizer(const ModelSource& model, const TokenizerSource& source) {
+  if (!model.has_weights()) return;
+  const data::Tokenizer& tokenizer = source.tokenizer;
+  const std::string folder = model.folder.string(), own = model.record.tokenizer;
+  const int64_t ids = model.spec.vocab_size();
+  if (tokenizer.is_bytes() && ids > 256) {
+    logging::warning("{} has {} token ids but no tokenizer, so text is taken as bytes; --tokenizer names one",
+                     folder, ids);
+  } else if (!own.empty() && own != tokenizer.fingerprint() && !model.record.first_rules) {
+    logging::warning("{} was trained with another tokenizer than the one that --tokenizer names", folder);
+  } else if (tokenizer.vocab_size() > ids) {
+    logging::warning("the tokenizer has {} ids, and {} only {}; is it that model's?", tokenizer.vocab_size(),
+                     folder, ids);
+  }
+}
+
+nn::ModelOptions model_options(const Job& job, DType dtype, Device device) {
+  return {.dtype = dtype,
+          .device = device,
+          .dropout = job.dropout,
+          .recompute = job.recompute == Recompute::blocks,
+          .recompute_activations = job.recompute == Recompute::activations};
+}
+
+optim::Rule update_rule(const Job& job) {
+  if (job.optimizer == OptimizerKind::sgd) return optim::sgd({.momentum = momentum_of(job)});
+  return optim::adamw({.beta1 = job.beta1, .beta2 = job.beta2});
+}
+
+std::optional<optim::Rule> matrix_rule(const Job& job) {
+  if (job.optimizer != OptimizerKind::muon) return {};
+  return optim::muon({.momentum = momentum_of(job)});
+}
+
+Facts rule_settings(const Job& job) {
+  Facts facts;
+  if (job.optimizer != OptimizerKind::sgd)
+    facts = {{"beta1", fmt::to_string(job.beta1)}, {"beta2", fmt::to_string(job.beta2)}};
+  if (job.optimizer != OptimizerKind::adamw) facts["momentum"] = fmt::to_string(momentum_of(job));
+  return facts;
+}
+
+}  // namespace wg::train

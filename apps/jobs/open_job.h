@@ -1,0 +1,65 @@
+// A job with its models and tokenizer opened, and the settings that follow from them. Internal.
+#pragma once
+
+#include <widegrad/apps/data/sources.h>
+#include <widegrad/apps/jobs/job.h>
+#include <widegrad/apps/jobs/model_source.h>
+
+namespace wg::train {
+
+struct OpenJob {
+  enum class Purpose {
+    train,
+    plan,      ///< As for training, but the tokenizer is read only if the job chooses one or a chat format.
+    evaluate,  ///< Of the job's trained model.
+  };
+
+  /// Refuses what it can without a device or other ranks.
+  OpenJob(Job asked, Purpose purpose);
+
+  /// Ranks that open a live run at different moments find different checkpoints. Collective.
+  void agree_on_checkpoints(dist::Communicator& communicator);
+  data::TokenOptions token_options() const { return {seq_len, model.spec.vocab_size(), tokenizer.tokenizer}; }
+  data::SourceOptions source_options(data::TextStore* store = nullptr) const;
+  /// The job's data with no run to keep its tokens in. Logs what it holds.
+  data::Sources read_in_memory() const;
+
+  Job job;
+  ModelSource model;
+  std::vector<ModelSource> companions;
+  TokenizerSource own_tokenizer, tokenizer;  ///< Without and with what a chat format adds.
+  int64_t seq_len = 0;
+};
+
+/// A job's models, built, and its objective on them.
+struct JobModels {
+  /// The companions are in evaluation mode, on the model's device and in its dtype.
+  JobModels(const Job& job, std::unique_ptr<nn::LanguageModel> built, const std::vector<ModelSource>& frozen,
+            DType dtype, Device device);
+
+  std::unique_ptr<nn::LanguageModel> model;
+  std::vector<std::unique_ptr<nn::LanguageModel>> companions;
+  Objective objective;
+};
+
+/// The run in `out` or, without one, `model`, which has to have weights.
+ModelSource open_trained_model(const Job& job);
+/// That model's tokenizer. A run in `out` has its own copy of the job's, with any tokens that were added.
+TokenizerSource trained_tokenizer(const Job& job, const ModelSource& source);
+
+/// The job's reading options with the chat format that it takes, to which this fits `tokenizer`.
+data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer);
+/// The same, and `model` gets room for the tokens that were added. Give it its LoRA adapter first.
+data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer, ModelSource& model);
+
+/// Warns when a model with weights is about to read or write text with a tokenizer that cannot be its own.
+void warn_of_wrong_tokenizer(const ModelSource& model, const TokenizerSource& source);
+
+nn::ModelOptions model_options(const Job& job, DType dtype, Device device);
+optim::Rule update_rule(const Job& job);
+/// Another one for the model's hidden matrices, if any.
+std::optional<optim::Rule> matrix_rule(const Job& job);
+/// The hyperparameters of those two, for a run to record.
+Facts rule_settings(const Job& job);
+
+}  // namespace wg::train

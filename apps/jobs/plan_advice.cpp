@@ -1,0 +1,160 @@
+// Showing a plan, and finding the settings that make it fit.
+#include <map>
+
+#include <fmt/ranges.h>
+
+#include <widegrad/apps/jobs/plan.h>
+#include <widegrad/core/format.h>
+
+namespace wg::train {
+namespace {
+
+std::vector<std::pair<const char*, int64_t>> plan_rows(const MemoryPlan& plan) {
+  return {{"weights", plan.state.weights}, {"gradients", plan.state.grads},
+          {"master", plan.state.master},   {"moments", plan.state.moments},
+          {"state", plan.state.total()},   {"activations", plan.activations},
+          {"buffers", plan.buffers},       {"workspace", plan.workspace},
+          {"total", plan.total()},         {"host", plan.host}};
+}
+
+Json::Members plan_members(const MemoryPlan& plan) {
+  Json::Members members = {
+      {"parameters", plan.parameters},
+      {"trained_parameters", plan.trained},
+      {"state_bytes_per_parameter", double(plan.state.total()) / double(plan.parameters)},
+      {"precision", to_string(plan.recipe())},
+      {"device", plan.device.is_cuda() ? "cuda" : "cpu"},
+      {"ranks", plan.ranks()},
+      {"zero", plan.job.sharding.zero},
+      {"offload", plan.job.sharding.offload},
+      {"seq_len", plan.seq_len()},
+      {"micro_batch", plan.micro_batch()}};
+  for (const auto& [name, bytes] : plan_rows(plan))
+    members.emplace_back(fmt::format("{}_bytes", name), bytes);
+  return members;
+}
+
+/// Its activations are left out.
+std::optional<MemoryPlan> plan_that_fits(const MemoryPlan& now, int64_t memory) {
+  std::map<std::tuple<int64_t, Recompute, bool>, int64_t> activations;
+  // The outer loops cost more speed than the inner ones.
+  for (const bool offload : {false, true}) {
+    for (const Recompute recompute : {Recompute::none, Recompute::activations, Recompute::blocks}) {
+      if (offload < now.job.sharding.offload || recompute < now.job.recompute) continue;
+      for (int zero = now.job.sharding.zero; zero <= 3; ++zero) {
+        MemoryPlan other = now;
+        other.job.sharding = {zero, offload};
+        other.job.recompute = recompute;
+        other = measured_state(other);
+        const int64_t room = memory - other.total();
+        for (; room > 0; other.job.micro_batch = ceil_div(other.micro_batch(), 2)) {
+          const auto [entry, fresh] = activations.try_emplace({other.micro_batch(), recompute, zero == 3});
+          if (fresh) entry->second = measure_activations(other);
+          if (entry->second <= room) return other;
+          if (other.micro_batch() == 1) break;
+        }
+      }
+    }
+  }
+  return {};
+}
+
+/// The flags that turn `now` into `other`, which differs from it at most as plan_that_fits() lets it.
+std::string changed_flags(const MemoryPlan& now, const MemoryPlan& other) {
+  std::vector<std::string> flags;
+  if (other.micro_batch() != now.micro_batch())
+    flags.push_back(fmt::format("--micro-batch {}", other.micro_batch()));
+  if (other.job.sharding.zero != now.job.sharding.zero)
+    flags.push_back(fmt::format("--zero {}", other.job.sharding.zero));
+  if (other.job.recompute != now.job.recompute)
+    flags.emplace_back(other.job.recompute == Recompute::blocks ? "--recompute" : "--recompute activations");
+  if (other.job.sharding.offload != now.job.sharding.offload) flags.emplace_back("--offload");
+  return fmt::to_string(fmt::join(flags, " "));
+}
+
+std::string what_to_try(const MemoryPlan& plan) {
+  std::string text = "What to try, with the total per rank that each gives:\n";
+  const auto suggest = [&](const std::string& flags, auto change) {
+    MemoryPlan other = plan;
+    change(other.job);
+    const int64_t total = measured(other).total();
+    if (total < plan.total()) text += fmt::format("  {:<32}{:>12}\n", flags, format_bytes(total));
+  };
+  const int64_t fewer = ceil_div(plan.micro_batch(), 2), shorter = ceil_div(plan.seq_len(), 2);
+  suggest(fmt::format("--micro-batch {}", fewer), [&](Job& job) { job.micro_batch = fewer; });
+  for (int zero = plan.job.sharding.zero + 1; zero <= 3; ++zero)
+    suggest(fmt::format("--zero {}", zero), [&](Job& job) { job.sharding.zero = zero; });
+  if (plan.job.recompute == Recompute::none)
+    suggest("--recompute activations", [](Job& job) { job.recompute = Recompute::activations; });
+  suggest("--recompute", [](Job& job) { job.recompute = Recompute::blocks; });
+  suggest("--offload", [](Job& job) { job.sharding.offload = true; });
+  suggest(fmt::format("--seq-len {}", shorter), [&](Job& job) { job.seq_len = shorter; });
+  if (plan.device.is_cuda())
+    suggest(fmt::format("--ranks {}", 2 * plan.ranks()),
+            [&](Job& job) { job.machine.ranks = 2 * plan.ranks(); });
+  for (const char* name : {"bf16-split", "bf16-stochastic", "bf16-kahan"})
+    suggest(fmt::format("--precision {}", name),
+            [&](Job& job) { job.precision = optim::parse_recipe(name); });
+  return text + "  a smaller --model";
+}
+
+}  // namespace
+
+std::string to_string(const MemoryPlan& plan) {
+  const Job& job = plan.job;
+  std::string text = fmt::format(
+      "{} parameters{}{} in {}, on {}{}{}; micro-batch of {} x {} tokens{}\n\n{:<14}{:>14}{:>18}\n",
+      format_count(plan.parameters),
+      plan.lora ? fmt::format(", {} of them trained,", format_count(plan.trained)) : "",
+      job.companions.empty() ? ""
+                             : fmt::format(" and {} of companions", format_count(plan.companion_parameters)),
+      plan.recipe(), format_count(plan.ranks(), plan.device.is_cuda() ? "GPU rank" : "CPU rank"),
+      job.sharding.zero > 1 ? fmt::format(", ZeRO-{}", job.sharding.zero) : "",
+      plan.host > 0 ? ", offloaded" : "", plan.micro_batch(), plan.seq_len(),
+      job.recompute == Recompute::blocks        ? ", recomputed"
+      : job.recompute == Recompute::activations ? ", activations recomputed"
+                                                : "",
+      "", "per rank", "bytes/parameter");
+  bool part_of_state = true;
+  for (const auto& [name, bytes] : plan_rows(plan)) {
+    const std::string_view label = name;
+    part_of_state = part_of_state && label != "state";
+    if (bytes == 0 && !part_of_state && label != "state") continue;
+    text += fmt::format("{:<14}{:>14}{:>18.2f}\n", (part_of_state ? "  " : "") + std::string(label),
+                        format_bytes(bytes), double(bytes) / double(plan.parameters));
+  }
+  return text;
+}
+
+std::string to_json(const MemoryPlan& plan) { return Json::object(plan_members(plan)).line(); }
+
+std::string to_string(const MemoryPlan& plan, int64_t memory) {
+  if (plan.total() <= memory)
+    return fmt::format("{}\nIt fits in {}.\n", to_string(plan), format_bytes(memory));
+  return fmt::format("It does not fit in {}.\n\n{}\n", format_bytes(memory), memory_advice(plan, memory));
+}
+
+std::string to_json(const MemoryPlan& plan, int64_t memory) {
+  Json::Members members = plan_members(plan);
+  members.emplace_back("fits", plan.total() <= memory);
+  members.emplace_back("suggestion", flags_that_fit(plan, memory));
+  return Json::object(members).line();
+}
+
+std::optional<std::string> flags_that_fit(const MemoryPlan& plan, int64_t memory) {
+  const std::optional<MemoryPlan> other = plan_that_fits(plan, memory);
+  return other ? std::optional(changed_flags(plan, *other)) : std::nullopt;
+}
+
+std::string memory_advice(const MemoryPlan& plan, int64_t memory) {
+  std::string text = to_string(plan) + "\n" + what_to_try(plan);
+  const MemoryPlan other = plan_that_fits(plan, memory).value_or(plan);
+  const std::string flags = changed_flags(plan, other);
+  if (flags.empty()) return text;
+  text += fmt::format("\n\nIt fits in {} with: {}", format_bytes(memory), flags);
+  if (other.host > 0)
+    text += fmt::format("\nThat pins {} of host memory per rank.", format_bytes(other.host));
+  return text;
+}
+
+}  // namespace wg::train

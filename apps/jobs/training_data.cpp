@@ -1,0 +1,66 @@
+#include <algorithm>
+#include <cmath>
+
+#include <widegrad/apps/jobs/training_data.h>
+#include <widegrad/apps/run/together.h>
+#include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
+
+namespace wg::train {
+namespace {
+
+/// Rank 0's view, so that all ranks go by the same one.
+std::optional<Manifest> newest_manifest(const RunFolder& folder, dist::Communicator& communicator) {
+  const std::string text = together(communicator, "reading the run's settings", [&] {
+    const auto manifest = communicator.rank() == 0 ? find_manifest(folder.path()) : std::nullopt;
+    return manifest ? to_json(*manifest) : "";
+  })[0];
+  return text.empty() ? std::nullopt : std::optional(parse_manifest(text));
+}
+
+/// A shell's `data/*` also names a run that lies in that folder, from its second start on.
+Paths without_run(Paths paths, const RunFolder& folder) {
+  std::erase_if(paths, [&](const std::filesystem::path& path) {
+    std::error_code ignored;
+    return paths.size() > 1 && std::filesystem::equivalent(path, folder.path(), ignored);
+  });
+  return paths;
+}
+
+}  // namespace
+
+TrainingData::TrainingData(const OpenJob& open, dist::Communicator& communicator)
+    : job_(open.job),
+      folder_(std::make_shared<RunFolder>(job_.out, communicator)),
+      saved_(newest_manifest(*folder_, communicator)),
+      reading_(saved_ ? data::resumed_with(job_.reading, saved_->settings) : job_.reading),
+      cache_(folder_->path(), open.tokenizer, communicator, job_.machine.threads_for_one_rank()) {
+  if (job_.dataset) return;
+  data::SourceOptions options = open.source_options(&cache_);
+  options.reading = reading_;
+  sources_.emplace(without_run(job_.data, *folder_), job_.val, open.token_options(), options);
+}
+
+std::optional<data::Packing> TrainingData::packing() const {
+  if (!sources_) return {};
+  return sources_->records() ? data::Packing::records : data::Packing::stream;
+}
+
+int64_t TrainingData::steps_for(double epochs) const {
+  // Counted from the checkpoint, whose steps may have had another batch. The factor keeps 1.1 epochs of 10
+  // examples from being 12.
+  const double examples = std::ceil(epochs * double(train().size()) * (1 - 1e-15));
+  const double left = std::max(examples - double(saved_ ? saved_->position : 0), 0.0);
+  const double steps = double(saved_ ? saved_->step : 0) + std::ceil(left / double(job_.batch));
+  WG_REQUIRE(steps <= double(Options::kMaxSteps), "--epochs {} takes over {} steps, the limit; lower it",
+             epochs, Options::kMaxSteps);
+  return static_cast<int64_t>(steps);
+}
+
+void TrainingData::log(int64_t examples) const {
+  if (!sources_) return;
+  sources_->log(examples);
+  if (reading_.chat) logging::info("any conversations take the chat format {}", excerpt(reading_.chat->name));
+}
+
+}  // namespace wg::train

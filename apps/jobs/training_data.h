@@ -1,0 +1,40 @@
+// The data of a training job, with its tokens in the run's folder. Internal.
+#pragma once
+
+#include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/run/run_folder.h>
+#include <widegrad/apps/run/text_cache.h>
+
+namespace wg::train {
+
+/// Every rank makes the same calls. Until keep(), destroying it leaves the run's folder as it was.
+class TrainingData {
+ public:
+  /// Opens and locks the run's folder, and tokenizes what is not there yet. `open` outlives this.
+  TrainingData(const OpenJob& open, dist::Communicator& communicator);
+
+  const data::Dataset& train() const { return sources_ ? sources_->train() : *job_.dataset; }
+  const data::Dataset* validation() const {
+    return sources_ ? sources_->validation() : job_.val_dataset.get();
+  }
+  const std::shared_ptr<RunFolder>& folder() const { return folder_; }
+  /// How the files were read, for the run to record. Both are empty for a program's own data set.
+  Facts settings() const { return sources_ ? data::settings_of(reading_) : Facts(); }
+  std::optional<data::Packing> packing() const;
+  /// The step at which the run has taken that many epochs' worth of examples.
+  int64_t steps_for(double epochs) const;
+  /// Says what the files hold, for a run that takes that many examples.
+  void log(int64_t examples) const;
+  /// Call it once the trainer has accepted the data.
+  void keep() { cache_.keep(); }
+
+ private:
+  const Job& job_;
+  std::shared_ptr<RunFolder> folder_;
+  std::optional<Manifest> saved_;
+  data::ReadOptions reading_;
+  TextCache cache_;
+  std::optional<data::Sources> sources_;
+};
+
+}  // namespace wg::train
