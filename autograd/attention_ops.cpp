@@ -30,23 +30,6 @@ float scale_or_default(std::optional<float> scale, const Tensor& q) {
   return scale.value_or(1 / std::sqrt(static_cast<float>(q.rank() == 4 ? q.size(3) : 1)));
 }
 
-Variable packed_attention(const char* op, const Variable& qkv, HeadLayout layout, const AttentionMask& mask,
-                          std::optional<float> scale) {
-  const Shape shape = by_heads(op, qkv, layout);
-  const auto [q, k, v] = split_heads(qkv.value().view(shape), layout);
-  const kernels::AttentionInputs in = {q, k, v, scale_or_default(scale, q), mask};
-  const kernels::AttentionResult result = kernels::attention(in);
-  return record(
-      op, result.out.view(qkv.shape().with(2, layout.heads * shape[3])), {qkv},
-      [=](const Tensor& dy, Sinks& grad) {
-        const kernels::StagedSink dqkv(grad[0], shape);
-        const auto [dq, dk, dv] = split_heads(dqkv.sink().tensor, layout);
-        const bool add = dqkv.sink().accumulate;
-        kernels::attention_backward({{dq, add}, {dk, add}, {dv, add}}, dy.view(in.q.shape()), in, result);
-        dqkv.commit();
-      });
-}
-
 /// `args` has all but its gains, and holds x by heads.
 Variable record_rotary(kernels::Rotary args, const Variable& x, const Variable& q_gain,
                        const Variable& k_gain) {
@@ -64,7 +47,7 @@ Variable record_rotary(kernels::Rotary args, const Variable& x, const Variable& 
 
 }  // namespace
 
-Variable attention(const detail::Input& q, const Variable& k, const Variable& v, const AttentionMask& mask,
+Variable attention(const Variable& q, const Variable& k, const Variable& v, const AttentionMask& mask,
                    std::optional<float> scale) {
   detail::require_defined("attention", {{"q", q}, {"k", k}, {"v", v}});
   const kernels::AttentionInputs in = {q.value(), k.value(), v.value(), scale_or_default(scale, q.value()),
@@ -78,13 +61,21 @@ Variable attention(const detail::Input& q, const Variable& k, const Variable& v,
   });
 }
 
-Variable attention(const detail::Input& qkv, HeadLayout layout, const AttentionMask& mask,
+Variable attention(const Variable& qkv, HeadLayout layout, const AttentionMask& mask,
                    std::optional<float> scale) {
-  return packed_attention("attention", qkv, layout, mask, scale);
-}
-
-Variable causal_attention(const Variable& qkv, HeadLayout layout, std::optional<float> scale) {
-  return packed_attention("causal_attention", qkv, layout, {}, scale);
+  const Shape shape = by_heads("attention", qkv, layout);
+  const auto [q, k, v] = split_heads(qkv.value().view(shape), layout);
+  const kernels::AttentionInputs in = {q, k, v, scale_or_default(scale, q), mask};
+  const kernels::AttentionResult result = kernels::attention(in);
+  return record(
+      "attention", result.out.view(qkv.shape().with(2, layout.heads * shape[3])), {qkv},
+      [=](const Tensor& dy, Sinks& grad) {
+        const kernels::StagedSink dqkv(grad[0], shape);
+        const auto [dq, dk, dv] = split_heads(dqkv.sink().tensor, layout);
+        const bool add = dqkv.sink().accumulate;
+        kernels::attention_backward({{dq, add}, {dk, add}, {dv, add}}, dy.view(in.q.shape()), in, result);
+        dqkv.commit();
+      });
 }
 
 Variable rotary(const Variable& qkv, HeadLayout layout, const Tensor& table, const Variable& q_gain,
@@ -94,7 +85,7 @@ Variable rotary(const Variable& qkv, HeadLayout layout, const Tensor& table, con
                        q_gain, k_gain);
 }
 
-Variable rotary(const detail::Input& x, const Tensor& table) {
+Variable rotary(const Variable& x, const Tensor& table) {
   detail::require_defined("rotary", {{"x", x}});
   WG_REQUIRE(x.rank() == 4 && x.size(2) > 0 && x.size(3) % 2 == 0,
              "rotary: needs x [batch, T, heads, an even head_dim], got {}", x.shape());

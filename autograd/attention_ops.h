@@ -17,8 +17,8 @@ using kernels::Documents;
 /// q is [batch, Tq, heads, head_dim], and k and v are [batch, Tk, kv_heads, head_dim], in any layout. Query
 /// head h reads KV head h / (heads / kv_heads). Without gradients Tk may exceed Tq, as for a KV cache: the
 /// queries are then the last ones.
-Variable attention(const detail::Input& q, const Variable& k, const Variable& v,
-                   const AttentionMask& mask = {}, std::optional<float> scale = {});
+Variable attention(const Variable& q, const Variable& k, const Variable& v, const AttentionMask& mask = {},
+                   std::optional<float> scale = {});
 
 /// The heads in a packed projection [batch, T, (heads + 2 * kv_heads) * head_dim], which holds q, k, then v.
 struct HeadLayout {
@@ -27,10 +27,8 @@ struct HeadLayout {
 };
 
 /// Attention on a packed projection, giving [batch, T, heads * head_dim].
-Variable attention(const detail::Input& qkv, HeadLayout layout, const AttentionMask& mask = {},
+Variable attention(const Variable& qkv, HeadLayout layout, const AttentionMask& mask = {},
                    std::optional<float> scale = {});
-/// The same with the default mask.
-Variable causal_attention(const Variable& qkv, HeadLayout layout, std::optional<float> scale = {});
 
 /// Rotates the q and k heads of a packed projection by rows of kernels::rotary_table(): [T, 2, head_dim / 2]
 /// for every sequence, or [batch, T, 2, head_dim / 2] with a row for each token. With gains [head_dim], each
@@ -38,6 +36,6 @@ Variable causal_attention(const Variable& qkv, HeadLayout layout, std::optional<
 Variable rotary(const Variable& qkv, HeadLayout layout, const Tensor& table, const Variable& q_gain = {},
                 const Variable& k_gain = {}, float epsilon = 1e-6F);
 /// Rotates a separate q or k [batch, T, heads, head_dim].
-Variable rotary(const detail::Input& x, const Tensor& table);
+Variable rotary(const Variable& x, const Tensor& table);
 
 }  // namespace wg

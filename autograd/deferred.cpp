@@ -4,7 +4,6 @@
 #include <widegrad/autograd/deferred.h>
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/modes.h>
-#include <widegrad/core/storage.h>
 #include <widegrad/core/stream.h>
 #include <widegrad/kernels/copy.h>
 
@@ -14,9 +13,6 @@ namespace {
 /// Resolving and destroying a deferred value recurse through its terms, so a longer expression is read
 /// instead.
 constexpr int64_t kMostDeferredOps = 1024;
-
-/// This thread's results of defer() that may still be owed.
-thread_local std::vector<std::weak_ptr<Deferred>> deferred_arithmetic;
 
 }  // namespace
 
@@ -28,25 +24,6 @@ Deferred::Deferred(const char* op, const std::vector<Tensor>& inputs, std::funct
       write_(std::move(write)) {}
 
 bool Deferred::inputs_changed() const { return std::ranges::any_of(inputs_, &WriteWatch::written); }
-
-void Deferred::resolve_before_write() {
-  before_write = nullptr;  // resolving writes too
-  const ScopeExit rearm([] { before_write = deferred_arithmetic.empty() ? nullptr : resolve_before_write; });
-  std::vector<std::shared_ptr<Deferred>> due;
-  const auto check = [&](const std::shared_ptr<Deferred>& value) {
-    if (!value->write_ || !value->inputs_changed()) return;
-    value->inputs_.clear();  // the write is counted, but their memory is still as it was
-    due.push_back(value);
-  };
-  std::erase_if(deferred_arithmetic, [&](const auto& weak) {
-    const auto value = weak.lock();
-    if (!value || !value->write_) return true;
-    check(value);
-    std::ranges::for_each(value->terms_, check);
-    return false;
-  });
-  for (const auto& value : due) value->resolve();
-}
 
 bool Deferred::across_capture() const { return captured_ != Stream::current(device_).capturing(); }
 
@@ -126,8 +103,6 @@ Variable defer(const Arithmetic& f, const Variable& a, const Variable& b) {
     deferred->ops_ += term->ops_;
   }
   deferred->terms_ = std::move(terms);
-  deferred_arithmetic.push_back(deferred);
-  before_write = Deferred::resolve_before_write;
   return with_deferred(result, deferred);
 }
 

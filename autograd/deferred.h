@@ -33,8 +33,6 @@ class Deferred : Scoped {
 
   /// Null unless the variable's value is still owed.
   static std::shared_ptr<Deferred> owed_to(const Variable& variable);
-  /// Writes the sums and multiples whose inputs this thread is about to change.
-  static void resolve_before_write();
   bool inputs_changed() const;
   /// Whether the op went into a CUDA graph and work that is queued now does not, or the reverse.
   bool across_capture() const;
@@ -56,8 +54,7 @@ Variable with_deferred(Variable result, std::shared_ptr<Deferred> deferred);
 bool can_defer(const Variable& a, const Variable& b = {});
 
 /// f(a, b) as a deferred value, where can_defer(a, b). f is one op, whose gradients do not depend on the
-/// value of a deferred operand. It is called now to record the op, and again for the value, which is written
-/// at the latest when this thread is about to change what it depends on.
+/// value of a deferred operand. It is called now to record the op, and again for the value.
 Variable defer(const Arithmetic& f, const Variable& a, const Variable& b = {});
 
 }  // namespace wg::detail

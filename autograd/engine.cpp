@@ -23,8 +23,6 @@ void call_hooks(Node& node) {
   for (const auto& hook : std::vector(node.hooks.begin(), node.hooks.end())) (*hook)(node.grad);
 }
 
-using Nodes = std::vector<std::shared_ptr<Node>>;
-
 /// Keeps other threads' passes away from these leaves until the result is destroyed. It takes all at once.
 ScopeExit claim_leaves(Nodes leaves) {
   static std::mutex mutex;
@@ -54,7 +52,7 @@ void start_pass(const Nodes& nodes, Node& root, const Tensor& seed) {
                "kernels::clone of it, or wait until after the backward pass",
                node->name);
     node->grad = {};  // left over if an earlier pass threw
-    node->has_grad = node->borrowed = node->bias_claimed = false;
+    node->has_grad = node->borrowed = false;
   }
   root.receive(seed);
 }
@@ -66,7 +64,7 @@ Node::Node(Kind node_kind, const char* node_name, const Tensor& value, DType dty
 
 Node::~Node() {
   // Left to the destructors, a long chain would overflow the stack.
-  std::vector<std::shared_ptr<Node>> doomed = std::move(inputs);
+  Nodes doomed = std::move(inputs);
   while (!doomed.empty()) {
     const std::shared_ptr<Node> node = std::move(doomed.back());
     doomed.pop_back();
@@ -81,7 +79,7 @@ uint64_t Node::next_order() {
   return ++counter;
 }
 
-void Node::propagate() {
+void Node::propagate(BiasClaims& claims) {
   call_hooks(*this);
   const Tensor dy = std::exchange(grad, {});
   const bool reached = std::exchange(has_grad, false);
@@ -100,15 +98,15 @@ void Node::propagate() {
   for (const WriteWatch& operand : operands) {
     if (auto lender = Loan::lender_of(operand)) lenders.emplace_back(std::move(lender))->before_op();
   }
-  Sinks sinks(*this);
+  Sinks sinks(*this, claims);
   const ScopeExit tidy([&] { sinks.drop_unwritten(); });
   function(dy, sinks);
   sinks.check_written();
   for (const auto& lender : lenders) lender->after_op();
 }
 
-std::vector<std::shared_ptr<Node>> nodes_behind(const std::shared_ptr<Node>& root, uint64_t since) {
-  std::vector<std::shared_ptr<Node>> nodes;
+Nodes nodes_behind(const std::shared_ptr<Node>& root, uint64_t since) {
+  Nodes nodes;
   std::unordered_set<const Node*> seen;
   const auto visit = [&](const std::shared_ptr<Node>& node) {
     if (node && node->kind != Node::Kind::leaf && node->order >= since && seen.insert(node.get()).second) {
@@ -123,7 +121,7 @@ std::vector<std::shared_ptr<Node>> nodes_behind(const std::shared_ptr<Node>& roo
   return nodes;
 }
 
-void run_backward(const std::shared_ptr<Node>& root, const Tensor& seed) {
+void run_backward(const std::shared_ptr<Node>& root, const Tensor& seed, Seeding seeding) {
   const NoGrad no_grad;
   const Nodes nodes = nodes_behind(root, 0);
   const auto is_leaf = [](const std::shared_ptr<Node>& node) {
@@ -142,10 +140,12 @@ void run_backward(const std::shared_ptr<Node>& root, const Tensor& seed) {
   if (std::ranges::none_of(leaves, &Node::has_grad)) {
     for (const auto& leaf : leaves) leaf->partial = false;
   }
+  for (const auto& leaf : leaves) leaf->seeding = seeding;
+  BiasClaims claims(nodes);
   try {
     if (is_leaf(root)) call_hooks(*root);
     for (const auto& node : nodes) {
-      node->propagate();
+      node->propagate(claims);
       // A leaf's gradient is complete after its last use. Data parallelism hangs on this signal alone.
       for (const auto& input : node->inputs) {
         if (is_leaf(input) && --uses_left[input.get()] == 0) call_hooks(*input);
@@ -161,7 +161,8 @@ void run_backward(const std::shared_ptr<Node>& root, const Tensor& seed) {
 void run_nested_backward(const std::shared_ptr<Node>& root, const Tensor& seed, uint64_t since) {
   const Nodes nodes = nodes_behind(root, since);
   start_pass(nodes, *root, seed);
-  for (const auto& node : nodes) node->propagate();
+  BiasClaims claims(nodes);
+  for (const auto& node : nodes) node->propagate(claims);
 }
 
 void check_anomaly(const char* op, const char* what, const Tensor& x) {

@@ -28,6 +28,24 @@ kernels::Quantized Fp8Weight::forms(const Tensor& weight) {
   return forms_;
 }
 
+namespace {
+
+/// One x @ weight transposed, and what its backward pass needs.
+class Fp8Product {
+ public:
+  /// x is [..., in] and the weight [out, in].
+  Fp8Product(const Variable& x, const Variable& weight, const Variable& bias, Fp8Weight& kept);
+
+  /// [rows, out]. Call it once.
+  Tensor take_result() { return std::move(result_); }
+  /// dy is [rows, out], and `peaks` are as for quantize(). The sinks may be empty.
+  void backward(const Sink& dx, const Sink& dweight, const Tensor& dy, const Tensor& peaks = {}) const;
+
+ private:
+  Tensor result_, weight_;
+  kernels::Fp8Matrix x_transposed_, weight_transposed_;
+};
+
 Fp8Product::Fp8Product(const Variable& x, const Variable& weight, const Variable& bias, Fp8Weight& kept) {
   detail::require_defined("fp8_linear", {{"x", x}, {"the weight", weight}});
   WG_REQUIRE(x.rank() >= 1 && weight.rank() == 2 && x.size(-1) == weight.size(1),
@@ -60,6 +78,8 @@ void Fp8Product::backward(const Sink& dx, const Sink& dweight, const Tensor& dy,
   }
   if (dweight) kernels::fp8_matmul_into(dweight, gradient.transposed, x_transposed_);  // fp32 += e5m2 x e4m3
 }
+
+}  // namespace
 
 Variable fp8_linear(const Variable& x, const Variable& weight, const Variable& bias, Fp8Weight& kept) {
   Fp8Product product(x, weight, bias, kept);

@@ -24,22 +24,6 @@ class Fp8Weight {
   uint64_t epoch_ = 0;  // of CUDA graphs
 };
 
-/// One x @ weight transposed, and what its backward pass needs.
-class Fp8Product {
- public:
-  /// x is [..., in] and the weight [out, in].
-  Fp8Product(const Variable& x, const Variable& weight, const Variable& bias, Fp8Weight& kept);
-
-  /// [rows, out]. Call it once.
-  Tensor take_result() { return std::move(result_); }
-  /// dy is [rows, out], and `peaks` are as for quantize(). The sinks may be empty.
-  void backward(const Sink& dx, const Sink& dweight, const Tensor& dy, const Tensor& peaks = {}) const;
-
- private:
-  Tensor result_, weight_;
-  kernels::Fp8Matrix x_transposed_, weight_transposed_;
-};
-
 Variable fp8_linear(const Variable& x, const Variable& weight, const Variable& bias, Fp8Weight& kept);
 
 /// activate(kind, fp8_linear(...)), in which the activation finds the peaks that the products around it need.

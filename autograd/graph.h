@@ -1,11 +1,12 @@
 // The graph that ops record and the backward pass walks. Internal.
 #pragma once
 
-#include <atomic>
 #include <list>
 #include <string>
 #include <thread>
+#include <unordered_map>
 
+#include <widegrad/autograd/leaves.h>
 #include <widegrad/autograd/record.h>
 
 namespace wg::detail {
@@ -37,9 +38,7 @@ struct Node : Scoped {
   // Ops. `backward` is empty once it has run.
   Backward backward;
   std::vector<WriteWatch> watches;
-  std::atomic<int> readers = 0;  ///< The ops and views that were recorded with it as an input.
-  std::optional<size_t> bias;    ///< The input that the op added to each row of its result.
-  bool bias_claimed = false;     ///< The op that wrote the result's gradient wrote the bias's too.
+  std::optional<size_t> bias;  ///< The input that the op added to each row of its result.
 
   // Views.
   ViewMap map;
@@ -48,8 +47,9 @@ struct Node : Scoped {
   // Leaves.
   std::vector<RowPart> row_parts;
   bool frozen = false, bound = false, own_grad_dtype = false;
-  bool partial = false;      ///< A backward pass that was to add to the gradient threw.
-  std::thread::id claimant;  ///< The thread whose backward pass is adding to it, if any.
+  bool partial = false;              ///< A backward pass that was to add to the gradient threw.
+  Seeding seeding = Seeding::plain;  ///< Of the last pass that reached it.
+  std::thread::id claimant;          ///< The thread whose backward pass is adding to it, if any.
 
   /// A view sends gradients on to its source, unless a hook wants to see them.
   bool is_routed() const { return kind == Kind::view && hooks.empty(); }
@@ -59,13 +59,31 @@ struct Node : Scoped {
   Sink claim(bool must_add);
   /// Contributes `gradient` as it is, sharing its memory if this is the first contribution.
   void receive(const Tensor& gradient);
-  /// For the op that is about to complete the gradient of this sum: the sink of a bias within term `i`, whose
-  /// gradient is then that op's to write. Empty unless that is the sum's own gradient, summed over rows.
-  Sink claim_bias_in_term(size_t i);
   /// Makes `grad` safe to write to.
   void unshare();
   /// Sends the complete gradient on to the inputs, and frees what was kept for that.
-  void propagate();
+  void propagate(BiasClaims& claims);
+};
+
+using Nodes = std::vector<std::shared_ptr<Node>>;
+
+/// Lets a norm write the gradient of a bias in the residual branch before it. It lasts for one backward pass.
+class BiasClaims {
+ public:
+  explicit BiasClaims(const Nodes& pass);
+
+  /// For an op whose input 0 is a sum, and which completes that sum's gradient: the sink of a bias within the
+  /// second term, which is then this op's to write. Empty unless that is the sum's gradient, summed over
+  /// rows.
+  static Sink claim(Sinks& grad);
+  bool is_claimed(const Node& node, size_t input) const;
+
+ private:
+  struct Term {
+    int readers = 0;
+    bool claimed = false;
+  };
+  std::unordered_map<const Node*, Term> terms_;  ///< The ops of the pass that have a bias.
 };
 
 class Deferred;
@@ -87,6 +105,7 @@ struct VariableState {
     WriteWatch watch;
   };
   std::optional<Remake> remake;
+  Fp8Use fp8_use = Fp8Use::none;
 };
 
 struct VariableAccess {
@@ -114,10 +133,10 @@ Variable with_bias(Variable result, size_t bias);
 
 /// The ops and views made from order `since` on that `root` depends on, newest first, which is an order in
 /// which a backward pass can run them.
-std::vector<std::shared_ptr<Node>> nodes_behind(const std::shared_ptr<Node>& root, uint64_t since);
+Nodes nodes_behind(const std::shared_ptr<Node>& root, uint64_t since);
 
 /// A whole backward pass.
-void run_backward(const std::shared_ptr<Node>& root, const Tensor& seed);
+void run_backward(const std::shared_ptr<Node>& root, const Tensor& seed, Seeding seeding);
 
 /// The part of a pass that covers the nodes made from order `since` on. Older nodes receive gradients, and it
 /// is left to the pass around this one to run them and to report leaves.

@@ -35,8 +35,7 @@ Variable flattened(const char* op, const Variable& x) {
 
 }  // namespace
 
-Tensor arange(detail::Count length, DType dtype, Device device) {
-  const int64_t count = length.value;
+Tensor arange(int64_t count, DType dtype, Device device) {
   WG_REQUIRE(count >= 0, "arange: the count must not be negative, got {}", count);
   if (count > 0) kernels::number_as("arange", dtype, static_cast<double>(count - 1));
   Tensor y = Tensor::empty({count}, dtype, device);
@@ -44,7 +43,7 @@ Tensor arange(detail::Count length, DType dtype, Device device) {
   return y;
 }
 
-Variable gather(const detail::Input& x, int dim, const Variable& index) {
+Variable gather(const Variable& x, int dim, const Variable& index) {
   detail::require_defined("gather", {{"x", x}, {"the index", index}});
   dim = kernels::check_dim("gather", x.value(), dim);
   Variable part = x;
@@ -54,7 +53,7 @@ Variable gather(const detail::Input& x, int dim, const Variable& index) {
   return gather_op("gather", part, dim, index);
 }
 
-Variable index_select(const detail::Input& x, int dim, const Variable& index) {
+Variable index_select(const Variable& x, int dim, const Variable& index) {
   detail::require_defined("index_select", {{"x", x}, {"the index", index}});
   return detail::record_copy("index_select", kernels::index_select(x.value(), dim, index.value()), {x, index},
                              [dim, index = index.value()](const Tensor& dy, Sinks& grad) {
@@ -62,7 +61,7 @@ Variable index_select(const detail::Input& x, int dim, const Variable& index) {
                              });
 }
 
-Variable index_add(const detail::Input& x, int dim, const Variable& index, const Variable& source) {
+Variable index_add(const Variable& x, int dim, const Variable& index, const Variable& source) {
   detail::require_defined("index_add", {{"x", x}, {"the index", index}, {"the source", source}});
   WG_REQUIRE(is_float(x.dtype()), "index_add: needs fp32, bf16 or fp16, got {}", describe(x.value()));
   const Tensor y = Tensor::empty(x.shape(), promote(x.dtype(), source.dtype()), x.device());
@@ -75,17 +74,17 @@ Variable index_add(const detail::Input& x, int dim, const Variable& index, const
                              });
 }
 
-ValuesAndIndices topk(const detail::Input& x, int64_t k, int dim, bool largest) {
+ValuesAndIndices topk(const Variable& x, int64_t k, int dim, bool largest) {
   const Variable indices = ranked_indices("topk", x, k, dim, largest);
   return {gather_op("topk", x, dim, indices), indices};
 }
 
-ValuesAndIndices max(const detail::Input& x, int dim, bool keep_dim) {
+ValuesAndIndices max(const Variable& x, int dim, bool keep_dim) {
   const Variable indices = ranked_indices("max", x, 1, dim, true);
   return {reduced(gather_op("max", x, dim, indices), dim, keep_dim), reduced(indices, dim, keep_dim)};
 }
 
-Variable max(const detail::Input& x) {
+Variable max(const Variable& x) {
   const Variable all = flattened("max", x);
   const Tensor top = kernels::gather(all.value(), 0, ranked_indices("max", all, 1, 0, true).value()).view({});
   return detail::record_copy("max", top, {all}, [all = all.value(), top](const Tensor& dy, Sinks& grad) {
@@ -96,10 +95,10 @@ Variable max(const detail::Input& x) {
   });
 }
 
-Variable argmax(const detail::Input& x, int dim, bool keep_dim) {
+Variable argmax(const Variable& x, int dim, bool keep_dim) {
   return reduced(ranked_indices("argmax", x, 1, dim, true), dim, keep_dim);
 }
 
-Variable argmax(const detail::Input& x) { return argmax(flattened("argmax", x), 0); }
+Variable argmax(const Variable& x) { return argmax(flattened("argmax", x), 0); }
 
 }  // namespace wg

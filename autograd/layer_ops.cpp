@@ -3,10 +3,12 @@
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/saved.h>
 #include <widegrad/core/lender.h>
+#include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/embedding.h>
 #include <widegrad/kernels/matmul.h>
 #include <widegrad/kernels/random.h>
 #include <widegrad/kernels/reduce.h>
+#include <widegrad/kernels/staged_sink.h>
 
 namespace wg {
 namespace {
@@ -48,6 +50,36 @@ Variable linear(const Variable& x, const Variable& weight, const Variable& bias)
                if (grad[2]) kernels::sum_into(grad[2], dy);
              });
   return detail::with_bias(result, 2);
+}
+
+Variable detail::add_terms(const Variable& product, const std::vector<LowRankTerm>& terms) {
+  struct Factors {
+    Tensor low, b;
+    int64_t first_column;
+
+    Tensor columns(const Tensor& y) const { return y.slice(1, first_column, first_column + b.size(0)); }
+  };
+  // A part counts its writes apart, so they are not taken for tampering with the product's result.
+  const Tensor rows = product.value().carve(0, kernels::rows_shape(product.shape()));
+  std::vector<Variable> inputs = {product};
+  std::vector<Factors> factors;
+  for (const auto& [low, b, first_column] : terms) {
+    inputs.insert(inputs.end(), {low, b});
+    const Factors& term =
+        factors.emplace_back(Factors{kernels::dense_rows(low.value()), b.value(), first_column});
+    kernels::matmul_into({term.columns(rows), true}, term.low, term.b.t());
+  }
+  return record("lora", product.value(), inputs,
+                [factors = std::move(factors)](const Tensor& dy, Sinks& grad) {
+                  grad.pass(0, dy);
+                  for (size_t i = 0; i < factors.size(); ++i) {
+                    const Tensor columns = factors[i].columns(kernels::dense_rows(dy));
+                    const kernels::StagedSink dlow(grad[1 + 2 * i], factors[i].low.shape());
+                    if (dlow.sink()) kernels::matmul_into(dlow.sink(), columns, factors[i].b);
+                    dlow.commit();
+                    if (grad[2 + 2 * i]) kernels::matmul_into(grad[2 + 2 * i], columns.t(), factors[i].low);
+                  }
+                });
 }
 
 Variable activate(Activation kind, const Variable& x) {
@@ -93,14 +125,12 @@ AddNormResult add_norm(NormKind kind, const Variable& x, const Variable& branch,
   // hands to both of its inputs without a copy. The norm is the sum's oldest reader and so completes that
   // gradient, whose sum over rows is the gradient of a bias in the branch.
   const Variable sum = branch.defined() ? detail::record_add(out.input, x, branch) : x;
-  const std::weak_ptr<detail::Node> add = branch.defined() ? detail::VariableAccess::node(sum) : nullptr;
-  const Variable y = record(
-      op, out.y, {sum, gain, bias},
-      [kind, add, input = out.input, stats = out.stats, gain = args.gain](const Tensor& dy, Sinks& grad) {
-        const std::shared_ptr<detail::Node> node = add.lock();
-        kernels::norm_backward({kind, dy, input, gain, stats, grad[0], grad[1], grad[2],
-                                node ? node->claim_bias_in_term(1) : Sink()});
-      });
+  const Variable y = record(op, out.y, {sum, gain, bias},
+                            [kind, added = branch.defined(), input = out.input, stats = out.stats,
+                             gain = args.gain](const Tensor& dy, Sinks& grad) {
+                              kernels::norm_backward({kind, dy, input, gain, stats, grad[0], grad[1], grad[2],
+                                                      added ? detail::BiasClaims::claim(grad) : Sink()});
+                            });
   args.x = out.input;
   args.branch = {};
   return {sum, remakeable(y, [args] {
@@ -121,8 +151,8 @@ Variable dropout(const Variable& x, float probability) {
   if (probability == 0) return x;
   const RandomState& state = detail::modes().random;
   const int64_t row = x.rank() == 0 ? 1 : x.shape().without(0).numel();
-  const kernels::DropoutMask mask{probability, next_random_key().fork("dropout"), state.first_row * row,
-                                  state.step, state.step_offset};
+  const kernels::DropoutMask mask{probability, detail::next_mask_key(), state.first_row * row, state.step,
+                                  state.step_offset};
   const Tensor y = Tensor::empty_like(x.value());
   kernels::dropout_into(y, x.value(), mask);
   return record("dropout", y, {x},

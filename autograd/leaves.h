@@ -7,6 +7,19 @@
 
 namespace wg::detail {
 
+/// What a backward pass's seed holds: what its caller chose, an optimizer's weight, or that times a loss
+/// scale.
+enum class Seeding : uint8_t { plain, weighted, scaled };
+
+/// root.backward(seed), which tells the leaves that it reaches how it was seeded.
+void backward(const Variable& root, const Tensor& seed, Seeding seeding);
+/// That of the last pass to reach the leaf. In the leaf's hook it is the running pass.
+Seeding last_seeding(const Variable& leaf);
+
+/// Whether a parameter belongs to a projection that suits fp8 and, if so, whether that has been turned on.
+enum class Fp8Use : uint8_t { none, off, on };
+Fp8Use& fp8_use(const Variable& leaf);
+
 /// For each of `leaves`, whether a backward pass from `loss` would reach it.
 std::vector<bool> reached_by(const Variable& loss, const std::vector<Variable>& leaves);
 

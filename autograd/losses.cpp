@@ -145,7 +145,7 @@ void check_dimension(const char* op, const Variable& x, int dim) {
 
 }  // namespace
 
-Variable log_softmax(const detail::Input& x, int dim) {
+Variable log_softmax(const Variable& x, int dim) {
   check_dimension("log_softmax", x, dim);
   if (x.shape().wrap(dim) != x.rank() - 1) return transpose(log_softmax(transpose(x, dim, -1)), dim, -1);
   return record(
@@ -153,7 +153,7 @@ Variable log_softmax(const detail::Input& x, int dim) {
       [x = x.value()](const Tensor& dy, Sinks& grad) { kernels::log_softmax_backward(grad[0], dy, x); });
 }
 
-Variable logsumexp(const detail::Input& x, int dim, bool keep_dim) {
+Variable logsumexp(const Variable& x, int dim, bool keep_dim) {
   check_dimension("logsumexp", x, dim);
   const Shape kept = x.shape().with(dim, 1);
   const auto swapped = [dim](const Tensor& tensor) { return tensor.transpose(dim, -1); };

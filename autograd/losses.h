@@ -11,8 +11,8 @@ using kernels::kIgnoreTarget;
 // These two keep x's dtype. An element of -infinity has probability 0. As in PyTorch, a row of nothing else
 // has a logsumexp of -infinity, and NaN for its log_softmax and its gradients.
 
-Variable log_softmax(const detail::Input& x, int dim = -1);
-Variable logsumexp(const detail::Input& x, int dim, bool keep_dim = false);
+Variable log_softmax(const Variable& x, int dim = -1);
+Variable logsumexp(const Variable& x, int dim, bool keep_dim = false);
 
 enum class Reduction {
   mean,  ///< Over the targets that are not ignored; 0 if all are.

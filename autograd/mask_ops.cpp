@@ -11,14 +11,14 @@
 namespace wg {
 namespace {
 
-using detail::InputOrNumber;
+using detail::VariableOrNumber;
 using kernels::Exact;
 
 /// Refuses undefined operands and ones on two devices. Returns an empty result of their common shape.
-Tensor broadcast_result(const char* op, DType dtype, std::initializer_list<InputOrNumber> operands) {
+Tensor broadcast_result(const char* op, DType dtype, std::initializer_list<VariableOrNumber> operands) {
   Shape shape;
   std::optional<Device> device;
-  for (const InputOrNumber& x : operands) {
+  for (const VariableOrNumber& x : operands) {
     if (x.number) continue;
     detail::require_defined(op, {{"an operand", x}});
     WG_REQUIRE(device.value_or(x.device()) == x.device(),
@@ -30,9 +30,9 @@ Tensor broadcast_result(const char* op, DType dtype, std::initializer_list<Input
   return Tensor::empty(shape, dtype, *device);
 }
 
-Variable comparison(const char* op, Exact relation, const InputOrNumber& a, const InputOrNumber& b) {
+Variable comparison(const char* op, Exact relation, const VariableOrNumber& a, const VariableOrNumber& b) {
   const Tensor mask = broadcast_result(op, DType::uint8, {a, b});
-  const auto operand = [op](const InputOrNumber& x, const Variable& other) -> kernels::ExactInput {
+  const auto operand = [op](const VariableOrNumber& x, const Variable& other) -> kernels::ExactInput {
     if (!x.number) return x.value();
     return is_float(other.dtype()) ? kernels::number_as(op, other.dtype(), *x.number) : *x.number;
   };
@@ -55,19 +55,31 @@ DType chosen_dtype(const Variable& a, const Variable& b) {
 
 }  // namespace
 
-Variable eq(const InputOrNumber& a, const InputOrNumber& b) { return comparison("eq", Exact::eq, a, b); }
-Variable ne(const InputOrNumber& a, const InputOrNumber& b) { return comparison("ne", Exact::ne, a, b); }
-Variable lt(const InputOrNumber& a, const InputOrNumber& b) { return comparison("lt", Exact::lt, a, b); }
-Variable le(const InputOrNumber& a, const InputOrNumber& b) { return comparison("le", Exact::le, a, b); }
-Variable gt(const InputOrNumber& a, const InputOrNumber& b) { return comparison("gt", Exact::gt, a, b); }
-Variable ge(const InputOrNumber& a, const InputOrNumber& b) { return comparison("ge", Exact::ge, a, b); }
+Variable eq(const VariableOrNumber& a, const VariableOrNumber& b) {
+  return comparison("eq", Exact::eq, a, b);
+}
+Variable ne(const VariableOrNumber& a, const VariableOrNumber& b) {
+  return comparison("ne", Exact::ne, a, b);
+}
+Variable lt(const VariableOrNumber& a, const VariableOrNumber& b) {
+  return comparison("lt", Exact::lt, a, b);
+}
+Variable le(const VariableOrNumber& a, const VariableOrNumber& b) {
+  return comparison("le", Exact::le, a, b);
+}
+Variable gt(const VariableOrNumber& a, const VariableOrNumber& b) {
+  return comparison("gt", Exact::gt, a, b);
+}
+Variable ge(const VariableOrNumber& a, const VariableOrNumber& b) {
+  return comparison("ge", Exact::ge, a, b);
+}
 
-Variable where(const detail::Input& mask, const InputOrNumber& a, const InputOrNumber& b) {
+Variable where(const Variable& mask, const VariableOrNumber& a, const VariableOrNumber& b) {
   const DType dtype = chosen_dtype(a, b);
-  const Tensor y = broadcast_result("where", dtype, {Variable(mask), a, b});
+  const Tensor y = broadcast_result("where", dtype, {mask, a, b});
   WG_REQUIRE(mask.dtype() == DType::uint8, "where: the mask must be uint8, as a comparison gives, got {}",
              describe(mask.value()));
-  const auto operand = [&](const InputOrNumber& x) {
+  const auto operand = [&](const VariableOrNumber& x) {
     return x.number ? scalar_tensor(kernels::number_as("where", dtype, *x.number), dtype, y.device())
                     : x.value();
   };
@@ -84,7 +96,7 @@ Variable where(const detail::Input& mask, const InputOrNumber& a, const InputOrN
   });
 }
 
-Variable clamp(const detail::Input& x, std::optional<double> min, std::optional<double> max) {
+Variable clamp(const Variable& x, std::optional<double> min, std::optional<double> max) {
   detail::require_defined("clamp", {{"x", x}});
   WG_REQUIRE(min || max, "clamp: needs a lower or an upper bound");
   WG_REQUIRE(x.dtype() != DType::fp64, "clamp: does not take fp64; cast it to fp32");

@@ -1,8 +1,12 @@
+#include <atomic>
+
 #include <widegrad/autograd/modes.h>
 #include <widegrad/kernels/random.h>
 
 namespace wg {
 namespace {
+
+std::atomic<int> random_rank = 0;
 
 RandomKey next_noise_key() {
   const RandomState& state = detail::modes().random;
@@ -17,7 +21,17 @@ detail::Modes& detail::modes() {
   return current;
 }
 
-void manual_seed(uint64_t seed) { detail::modes().random = {.seed = seed}; }
+void detail::set_random_rank(int rank) { random_rank = rank; }
+
+RandomKey detail::next_mask_key() {
+  const RandomKey key = next_random_key().fork("dropout");
+  return modes().random.by_rank && random_rank > 0 ? key.fork(random_rank.load()) : key;
+}
+
+void manual_seed(uint64_t seed) {
+  RandomState& state = detail::modes().random;
+  state = {.seed = seed, .by_rank = state.by_rank};
+}
 
 RandomKey next_random_key() {
   RandomState& state = detail::modes().random;

@@ -17,18 +17,24 @@ struct RandomState {
   int64_t first_row = 0;  ///< Index in the global batch of row 0 of this micro-batch.
   Tensor step_offset;     ///< Optional int64 device scalar added to `step`; a captured graph advances by it.
   uint64_t draws = 0;     ///< Keys handed out so far.
+  bool by_rank = false;   ///< Each rank draws masks of its own. So it is outside any RandomScope.
 };
 
 namespace detail {
 struct Modes {
   bool grad = true;
   bool anomaly = false;
-  RandomState random;
+  RandomState random = {.by_rank = true};
   std::vector<WriteWatch>* reads = nullptr;  ///< Inside recompute(), the inputs of every op so far.
   bool took_mean = false;  ///< An op has averaged down to one number, which a trainer's loss should not.
   bool recompute_activations = false;
 };
 Modes& modes();
+
+/// Says which of several ranks this process is, for RandomState::by_rank.
+void set_random_rank(int rank);
+/// next_random_key(), for a dropout mask.
+RandomKey next_mask_key();
 
 /// Sets one field of modes() for a scope.
 template <class T, T Modes::*Field>
@@ -62,7 +68,7 @@ struct DetectAnomalies : detail::ModeScope<bool, &detail::Modes::anomaly> {
 using RandomScope = detail::ModeScope<RandomState, &detail::Modes::random>;
 
 /// Restarts this thread's random sequence, which initialises layers and, outside a RandomScope, feeds
-/// dropout.
+/// dropout. With one seed all ranks get the same weights, and each its own masks.
 void manual_seed(uint64_t seed);
 
 /// The next key of this thread's random sequence.

@@ -124,7 +124,7 @@ Variable pow(const Variable& x, float exponent) {
   return binary_op("pow", Binary::power, x, scalar_beside(x, exponent), x.dtype());
 }
 
-Variable& detail::Assignee::assign(Variable result) const {
+Variable& detail::assign(Variable& a, Variable result) {
   if (!grad_enabled() && a.defined() && a.is_leaf() && a.requires_grad()) {
     static std::once_flag warned;
     std::call_once(warned, [] {
@@ -147,7 +147,7 @@ Variable silu(const Variable& x) { return unary_op("silu", Unary::silu, x); }
 Variable abs(const Variable& x) { return unary_op("abs", Unary::abs, x); }
 Variable sin(const Variable& x) { return unary_op("sin", Unary::sin, x); }
 Variable cos(const Variable& x) { return unary_op("cos", Unary::cos, x); }
-Variable log_sigmoid(const detail::Input& x) { return unary_op("log_sigmoid", Unary::log_sigmoid, x); }
+Variable log_sigmoid(const Variable& x) { return unary_op("log_sigmoid", Unary::log_sigmoid, x); }
 
 Variable sum(const Variable& x) { return sum_op("sum", x, {}, {}, DType::fp32, 1); }
 Variable mean(const Variable& x) { return sum_op("mean", x, {}, {}, DType::fp32, reciprocal(x.numel())); }
@@ -163,7 +163,7 @@ Variable softmax(const Variable& x, int dim) {
                 [y](const Tensor& dy, Sinks& grad) { kernels::softmax_backward(grad[0], dy, y); });
 }
 
-Variable cumsum(const detail::Input& x, int dim) {
+Variable cumsum(const Variable& x, int dim) {
   detail::require_defined("cumsum", {{"x", x}});
   const Tensor y = Tensor::empty(x.shape(), is_float(x.dtype()) ? x.dtype() : DType::int32, x.device());
   kernels::cumsum_into(y, x.value(), dim);

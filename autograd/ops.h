@@ -29,35 +29,26 @@ Variable operator*(float a, const Variable& b);
 Variable operator/(float a, const Variable& b);
 
 namespace detail {
-/// The left side of += and its like. It takes a conversion, so a program's own operators win over these.
-struct Assignee {
-  Assignee(Variable& variable) : a(variable) {}
-  Variable& assign(Variable result) const;
-  Variable& a;
-};
-
-/// A number of elements, which likewise takes a conversion.
-struct Count {
-  Count(int64_t count) : value(count) {}
-  int64_t value;
-};
-
-/// An Input, or a number.
-struct InputOrNumber : Input {
-  using Input::Input;
-  InputOrNumber(double value) : Input(Variable()), number(value) {}
+struct VariableOrNumber : Variable {
+  VariableOrNumber(const Variable& variable) : Variable(variable) {}
+  VariableOrNumber(const Tensor& tensor) : Variable(tensor) {}
+  VariableOrNumber(double value) : number(value) {}
   std::optional<double> number;
 };
+
+/// a = result, with a warning where that looks like the update of a parameter.
+Variable& assign(Variable& a, Variable result);
 }  // namespace detail
+
 // `a += b` is `a = a + b`. Nothing is written in place, so other handles to `a` keep the old value.
-inline Variable& operator+=(detail::Assignee to, const Variable& b) { return to.assign(to.a + b); }
-inline Variable& operator-=(detail::Assignee to, const Variable& b) { return to.assign(to.a - b); }
-inline Variable& operator*=(detail::Assignee to, const Variable& b) { return to.assign(to.a * b); }
-inline Variable& operator/=(detail::Assignee to, const Variable& b) { return to.assign(to.a / b); }
-inline Variable& operator+=(detail::Assignee to, float b) { return to.assign(to.a + b); }
-inline Variable& operator-=(detail::Assignee to, float b) { return to.assign(to.a - b); }
-inline Variable& operator*=(detail::Assignee to, float b) { return to.assign(to.a * b); }
-inline Variable& operator/=(detail::Assignee to, float b) { return to.assign(to.a / b); }
+inline Variable& operator+=(Variable& a, const Variable& b) { return detail::assign(a, a + b); }
+inline Variable& operator-=(Variable& a, const Variable& b) { return detail::assign(a, a - b); }
+inline Variable& operator*=(Variable& a, const Variable& b) { return detail::assign(a, a * b); }
+inline Variable& operator/=(Variable& a, const Variable& b) { return detail::assign(a, a / b); }
+inline Variable& operator+=(Variable& a, float b) { return detail::assign(a, a + b); }
+inline Variable& operator-=(Variable& a, float b) { return detail::assign(a, a - b); }
+inline Variable& operator*=(Variable& a, float b) { return detail::assign(a, a * b); }
+inline Variable& operator/=(Variable& a, float b) { return detail::assign(a, a / b); }
 
 /// Where the operands tie, each gets half of the gradient.
 Variable maximum(const Variable& a, const Variable& b);
@@ -75,7 +66,7 @@ Variable silu(const Variable& x);
 Variable abs(const Variable& x);
 Variable sin(const Variable& x);
 Variable cos(const Variable& x);
-Variable log_sigmoid(const detail::Input& x);
+Variable log_sigmoid(const Variable& x);
 
 // Reductions. Over all elements the result is an fp32 scalar, as a loss should be; over one dimension it
 // keeps the input's dtype.
@@ -86,7 +77,7 @@ Variable sum(const Variable& x, int dim, bool keep_dim = false);
 Variable mean(const Variable& x, int dim, bool keep_dim = false);
 Variable softmax(const Variable& x, int dim = -1);
 /// Running sums. Those of int32 or of a mask are int32, and exact.
-Variable cumsum(const detail::Input& x, int dim);
+Variable cumsum(const Variable& x, int dim);
 
 /// [..., m, k] @ [..., k, n]; the leading dimensions broadcast.
 Variable matmul(const Variable& a, const Variable& b);
@@ -107,34 +98,34 @@ Variable concat(const std::vector<Variable>& parts, int dim);
 // Comparisons, which give a mask: uint8, with 1 for true and 0 for false. A number beside a float is rounded
 // to that dtype first. Nothing else is rounded, so int32 compares exactly.
 
-Variable eq(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
-Variable ne(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
-Variable lt(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
-Variable le(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
-Variable gt(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
-Variable ge(const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+Variable eq(const detail::VariableOrNumber& a, const detail::VariableOrNumber& b);
+Variable ne(const detail::VariableOrNumber& a, const detail::VariableOrNumber& b);
+Variable lt(const detail::VariableOrNumber& a, const detail::VariableOrNumber& b);
+Variable le(const detail::VariableOrNumber& a, const detail::VariableOrNumber& b);
+Variable gt(const detail::VariableOrNumber& a, const detail::VariableOrNumber& b);
+Variable ge(const detail::VariableOrNumber& a, const detail::VariableOrNumber& b);
 
 // Selections, of floats, int32 or masks. A parameter's gradient passes through them in its own grad_dtype
 // too.
 
 /// `a` where the mask is true, and `b` elsewhere. A number takes the other's dtype, and two numbers give
 /// fp32.
-Variable where(const detail::Input& mask, const detail::InputOrNumber& a, const detail::InputOrNumber& b);
+Variable where(const Variable& mask, const detail::VariableOrNumber& a, const detail::VariableOrNumber& b);
 /// `{}` leaves a bound out. An element that equals a bound keeps its gradient.
-Variable clamp(const detail::Input& x, std::optional<double> min, std::optional<double> max = {});
+Variable clamp(const Variable& x, std::optional<double> min, std::optional<double> max = {});
 
 // Indices are int32. One that is out of range is refused on the CPU. On a GPU, where the host cannot see it
 // without waiting, it selects NaN (in an integer, every bit set), and makes all of index_add's result NaN.
 
-/// 0 to length - 1.
-Tensor arange(detail::Count length, DType dtype = DType::int32, Device device = {});
+/// 0 to count - 1.
+Tensor arange(int64_t count, DType dtype = DType::int32, Device device = {});
 /// y[i][j][k] = x[i][index[i][j][k]][k] for `dim` 1, and so on. In other dimensions `index` may be shorter.
-Variable gather(const detail::Input& x, int dim, const Variable& index);
+Variable gather(const Variable& x, int dim, const Variable& index);
 /// y[i][j][k] = x[i][index[j]][k]
-Variable index_select(const detail::Input& x, int dim, const Variable& index);
+Variable index_select(const Variable& x, int dim, const Variable& index);
 /// A copy of the floats `x`, with source[i][j][k] added to [i][index[j]][k]. Each element is summed in fp32,
 /// in a fixed order, and rounded once.
-Variable index_add(const detail::Input& x, int dim, const Variable& index, const Variable& source);
+Variable index_add(const Variable& x, int dim, const Variable& index, const Variable& source);
 
 // The largest elements. NaN is larger than everything else, and of equal elements the first wins.
 
@@ -143,13 +134,13 @@ struct ValuesAndIndices {
 };
 
 /// The `k` largest along `dim`, largest first, or likewise the smallest.
-ValuesAndIndices topk(const detail::Input& x, int64_t k, int dim = -1, bool largest = true);
-ValuesAndIndices max(const detail::Input& x, int dim, bool keep_dim = false);
+ValuesAndIndices topk(const Variable& x, int64_t k, int dim = -1, bool largest = true);
+ValuesAndIndices max(const Variable& x, int dim, bool keep_dim = false);
 /// Over all elements, in x's dtype. Elements that tie share the gradient equally.
-Variable max(const detail::Input& x);
-Variable argmax(const detail::Input& x, int dim, bool keep_dim = false);
+Variable max(const Variable& x);
+Variable argmax(const Variable& x, int dim, bool keep_dim = false);
 /// Counted in row-major order.
-Variable argmax(const detail::Input& x);
+Variable argmax(const Variable& x);
 
 #if WG_CUDA_SOURCE
 using ::max;  // CUDA's own, which kernels inside this namespace would no longer find

@@ -8,11 +8,11 @@
 namespace wg {
 namespace {
 
-using SegmentNodes = std::vector<std::shared_ptr<detail::Node>>;
+using detail::Nodes;
 
 /// The nodes that a segment's ops and views read and that are not among them, once each.
-SegmentNodes segment_inputs(const SegmentNodes& inner) {
-  SegmentNodes inputs;
+Nodes segment_inputs(const Nodes& inner) {
+  Nodes inputs;
   std::unordered_set<const detail::Node*> listed;
   for (const auto& step : inner) listed.insert(step.get());
   for (const auto& step : inner) {
@@ -24,7 +24,7 @@ SegmentNodes segment_inputs(const SegmentNodes& inner) {
 }
 
 /// Identifies those of `inputs` that existed before order `since`.
-std::vector<uint64_t> orders_before(const SegmentNodes& inputs, uint64_t since) {
+std::vector<uint64_t> orders_before(const Nodes& inputs, uint64_t since) {
   std::vector<uint64_t> orders;
   for (const auto& input : inputs) {
     if (input->order < since) orders.push_back(input->order);

@@ -44,7 +44,6 @@ Variable record(const char* op, const Tensor& value, const std::vector<Variable>
     node->watches.emplace_back(value);
     for (const Variable& input : inputs) {
       node->inputs.push_back(VariableAccess::node(input));
-      if (node->inputs.back()) ++node->inputs.back()->readers;
       if (input.defined()) node->watches.emplace_back(input.value());
     }
   }
@@ -76,7 +75,6 @@ Variable record_view(const char* op, const Tensor& value, const Variable& source
   const auto source_node = VariableAccess::node(source);
   auto node = std::make_shared<Node>(Node::Kind::view, op, value, source_node->grad_dtype);
   node->inputs = {source_node};
-  ++source_node->readers;
   node->map = std::move(map);
   node->strided = source_node->strided || !source.value().is_contiguous() || !value.is_contiguous();
   return VariableAccess::make(value, std::move(node));

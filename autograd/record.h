@@ -17,6 +17,10 @@
 
 namespace wg {
 
+namespace detail {
+class BiasClaims;
+}
+
 /// The destinations of an op's input gradients, in the order in which the inputs were recorded.
 class Sinks {
  public:
@@ -35,7 +39,8 @@ class Sinks {
 
  private:
   friend struct detail::Node;
-  explicit Sinks(detail::Node& node);
+  friend class detail::BiasClaims;
+  Sinks(detail::Node& node, detail::BiasClaims& biases);
   void drop_unwritten();
   void check_written() const;
 
@@ -44,6 +49,7 @@ class Sinks {
     uint64_t version;
   };
   detail::Node& node_;
+  detail::BiasClaims& biases_;
   std::vector<std::optional<Claim>> claims_;
 };
 

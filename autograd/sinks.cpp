@@ -47,20 +47,6 @@ Sink Node::claim(bool must_add) {
   return {routed_gradient(*this), std::exchange(home.has_grad, true)};
 }
 
-Sink Node::claim_bias_in_term(size_t i) {
-  Node* const term = inputs[i].get();
-  // A hook may change a gradient on its way, and another reader would add to it.
-  if (term == nullptr || !term->bias || term->readers != 1 || !hooks.empty() || !term->hooks.empty() ||
-      term->grad_dtype != grad_dtype) {
-    return {};
-  }
-  Node* const leaf = term->inputs[*term->bias].get();
-  // A gradient that is lent would take its memory sooner than planned.
-  if (leaf == nullptr || leaf->kind != Kind::leaf || Loan::of(leaf->grad).lender != nullptr) return {};
-  term->bias_claimed = true;
-  return leaf->claim(false);
-}
-
 void Node::receive(const Tensor& gradient) {
   if (kind == Kind::op && !has_grad && gradient.dtype() == grad_dtype && gradient.shape() == shape &&
       gradient.is_contiguous()) {
@@ -71,14 +57,43 @@ void Node::receive(const Tensor& gradient) {
   }
 }
 
+BiasClaims::BiasClaims(const Nodes& pass) {
+  for (auto node = pass.rbegin(); node != pass.rend(); ++node) {
+    if ((*node)->bias) terms_[node->get()] = {};
+    for (const auto& input : (*node)->inputs) {
+      if (const auto term = terms_.find(input.get()); term != terms_.end()) ++term->second.readers;
+    }
+  }
+}
+
+Sink BiasClaims::claim(Sinks& grad) {
+  const Node* const sum = grad.node_.inputs[0].get();
+  const auto found = grad.biases_.terms_.find(sum != nullptr ? sum->inputs[1].get() : nullptr);
+  if (found == grad.biases_.terms_.end()) return {};
+  auto& [term, use] = *found;
+  // A hook may change a gradient on its way, and another reader would add to it.
+  if (use.readers != 1 || !sum->hooks.empty() || !term->hooks.empty() || term->grad_dtype != sum->grad_dtype)
+    return {};
+  Node* const leaf = term->bias ? term->inputs[*term->bias].get() : nullptr;
+  // A gradient that is lent would take its memory sooner than planned.
+  if (leaf == nullptr || leaf->kind != Node::Kind::leaf || Loan::of(leaf->grad).lender != nullptr) return {};
+  use.claimed = true;
+  return leaf->claim(false);
+}
+
+bool BiasClaims::is_claimed(const Node& node, size_t input) const {
+  return node.bias == input && terms_.at(&node).claimed;
+}
+
 }  // namespace detail
 
-Sinks::Sinks(detail::Node& node) : node_(node), claims_(node.inputs.size()) {}
+Sinks::Sinks(detail::Node& node, detail::BiasClaims& biases)
+    : node_(node), biases_(biases), claims_(node.inputs.size()) {}
 
 bool Sinks::wanted(size_t i) const {
   WG_REQUIRE(i < claims_.size(), "{}: its backward asks for gradient {}, but it recorded {} input(s)",
              node_.name, i, claims_.size());
-  return node_.inputs[i] != nullptr && !(node_.bias_claimed && node_.bias == i);
+  return node_.inputs[i] != nullptr && !biases_.is_claimed(node_, i);
 }
 
 const Sink& Sinks::operator[](size_t i) {

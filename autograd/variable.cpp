@@ -72,20 +72,23 @@ Device Variable::device() const { return state().value.device(); }
 bool Variable::requires_grad() const { return state().node && !state_->node->frozen; }
 bool Variable::is_leaf() const { return !state().node || state_->node->kind == Node::Kind::leaf; }
 
-void Variable::backward(const Tensor& seed) const {
+void Variable::backward(const Tensor& seed) const { detail::backward(*this, seed, detail::Seeding::plain); }
+
+void detail::backward(const Variable& root, const Tensor& seed, Seeding seeding) {
   WG_REQUIRE(
-      requires_grad(),
+      root.requires_grad(),
       "backward: this variable depends on no parameter that needs a gradient, or was made under NoGrad");
+  const VariableState& state = VariableAccess::state(root);
   if (seed.defined()) {
-    WG_REQUIRE(seed.shape() == shape() && seed.device() == device() && is_float(seed.dtype()),
-               "backward: the seed is {}, but the variable is {}", describe(seed), describe(state_->value));
-    return detail::run_backward(state_->node, seed);
+    WG_REQUIRE(seed.shape() == root.shape() && seed.device() == root.device() && is_float(seed.dtype()),
+               "backward: the seed is {}, but the variable is {}", describe(seed), describe(state.value));
+    return run_backward(state.node, seed, seeding);
   }
-  WG_REQUIRE(numel() == 1, "backward: shape {} is not one element, so it needs a seed; or sum it first",
-             shape());
-  const Tensor one = Tensor::empty(shape(), state_->node->grad_dtype, device());
+  WG_REQUIRE(root.numel() == 1, "backward: shape {} is not one element, so it needs a seed; or sum it first",
+             root.shape());
+  const Tensor one = Tensor::empty(root.shape(), state.node->grad_dtype, root.device());
   kernels::fill(one, 1);
-  detail::run_backward(state_->node, one);
+  run_backward(state.node, one, seeding);
 }
 
 HookHandle Variable::on_grad(std::function<void(const Tensor&)> hook) const {

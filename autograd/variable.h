@@ -120,15 +120,6 @@ class Variable {
   std::shared_ptr<detail::VariableState> state_;
 };
 
-namespace detail {
-/// An op's argument, which is a Variable or a Tensor. It takes a conversion, so a program's own function of
-/// the op's name wins over the op.
-struct Input : Variable {
-  Input(const Variable& variable) : Variable(variable) {}
-  Input(const Tensor& tensor) : Variable(tensor) {}
-};
-}  // namespace detail
-
 /// A parameter with its dotted path in a model, such as "blocks.0.attention.qkv.weight".
 struct NamedParameter {
   std::string name;

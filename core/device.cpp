@@ -82,8 +82,9 @@ void require_threads_start(int threads) {
   try {
     while (std::ssize(started) + 1 < threads) started.emplace_back([&] { const std::lock_guard pass(gate); });
   } catch (const std::system_error& error) {
-    refuse("only {} of {} threads could start ({}); lower --threads, or raise `ulimit -v` and `ulimit -u`",
-           started.size() + 1, threads, error.what());
+    refuse(
+        "only {} of {} threads could start ({}); ask for fewer threads, or raise `ulimit -v` and `ulimit -u`",
+        started.size() + 1, threads, error.what());
   }
 }
 

@@ -12,13 +12,13 @@
 
 namespace wg {
 
-/// Any failure. The `widegrad` command exits with status 1.
+/// Any failure.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// The caller can fix it: a bad argument, shape, flag or file. The `widegrad` command exits with status 2.
+/// The caller can fix it: a bad argument, shape, setting or file.
 class InputError : public Error {
  public:
   using Error::Error;
@@ -43,7 +43,7 @@ struct FormatAsString : fmt::formatter<fmt::string_view> {
 };
 }  // namespace detail
 
-/// Throws InputError. A message names the op, file or flag, what it got and what it needs.
+/// Throws InputError. A message names the op, file or setting, what it got and what it needs.
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<const Args&...> format, const Args&... args) {
   detail::throw_input_error(format, fmt::make_format_args(args...));

@@ -63,7 +63,7 @@ void InputFile::require_unchanged() const {
   // A file that was removed or renamed over lives on, unchanged.
   if (stat(absolute_path_.c_str(), &now) != 0 || identity_ != std::pair(now.st_dev, now.st_ino)) return;
   WG_REQUIRE(now.st_size == size_ && modified_ == std::pair(now.st_mtim.tv_sec, now.st_mtim.tv_nsec),
-             "{}: changed while in use{}; restore it and run the command again", shown_path(path_),
+             "{}: changed while in use{}; restore it and start again", shown_path(path_),
              now.st_size == size_ ? "" : fmt::format(", from {} to {} bytes", size_, now.st_size));
 }
 

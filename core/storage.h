@@ -97,7 +97,4 @@ class Storage {
   std::atomic<uint64_t> writes_ = 0;
 };
 
-/// While this is set, the thread calls it after it has counted a write to a tensor and before it makes it.
-extern thread_local void (*before_write)();
-
 }  // namespace wg::detail

@@ -20,8 +20,6 @@ Shape infer_size(const Shape& from, Shape wanted) {
 
 }  // namespace
 
-thread_local void (*detail::before_write)() = nullptr;
-
 using detail::Block;
 using detail::Storage;
 
@@ -151,7 +149,6 @@ const std::byte* Tensor::bytes() const {
 std::byte* Tensor::mutable_bytes() const {
   auto* data = const_cast<std::byte*>(bytes());
   storage_->count_write();
-  if (detail::before_write != nullptr) detail::before_write();
   return data;
 }
 

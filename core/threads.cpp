@@ -57,7 +57,7 @@ struct SharedLoop {
   alignas(64) std::atomic<int> unfinished = 0;
 
   void run_unclaimed() {
-    // OpenMP code in a part, such as OpenBLAS, must not start a team of its own.
+    // OpenMP code in a part must not start a team of its own.
     const int openmp_threads = omp_get_max_threads();
     omp_set_num_threads(1);
     works_alone = true;

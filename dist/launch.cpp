@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <widegrad/autograd/modes.h>
 #include <widegrad/config.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
@@ -46,18 +47,18 @@ bool find_shared_gpu(Roster& roster, Device device, bool allowed) {
   bool shared = false;
   for (auto gpu = gpus.begin() + 1; gpu != gpus.end(); ++gpu) {
     const auto rank = gpu - gpus.begin();
-    WG_REQUIRE(
-        gpu->empty() == gpus[0].empty(),
-        "rank {} runs on a GPU but rank {} on the CPU; ask for one kind of device on all ranks, such as "
-        "with --device cuda, to see why it has none",
-        gpu->empty() ? 0 : rank, gpu->empty() ? rank : 0);
+    WG_REQUIRE(gpu->empty() == gpus[0].empty(),
+               "rank {} runs on a GPU but rank {} on the CPU; ask for the device cuda on all ranks, "
+               "to see why it has none",
+               gpu->empty() ? 0 : rank, gpu->empty() ? rank : 0);
     const auto twin = std::find(gpus.begin(), gpu, *gpu);
     if (gpu->empty() || twin == gpu) continue;
     WG_REQUIRE(
         allowed,
         "rank {} and rank {} are on the same GPU (bus id {}), and NCCL needs one each; start no more ranks "
-        "on a machine than it has GPUs, and check CUDA_VISIBLE_DEVICES and --device. For a test, give "
-        "--share-gpu",
+        "on a machine than it has GPUs, and check CUDA_VISIBLE_DEVICES and the device that each asks for. "
+        "For a test, let "
+        "the ranks share a GPU",
         twin - gpus.begin(), rank, gpu->substr(gpu->rfind(' ') + 1));
     shared = true;
   }
@@ -91,6 +92,7 @@ std::shared_ptr<Communicator> join(const JoinOptions& options) {
       options.device, wraps ? placement.local_rank % cuda_device_count() : placement.local_rank);
   if (placement.size == 1) return Communicator::alone(device);
 
+  wg::detail::set_random_rank(placement.rank);
   logging::debug("joining run \"{}\" of {} ranks on {}", placement.run, placement.size, device);
   auto roster = std::make_unique<Roster>(placement, timeout);
   const std::string address = roster->find_own_address();

@@ -1,4 +1,4 @@
-wg_layer(kernels FOLDERS cpu LIBRARIES wg::openblas wg::highway OpenMP::OpenMP_CXX)
+wg_layer(kernels FOLDERS cpu LIBRARIES wg::highway OpenMP::OpenMP_CXX)
 set_source_files_properties(cpu/simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # it includes itself
 # The sanitizer presets do not optimise, to build quickly, but unoptimised vector loops are too slow to test.
 target_compile_options(widegrad_kernels PRIVATE $<$<CONFIG:None>:-O1>)

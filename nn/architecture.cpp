@@ -8,7 +8,6 @@
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/architecture.h>
-#include <widegrad/nn/fp8.h>
 #include <widegrad/nn/gpt.h>
 
 namespace wg::nn {
@@ -46,13 +45,18 @@ std::map<std::string, const Module*> layers_of(const Module& module) {
   return layers;
 }
 
+bool is_plain_linear(const Module& module) {
+  const auto* const linear = dynamic_cast<const Linear*>(&module);
+  return linear != nullptr && linear->is_plain();
+}
+
 void list_custom_layers(const Module& module, const Module& standard, const std::string& prefix,
                         std::vector<std::string>& names) {
   std::map<std::string, const Module*> expected = layers_of(standard);
   for (const auto& [name, layer] : layers_of(module)) {
     const auto twin = expected.extract(name);
     const Module* const other = twin ? twin.mapped() : nullptr;
-    if (other != nullptr && typeid(*layer) == typeid(Fp8Linear) && typeid(*other) == typeid(Linear)) continue;
+    if (other != nullptr && is_plain_linear(*layer) && is_plain_linear(*other)) continue;
     if (other != nullptr && typeid(*layer) == typeid(*other) && layer->details() == other->details()) {
       list_custom_layers(*layer, *other, prefix + name + ".", names);
     } else {
@@ -137,7 +141,7 @@ ModelSpec ModelSpec::with(const std::string& key, const Json& value) const {
 }
 
 std::unique_ptr<LanguageModel> ModelSpec::build(const ModelOptions& options) const {
-  const BuildScope scope({options.dtype, options.device, options.initialize});
+  const BuildScope scope(options);
   const int64_t ids = vocab_size(), context = context_length();
   require_weights_fit();
   std::unique_ptr<LanguageModel> model = architecture_->build(config_, options);
@@ -157,8 +161,8 @@ std::unique_ptr<LanguageModel> ModelSpec::outline() const {
 }
 
 void ModelSpec::require_weights_fit() const {
-  if (shapes_only() || LazyWeights::is_on()) return;
-  const BuildOptions& options = build_options();
+  const ModelOptions& options = build_options();
+  if (shapes_only() || options.lazy.value_or(false)) return;
   const int64_t count = outline()->parameter_count(), memory = usable_memory(options.device);
   WG_REQUIRE(count <= memory / size_of(options.dtype),
              "the model's {} parameters take {} in {}, and {} has {} of memory; use a smaller model or dtype",

@@ -1,24 +1,10 @@
-// Architectures: the kinds of model that a program can build from a config, by name. One that is registered
-// before wg::cli::main() has every command. widegrad.h leaves this header out, because it brings in wg::Json.
+// Architectures: the kinds of model that a program can build from a config, by name.
 #pragma once
 
 #include <widegrad/core/json.h>
 #include <widegrad/nn/language_model.h>
 
 namespace wg::nn {
-
-/// How to build and run a model. Unlike its config, none of this is stored with the weights.
-struct ModelOptions {
-  // As in BuildOptions. ModelSpec::build() applies these and the last two.
-  DType dtype = build_options().dtype;
-  Device device = build_options().device;
-  bool initialize = build_options().initialize;
-
-  float dropout = 0;  ///< For the architecture to apply where it sees fit.
-  // As in LanguageModel's setters.
-  bool recompute = false;
-  bool recompute_activations = false;
-};
 
 /// A tensor as Hugging Face stores it.
 struct HfTensor {
@@ -36,12 +22,12 @@ struct HfMapping {
 };
 
 struct Architecture {
-  /// Lower-case letters, digits, '-' and '_'. Runs record it, so it must not change.
+  /// Lower-case letters, digits, '-' and '_'. It is stored with the weights, so it must not change.
   std::string name;
   /// Every key of the config, "vocab_size" and "context_length" among them, with its value where a preset, a
-  /// file or an earlier run lacks it.
+  /// file or a stored config lacks it.
   Json::Members defaults;
-  /// Names for --model, each with the values that differ from the defaults.
+  /// Names for ModelSpec::preset(), each with the values that differ from the defaults.
   std::vector<std::pair<std::string, Json::Members>> presets;
   /// It is also called under ShapesOnly, so it should keep no tensor outside the model.
   std::function<std::unique_ptr<LanguageModel>(const Json& config, const ModelOptions&)> build;
@@ -93,6 +79,9 @@ class ModelSpec {
 
 /// One line: the model's details(), or else the architecture's name and the config.
 std::string describe(const ModelSpec& spec);
+
+/// The config of a spec whose architecture is "gpt". Refuses any other.
+GptConfig gpt_config(const ModelSpec& spec);
 
 namespace detail {
 Architecture gpt_architecture();

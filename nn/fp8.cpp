@@ -1,7 +1,7 @@
-#include <set>
-#include <typeinfo>
+#include <algorithm>
 
 #include <widegrad/autograd/fp8_ops.h>
+#include <widegrad/autograd/leaves.h>
 #include <widegrad/core/format.h>
 #include <widegrad/nn/fp8.h>
 #include <widegrad/nn/language_model.h>
@@ -9,46 +9,48 @@
 namespace wg::nn {
 namespace {
 
-bool suits_fp8(const Linear& linear) {
-  const Variable& weight = linear.weight();
-  return weight.size(0) % kernels::kFp8Multiple == 0 && weight.size(1) % kernels::kFp8Multiple == 0;
-}
+class ProductInFp8 final : public Product {
+ public:
+  Variable forward(const Linear& layer, const Variable& x) override {
+    return layer.is_training() ? fp8_linear(x, layer.weight(), layer.bias(), kept_)
+                               : Product::forward(layer, x);
+  }
+  Variable forward_activate(const Linear& layer, Activation kind, const Variable& x) override {
+    return layer.is_training() ? fp8_linear_activate(kind, x, layer.weight(), layer.bias(), kept_)
+                               : Product::forward_activate(layer, kind, x);
+  }
+  bool is_fp8() const override { return true; }
+
+ private:
+  Fp8Weight kept_;
+};
 
 }  // namespace
-
-Variable Fp8Linear::forward(const Variable& x) {
-  return fp8() != nullptr ? fp8_linear(x, weight(), bias(), *fp8()) : Linear::forward(x);
-}
-
-Variable Fp8Linear::forward_activate(Activation kind, const Variable& x) {
-  return fp8() != nullptr && is_plain() ? fp8_linear_activate(kind, x, weight(), bias(), *fp8())
-                                        : Linear::forward_activate(kind, x);
-}
 
 std::vector<std::string> use_fp8(Module& model, bool on) {
   for (const auto& [name, parameter] : model.parameters()) {
     const Device device = parameter.device();
     WG_REQUIRE(!on || kernels::has_fp8(device),
-               "{} (sm_{}) has no fp8, which needs sm_89 or later; use --precision bf16-master",
+               "{} (sm_{}) has no fp8, which needs sm_89 or later; use the recipe bf16-master",
                device_info(device).name, device_info(device).compute_capability);
+    using wg::detail::Fp8Use;
+    if (Fp8Use& use = wg::detail::fp8_use(parameter); use != Fp8Use::none)
+      use = on ? Fp8Use::on : Fp8Use::off;
   }
-  std::set<const Module*> chosen;
-  for (const auto& [name, linear] : projections(model)) {
-    if (on && typeid(*linear) == typeid(Linear) && suits_fp8(*linear)) chosen.insert(linear);
-  }
-  replace_linears(model, [&](const std::string& /*name*/, const Linear& old) {
-    return chosen.contains(&old) ? std::make_unique<Fp8Linear>(old) : nullptr;
-  });
-
   std::vector<std::string> left;
   for (const auto& [name, linear] : projections(model)) {
-    if (auto* const able = dynamic_cast<Fp8Linear*>(linear); able != nullptr && suits_fp8(*able)) {
-      able->fp8_ = on ? std::make_shared<Fp8Weight>() : nullptr;
-    } else {
+    if (!linear->suits_fp8()) {
       left.push_back(name);
+    } else if (on != linear->product().is_fp8()) {
+      linear->set_product(on ? std::make_unique<ProductInFp8>() : std::make_unique<Product>());
     }
   }
   return left;
+}
+
+bool uses_fp8(const Module& model) {
+  return std::ranges::any_of(projections(model),
+                             [](const auto& each) { return each.second->product().is_fp8(); });
 }
 
 std::string describe_left_out_of_fp8(const std::vector<std::string>& names) {

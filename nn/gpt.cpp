@@ -45,7 +45,7 @@ Variable Mlp::forward(const Variable& x) { return down_(up_.forward_activate(con
 
 std::string Mlp::details() const { return config_.activation == Activation::swiglu ? "SwiGLU" : "GELU"; }
 
-Block::Block(const GptConfig& config, const GptOptions& options, int64_t index)
+Block::Block(const GptConfig& config, const ModelOptions& options, int64_t index)
     : attention_norm_(add_module<Norm>("attention_norm", config.norm, config.width, config.norm_epsilon)),
       attention_(adopt_module("attention",
                               make_block_part<CausalSelfAttention>(options.make_attention, config, index))),
@@ -59,10 +59,11 @@ Residual Block::forward(Residual x, const AttentionContext& context) {
   return x;
 }
 
-Gpt::Gpt(const GptConfig& config, const GptOptions& options)
+Gpt::Gpt(const GptConfig& config, const ModelOptions& options)
     : LanguageModel(config.resolved().context_length), config_(config.resolved()) {
   set_recompute(options.recompute);
-  const BuildScope scope({options.dtype, options.device, options.initialize});
+  set_recompute_activations(options.recompute_activations);
+  const BuildScope scope(options);
   ModelSpec(config_).require_weights_fit();
   const Init init = Init::normal(config_.init_stddev);
 

@@ -1,27 +1,11 @@
 // Gpt: a decoder-only transformer, and the blocks it is made of.
 #pragma once
 
-#include <functional>
-
 #include <widegrad/nn/language_model.h>
 
 namespace wg::nn {
 
-/// How to build and run a Gpt. Unlike a GptConfig, none of it is stored with the weights.
-struct GptOptions {
-  // As in BuildOptions.
-  DType dtype = build_options().dtype;
-  Device device = build_options().device;
-  bool initialize = build_options().initialize;
-
-  float dropout = 0;       ///< On the embeddings and on each residual branch.
-  bool recompute = false;  ///< Keeps only each block's input, and runs the block again in the backward pass.
-
-  /// Your own layers in place of the standard ones. Each is called with the resolved config and the block's
-  /// index, and may return null for the standard layer. An MLP treats each position on its own.
-  std::function<std::unique_ptr<AttentionLayer>(const GptConfig&, int64_t)> make_attention;
-  std::function<std::unique_ptr<Layer>(const GptConfig&, int64_t)> make_mlp;
-};
+using GptOptions = ModelOptions;
 
 /// Children: "up" and "down". With SwiGLU, the rows of "up" are the gate's and then the up projection's.
 class Mlp : public Layer {
@@ -41,7 +25,7 @@ class Mlp : public Layer {
 class Block : public Module {
  public:
   /// Of `options`, it takes the dropout and the two factories.
-  explicit Block(const GptConfig& config, const GptOptions& options = {}, int64_t index = 0);
+  explicit Block(const GptConfig& config, const ModelOptions& options = {}, int64_t index = 0);
 
   Residual forward(Residual x, const AttentionContext& context = {});
   AttentionLayer& attention() const { return attention_; }
@@ -59,12 +43,12 @@ class Block : public Module {
 /// "final_norm" and "head".
 class Gpt : public LanguageModel {
  public:
-  explicit Gpt(const GptConfig& config, const GptOptions& options = {});
+  explicit Gpt(const GptConfig& config, const ModelOptions& options = {});
 
   /// Resolved.
   const GptConfig& config() const { return config_; }
   Block& block(int64_t index) const;
-  /// None. It is final because a run's facts and an export describe a Gpt by its config alone.
+  /// None. It is final because a ModelSpec and an export describe a Gpt by its config alone.
   LogitOptions logit_options() const final { return {}; }
   /// Whether every block's attention does.
   bool supports_cache() const override;

@@ -12,6 +12,13 @@ GptConfig gpt_config_in(const Json& json) { return GptConfig::from_json(json.dum
 
 ModelSpec::ModelSpec(const GptConfig& config) : ModelSpec("gpt", gpt_config_json(config).members()) {}
 
+GptConfig gpt_config(const ModelSpec& spec) {
+  WG_REQUIRE(spec.architecture().name == "gpt",
+             "{}: the architecture '{}' is not a Gpt; use ModelSpec::build()", spec.config().source(),
+             spec.architecture().name);
+  return gpt_config_in(spec.config());
+}
+
 Architecture detail::gpt_architecture() {
   Architecture gpt{.name = "gpt", .defaults = gpt_config_json({}).members()};
   for (auto& [key, value] : gpt.defaults) {
@@ -21,7 +28,7 @@ Architecture detail::gpt_architecture() {
   for (const std::string& name : GptConfig::preset_names())
     gpt.presets.emplace_back(name, gpt_config_json(GptConfig::preset(name)).members());
   gpt.build = [](const Json& config, const ModelOptions& options) {
-    return std::make_unique<Gpt>(gpt_config_in(config), GptOptions{.dropout = options.dropout});
+    return std::make_unique<Gpt>(gpt_config_in(config), options);
   };
   gpt.resolve = [](const Json& config) { return gpt_config_json(gpt_config_in(config)); };
   gpt.hugging_face =

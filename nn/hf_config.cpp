@@ -245,10 +245,6 @@ std::vector<std::string> detail::hf_model_types() {
   return types;
 }
 
-GptConfig parse_hf_config(std::string_view text, std::string_view source) {
-  return detail::read_hf_fields(Json::parse(text, std::string(source)));
-}
-
 GptConfig detail::read_hf_fields(const Json& json) {
   const std::string& source = json.source();
   const HfFamily family = read_hf_family(json);

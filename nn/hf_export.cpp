@@ -20,24 +20,16 @@ constexpr int64_t kExportElements = int64_t{1} << 22;
 /// File names with their contents, or with their checksums.
 using NamedFiles = std::map<std::string, std::string>;
 
-NamedFiles read_companion_files(const fs::path& folder) {
-  NamedFiles files;
-  for (const char* name : detail::kHfCompanions) {
-    if (path_exists(folder / name)) files[name] = read_file(folder / name, kMaxJsonBytes);
-  }
-  return files;
-}
-
-std::string hf_config_text(const Json& own, DType dtype, const NamedFiles& files, const fs::path& source) {
+std::string hf_config_text(const Json& own, DType dtype, const NamedFiles& files) {
   const Json::Members members = own.members();
   std::map<std::string, Json> fields(members.begin(), members.end());
   fields["dtype"] = fields["torch_dtype"] = for_float("config.json", dtype, "float32", "bfloat16", "float16");
-  const Json config = !files.contains(detail::kHfConfig) ? Json::object({})
-                      : source.empty() ? Json::parse(files.at(detail::kHfConfig), detail::kHfConfig)
-                                       : Json::read(source / detail::kHfConfig);
-  // An id that the source lacks is written as null, or transformers would fill in that of its own tokenizer.
+  const Json config = files.contains(detail::kHfConfig)
+                          ? Json::parse(files.at(detail::kHfConfig), detail::kHfConfig)
+                          : Json::object({});
+  // An id that is not given is written as null, or transformers would fill in that of its own tokenizer.
   for (const char* key : detail::kHfTokenIds) fields.emplace(key, config.has(key) ? config[key] : Json());
-  if (source.empty() && config.has(detail::kHfRunKey)) fields[detail::kHfRunKey] = config[detail::kHfRunKey];
+  if (config.has(detail::kHfRunKey)) fields[detail::kHfRunKey] = config[detail::kHfRunKey];
   return Json(fields).dump(2) + "\n";
 }
 
@@ -54,7 +46,7 @@ NamedFiles earlier_export(const fs::path& folder, const ExportOptions& options) 
   WG_REQUIRE(metadata.contains(kExportedFilesKey),
              "{} holds a model that Widegrad did not export; choose another folder", folder.string());
   WG_REQUIRE(options.overwrite || (!options.origin.empty() && metadata[kOriginKey] == options.origin),
-             "{} holds the export of another model; choose another folder, or pass --overwrite",
+             "{} holds the export of another model; choose another folder, or ask to overwrite it",
              folder.string());
   NamedFiles sums;
   for (const auto& [name, sum] : Json::parse(metadata[kExportedFilesKey], weights.string()).members()) {
@@ -110,16 +102,6 @@ void write_hf_weights(const std::vector<HfTensor>& tensors, const fs::path& path
 
 }  // namespace
 
-void copy_hf_companions(const fs::path& from, const fs::path& to) {
-  const NamedFiles files = read_companion_files(resolve_hf_folder(from));
-  make_folder(to);
-  for (const auto& [name, bytes] : files) write_file(to / name, bytes);
-}
-
-void export_hf_model(const Gpt& model, const fs::path& folder, const ExportOptions& options) {
-  export_hf_model(model, model.config(), folder, options);
-}
-
 void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const fs::path& folder,
                      const ExportOptions& options) {
   const HfMapping& mapping = detail::require_hf_mapping(spec, "export");
@@ -130,10 +112,8 @@ void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const fs
       custom.empty(),
       "cannot export a model with custom layers, such as {}, which transformers lacks; use save_weights()",
       custom.front());
-  const fs::path source =
-      options.source.empty() || !options.files.empty() ? fs::path() : resolve_hf_folder(options.source);
-  NamedFiles files = source.empty() ? options.files : read_companion_files(source);
-  files[detail::kHfConfig] = hf_config_text(mapping.write_config(spec.config()), dtype, files, source);
+  NamedFiles files = options.files;
+  files[detail::kHfConfig] = hf_config_text(mapping.write_config(spec.config()), dtype, files);
   const std::vector<HfTensor> tensors = detail::all_hf_tensors(model, spec);
 
   const std::vector<fs::path> stale = check_export_folder(folder, files, options);

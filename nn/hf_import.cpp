@@ -148,11 +148,6 @@ fs::path resolve_hf_folder(const fs::path& path) {
   return path / "snapshots" / commit;
 }
 
-GptConfig read_hf_config(const fs::path& folder) {
-  const fs::path file = resolve_hf_folder(folder) / detail::kHfConfig;
-  return parse_hf_config(read_text(file, kMaxHfConfigBytes), file.string());
-}
-
 ModelSpec read_hf_spec(const fs::path& folder) {
   const fs::path file = resolve_hf_folder(folder) / detail::kHfConfig;
   const Json json = Json::parse(read_text(file, kMaxHfConfigBytes), file.string());
@@ -187,21 +182,16 @@ bool has_hf_weights(const fs::path& folder) {
   return !files.empty();
 }
 
-void load_hf_weights(Gpt& model, const fs::path& folder) {
-  // Custom layers may have parameters beyond these.
-  read_hf_tensors(detail::hf_tensors(model, model.config()), model.head(), folder);
-}
-
 void load_hf_weights(LanguageModel& model, const ModelSpec& spec, const fs::path& folder) {
   detail::require_hf_mapping(spec, "read the weights in " + folder.string());
   read_hf_tensors(detail::all_hf_tensors(model, spec), model.head(), folder);
 }
 
-Gpt load_hf_model(const fs::path& folder, GptOptions options) {
+Gpt load_hf_model(const fs::path& folder, ModelOptions options) {
   // Custom layers may have parameters beyond those in the files.
   options.initialize = options.make_attention || options.make_mlp;
-  Gpt model(read_hf_config(folder), options);
-  load_hf_weights(model, folder);
+  Gpt model(gpt_config(read_hf_spec(folder)), options);
+  read_hf_tensors(detail::hf_tensors(model, model.config()), model.head(), folder);
   return model;
 }
 

@@ -1,18 +1,76 @@
+#include <cmath>
 #include <typeinfo>
 #include <utility>
 
+#include <fmt/ranges.h>
+
+#include <widegrad/autograd/leaves.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/kernels/fp8.h>
 #include <widegrad/kernels/matmul.h>
-#include <widegrad/nn/fp8.h>
+#include <widegrad/kernels/random.h>
+#include <widegrad/nn/linear.h>
 
 namespace wg::nn {
+namespace {
+
+/// The product of a Linear that has been replaced: it is all that the replacement does.
+class Replacement final : public Product {
+ public:
+  explicit Replacement(Linear& other) : other_(other) {}
+
+  Variable forward(const Linear& /*layer*/, const Variable& x) override { return other_.forward(x); }
+  Variable forward_activate(const Linear& /*layer*/, Activation kind, const Variable& x) override {
+    return other_.forward_activate(kind, x);
+  }
+  Variable forward_cross_entropy(const Linear& /*layer*/, const Variable& x, const Tensor& targets,
+                                 Reduction reduction, const LogitOptions& options) override {
+    return other_.forward_cross_entropy(x, targets, reduction, options);
+  }
+  Tensor forward_fp32(const Linear& /*layer*/, const Tensor& x) override { return other_.forward_fp32(x); }
+
+ private:
+  Linear& other_;
+};
+
+}  // namespace
+
+Variable Product::forward(const Linear& layer, const Variable& x) {
+  return linear(x, layer.weight(), layer.bias());
+}
+
+Variable Product::forward_activate(const Linear& layer, Activation kind, const Variable& x) {
+  return linear_activate(kind, x, layer.weight(), layer.bias());
+}
+
+Variable Product::forward_cross_entropy(const Linear& layer, const Variable& x, const Tensor& targets,
+                                        Reduction reduction, const LogitOptions& options) {
+  const Variable& weight = layer.weight();
+  if (!layer.bias().defined()) return linear_cross_entropy(x, weight, targets, reduction, options);
+  // The bias becomes a column of the weight, which meets ones in x. Seven more of zeros keep the rows
+  // aligned.
+  const int64_t classes = weight.size(0);
+  const Variable ones = Variable(Tensor::zeros(x.shape().with(-1, 8), x.dtype(), x.device())) + 1;
+  const Tensor padding = Tensor::zeros({classes, 7}, weight.dtype(), weight.device());
+  return linear_cross_entropy(concat({x, ones}, -1),
+                              concat({weight, reshape(layer.bias(), {classes, 1}), padding}, 1), targets,
+                              reduction, options);
+}
+
+Tensor Product::forward_fp32(const Linear& layer, const Tensor& x) {
+  Tensor y = Tensor::empty(x.shape().with(-1, layer.weight().size(0)), DType::fp32, x.device());
+  kernels::matmul_into(y, x, layer.weight().value().t(),
+                       layer.bias().defined() ? layer.bias().value() : Tensor());
+  return y;
+}
 
 Linear::Linear(int64_t in, int64_t out, const Options& options) {
   WG_REQUIRE(in > 0 && out > 0, "Linear: sizes have to be positive, got {} in and {} out", in, out);
   weight_ = add_parameter("weight", {out, in}, options.init);
   weight_.set_row_parts(options.parts);
+  if (suits_fp8()) wg::detail::fp8_use(weight_) = wg::detail::Fp8Use::off;
   if (!options.bias) return;
   bias_ = add_parameter("bias", {out}, Init::constant(0));
   bias_.set_row_parts(options.parts);
@@ -20,47 +78,73 @@ Linear::Linear(int64_t in, int64_t out, const Options& options) {
 
 Linear::Linear(const Variable& weight, const Variable& bias) : weight_(tie_parameter("weight", weight)) {
   WG_REQUIRE(weight.rank() == 2, "Linear: a tied weight has to be [out, in], got {}", weight.shape());
+  if (suits_fp8()) wg::detail::fp8_use(weight_) = wg::detail::Fp8Use::off;
   if (!bias.defined()) return;
   WG_REQUIRE(bias.shape() == Shape{weight.size(0)}, "Linear: a tied bias has to be [{}], got {}",
              weight.size(0), bias.shape());
   bias_ = tie_parameter("bias", bias);
 }
 
-bool Linear::is_plain() const {
-  return typeid(*this) == typeid(Linear) || typeid(*this) == typeid(Fp8Linear);
+// The language has no other way to tell whether forward() may have been overridden.
+bool Linear::is_subclass() const { return typeid(*this) != typeid(Linear); }
+
+bool Linear::suits_fp8() const {
+  return !is_subclass() && weight_.size(0) % kernels::kFp8Multiple == 0 &&
+         weight_.size(1) % kernels::kFp8Multiple == 0;
+}
+
+void Linear::set_product(std::unique_ptr<Product> product) {
+  WG_REQUIRE(product != nullptr, "Linear: the product is null");
+  product_ = std::move(product);
+}
+
+void Linear::add_term(const TermOptions& options) {
+  WG_REQUIRE(0 <= options.begin && options.begin < options.end && options.end <= weight_.size(0),
+             "LoRA: a weight of shape {} has no rows {} to {}", weight_.shape(), options.begin, options.end);
+  // An optimizer's masters then start unrounded, whatever the weight's dtype.
+  const BuildScope wide({.dtype = DType::fp32, .device = weight_.device(), .initialize = true});
+  const int64_t in = weight_.size(1);
+  const float bound = 1 / std::sqrt(static_cast<float>(in));
+  const Variable a = add_parameter(options.prefix + "lora_a", {options.rank, in}, {});
+  kernels::fill_uniform(a.value(), next_random_key(), -bound, bound);
+  const Variable b =
+      add_parameter(options.prefix + "lora_b", {options.end - options.begin, options.rank}, {});
+  wg::detail::fp8_use(a) = wg::detail::fp8_use(weight_);  // the optimizer may not be given a frozen weight
+  terms_.push_back({options, a, b});
 }
 
 Variable Linear::forward(const Variable& x) {
-  return successor_ ? successor_->forward(x) : linear(x, weight_, bias_);
+  std::vector<LowRankTerm> terms;
+  for (const auto& [options, a, b] : terms_) {
+    const Variable low =
+        linear(dropout(x, is_training() ? options.dropout : 0), cast(a, x.dtype())) * options.scale;
+    terms.push_back({low, cast(b, x.dtype()), options.begin});
+  }
+  const Variable y = product_->forward(*this, x);
+  return terms.empty() ? y : wg::detail::add_terms(y, terms);
 }
 
 Variable Linear::forward_activate(Activation kind, const Variable& x) {
-  if (successor_) return successor_->forward_activate(kind, x);
-  return is_plain() ? linear_activate(kind, x, weight_, bias_) : activate(kind, forward(x));
+  return is_plain() ? product_->forward_activate(*this, kind, x) : activate(kind, forward(x));
 }
 
 Variable Linear::forward_cross_entropy(const Variable& x, const Tensor& targets, Reduction reduction,
                                        const LogitOptions& options) {
-  if (successor_) return successor_->forward_cross_entropy(x, targets, reduction, options);
-  if (!is_plain()) return cross_entropy(forward(x), targets, reduction, options);
-  if (!bias_.defined()) return linear_cross_entropy(x, weight_, targets, reduction, options);
-  // The bias becomes a column of the weight, which meets ones in x. Seven more of zeros keep the rows
-  // aligned.
-  const int64_t classes = weight_.size(0);
-  const Variable ones = Variable(Tensor::zeros(x.shape().with(-1, 8), x.dtype(), x.device())) + 1;
-  const Tensor padding = Tensor::zeros({classes, 7}, weight_.dtype(), weight_.device());
-  return linear_cross_entropy(concat({x, ones}, -1),
-                              concat({weight_, reshape(bias_, {classes, 1}), padding}, 1), targets, reduction,
-                              options);
+  return is_plain() ? product_->forward_cross_entropy(*this, x, targets, reduction, options)
+                    : cross_entropy(forward(x), targets, reduction, options);
 }
 
 Tensor Linear::forward_fp32(const Tensor& x) {
-  if (successor_) return successor_->forward_fp32(x);
   const NoGrad no_grad;
-  if (!is_plain()) return kernels::cast(forward(x).value(), DType::fp32);
-  Tensor y = Tensor::empty(x.shape().with(-1, weight_.size(0)), DType::fp32, x.device());
-  kernels::matmul_into(y, x, weight_.value().t(), bias_.defined() ? bias_.value() : Tensor());
-  return y;
+  return is_plain() ? product_->forward_fp32(*this, x) : kernels::cast(forward(x).value(), DType::fp32);
+}
+
+std::string Linear::details() const {
+  std::vector<std::string> parts(product_->is_fp8() ? 1 : 0, "fp8");
+  if (has_terms())
+    parts.push_back(
+        fmt::format("LoRA with scale {}, dropout {}", terms_[0].options.scale, terms_[0].options.dropout));
+  return fmt::to_string(fmt::join(parts, ", "));
 }
 
 void replace_linears(Module& model, const LinearFactory& make) {
@@ -76,20 +160,24 @@ void replace_linears(Module& model, const LinearFactory& make) {
         visit(*child.module, name + ".");
         continue;
       }
-      const BuildScope like_old({old->weight().dtype(), old->weight().device()});
+      const BuildScope like_old(
+          {.dtype = old->weight().dtype(), .device = old->weight().device(), .initialize = true});
       std::unique_ptr<Linear> other = make(name, *old);
       if (!other) continue;
-      WG_REQUIRE(old->is_plain(),
-                 "replace_linears: '{}' is a subclass of Linear, whose forward() would be lost", name);
+      WG_REQUIRE(old->is_plain(), "replace_linears: '{}' {} would be lost", name,
+                 old->has_terms() ? "has an adapter, which" : "is a subclass of Linear, whose forward()");
       other->train(old->is_training());
       made.emplace_back(&child, std::move(other));
     }
   };
   visit(model, "");
   for (auto& [child, other] : made) {
-    auto& old = static_cast<Linear&>(*child->module);
-    old.successor_ = other.get();
-    other->predecessor_ = std::move(child->module);
+    other->replaced_.reset(static_cast<Linear*>(child->module.release()));
+    for (Linear* old = other->replaced_.get(); old != nullptr; old = old->replaced_.get()) {
+      old->weight_ = other->weight_;
+      old->bias_ = other->bias_;
+      old->product_ = std::make_unique<Replacement>(*other);
+    }
     child->module = std::move(other);
   }
 }

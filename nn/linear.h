@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/losses.h>
@@ -18,12 +19,34 @@ struct LinearOptions {
   std::vector<RowPart> parts = {};        ///< For several projections packed into one.
 };
 
-class Linear;
 /// Given a projection's dotted name and the projection, makes the one to take its place, or null to keep it.
 using LinearFactory = std::function<std::unique_ptr<Linear>(const std::string&, const Linear&)>;
 
-/// x [..., in] to [..., out], with "weight" [out, in] and "bias" [out]. A subclass need override only
-/// forward(): the other three ways to run it then go through that, unfused.
+/// How a Linear multiplies by its weight and adds its bias, in each of the ways in which it is run. This
+/// class is the plain product.
+class Product {
+ public:
+  virtual ~Product() = default;
+
+  virtual Variable forward(const Linear& layer, const Variable& x);
+  virtual Variable forward_activate(const Linear& layer, Activation kind, const Variable& x);
+  virtual Variable forward_cross_entropy(const Linear& layer, const Variable& x, const Tensor& targets,
+                                         Reduction reduction, const LogitOptions& options);
+  virtual Tensor forward_fp32(const Linear& layer, const Tensor& x);
+  virtual bool is_fp8() const { return false; }
+};
+
+/// The term scale * B A dropout(x), for rows [begin, end) of a projection.
+struct TermOptions {
+  std::string prefix;  ///< Of its parameters' names, which end in "lora_a" and "lora_b".
+  int64_t begin = 0, end = 0;
+  int64_t rank = 1;
+  float scale = 1;
+  float dropout = 0;
+};
+
+/// x [..., in] to [..., out], with "weight" [out, in] and "bias" [out]: a product, plus any added terms. A
+/// subclass need override only forward(): the other three ways to run it then go through that, unfused.
 class Linear : public Layer {
  public:
   using Options = LinearOptions;
@@ -40,23 +63,36 @@ class Linear : public Layer {
                                          const LogitOptions& options);
   /// forward(x) for x [rows, in], with no gradient and not rounded to less than fp32.
   virtual Tensor forward_fp32(const Tensor& x);
+  std::string details() const override;
 
-  const Variable& weight() const { return successor_ ? successor_->weight() : weight_; }
+  const Variable& weight() const { return weight_; }
   /// Undefined if there is none.
-  const Variable& bias() const { return successor_ ? successor_->bias() : bias_; }
+  const Variable& bias() const { return bias_; }
 
-  /// Whether its weight and bias are all there is to it: it is no subclass, other than Fp8Linear.
-  bool is_plain() const;
+  const Product& product() const { return *product_; }
+  void set_product(std::unique_ptr<Product> product);
+  /// A [rank, in] and B [rows, rank] start in fp32, with A uniform within 1 / sqrt(in) and B zero, and
+  /// multiply in the input's dtype.
+  void add_term(const TermOptions& options);
+  bool has_terms() const { return !terms_.empty(); }
 
- protected:
-  bool is_replaced() const { return successor_ != nullptr; }
+  bool is_subclass() const;
+  /// Whether its product is all there is to it.
+  bool is_plain() const { return !has_terms() && !is_subclass(); }
+  /// Whether it is no subclass, and both sides of its weight are multiples of 16.
+  bool suits_fp8() const;
 
  private:
   friend void replace_linears(Module& model, const LinearFactory& make);
+  struct Term {
+    TermOptions options;
+    Variable a, b;
+  };
 
   Variable weight_, bias_;
-  Linear* successor_ = nullptr;
-  std::unique_ptr<Module> predecessor_;  // the layer around it still holds a reference to that
+  std::unique_ptr<Product> product_ = std::make_unique<Product>();
+  std::vector<Term> terms_;
+  std::unique_ptr<Linear> replaced_;  // the layer around this one still holds a reference to that
 };
 
 /// Offers each Linear below `model` to `make`, under a BuildScope with its dtype and device. What that makes

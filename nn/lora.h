@@ -1,7 +1,4 @@
 // LoRA: a frozen projection W learns the change scale * B A, where A and B have a low rank.
-//
-//   nn::add_lora(model, {.rank = 16, .alpha = 32});
-//   train::Trainer(model, loss, data, nullptr, {.folder = "run", .trained_only = true}).run();
 #pragma once
 
 #include <map>
@@ -49,33 +46,16 @@ std::vector<LoraSite> select_sites(const std::vector<LoraSite>& sites,
 /// Targets for exactly the `chosen` among `sites`: the last words of their names where that is enough.
 std::vector<std::string> targets_for(const std::vector<LoraSite>& chosen, const std::vector<LoraSite>& sites);
 
-/// Ties the weight and bias of `base`, and adds "lora_a" and "lora_b" for each site, after its part's name.
-/// They start in fp32, with A uniform within 1 / sqrt(in) and B zero, and multiply in the input's dtype.
-/// use_fp8() changes only the base's products.
-class LoraLinear : public Fp8Linear {
- public:
-  LoraLinear(const Linear& base, const LoraConfig& config, const std::vector<LoraSite>& sites);
-
-  Variable forward(const Variable& x) override;
-  std::string details() const override;
-
- private:
-  struct Pair {
-    Variable a, b;
-    int64_t first_row;
-  };
-  std::vector<Pair> pairs_;
-  float scale_, dropout_;
-};
-
-/// Freezes the model, except for `config.trained`, and puts a LoraLinear at each target. `sites` are
+/// Freezes the model, except for `config.trained`, and adds a term to the Linear at each target. `sites` are
 /// lora_sites(model) unless they are given. Do it before making an optimizer.
 void add_lora(Module& model, const LoraConfig& config, const std::vector<LoraSite>& sites = {});
+/// Whether any projection has such a term.
+bool has_lora(const Module& model);
 
 /// All that LoRA has learned, apart from its base.
 struct Adapter {
   LoraConfig config;
-  /// By the names of the parameters, as optim::load_weights() gives them.
+  /// By the names of the parameters.
   std::map<std::string, Tensor> weights = {};
 };
 

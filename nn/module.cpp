@@ -17,8 +17,8 @@
 namespace wg::nn {
 namespace {
 
-thread_local BuildOptions current_build_options;
-thread_local bool lazy_weights = false;
+thread_local ModelOptions current_build_options = {
+    .dtype = DType::fp32, .device = Device(), .initialize = true};
 std::mutex eval_scope_mutex;
 
 /// The class's name, without its namespaces.
@@ -33,18 +33,17 @@ std::string module_type_name(const Module& module) {
 
 }  // namespace
 
-const BuildOptions& build_options() { return current_build_options; }
+const ModelOptions& build_options() { return current_build_options; }
 
-BuildScope::BuildScope(const BuildOptions& options) : previous_(current_build_options) {
+BuildScope::BuildScope(const ModelOptions& options) : previous_(current_build_options) {
   WG_REQUIRE(is_float(options.dtype), "parameters are fp32, bf16 or fp16, got {}", options.dtype);
-  current_build_options = options;
+  current_build_options = {.dtype = options.dtype,
+                           .device = options.device,
+                           .initialize = options.initialize,
+                           .lazy = options.lazy.has_value() ? options.lazy : previous_.lazy};
 }
 
 BuildScope::~BuildScope() { current_build_options = previous_; }
-
-LazyWeights::LazyWeights(bool on) : previous_(std::exchange(lazy_weights, on)) {}
-LazyWeights::~LazyWeights() { lazy_weights = previous_; }
-bool LazyWeights::is_on() { return lazy_weights && !shapes_only(); }
 
 void Module::collect(const std::string& prefix, std::vector<NamedParameter>& all) const {
   for (const auto& [name, variable] : parameters_) all.push_back({prefix + name, variable});
@@ -129,9 +128,10 @@ void Module::require_free_name(const std::string& name) const {
 Variable Module::add_parameter(std::string name, const Shape& shape, Init init) {
   WG_REQUIRE(init.stddev >= 0, "{}: '{}' needs a standard deviation of 0 or more, got {}",
              module_type_name(*this), name, init.stddev);
-  const BuildOptions& options = build_options();
-  const Tensor value = LazyWeights::is_on() ? kernels::lazy(shape, options.dtype, options.device, {})
-                                            : Tensor::empty(shape, options.dtype, options.device);
+  const ModelOptions& options = build_options();
+  const Tensor value = options.lazy.value_or(false) && !shapes_only()
+                           ? kernels::lazy(shape, options.dtype, options.device, {})
+                           : Tensor::empty(shape, options.dtype, options.device);
   // Drawn either way, so that what is built next does not depend on `initialize`.
   const RandomKey key = init.stddev > 0 ? next_random_key() : RandomKey();
   if (options.initialize) {

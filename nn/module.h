@@ -14,9 +14,11 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <iosfwd>
 #include <list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,37 +35,54 @@ struct Init {
   static Init normal(float stddev) { return {0, stddev}; }
 };
 
-/// How new parameters are made. Layers never see this, so they need no code for dtypes or devices.
-struct BuildOptions {
-  DType dtype = DType::fp32;  ///< For training, leave it: the optimizer converts to its recipe.
-  Device device;
-  bool initialize = true;  ///< False leaves the values unset, for weights that are about to be loaded.
-};
+class AttentionLayer;
+class Layer;
+struct GptConfig;
+struct ModelOptions;
 
 /// The options of this thread's innermost BuildScope.
-const BuildOptions& build_options();
+const ModelOptions& build_options();
 
-/// Applies to the modules that this thread constructs within the scope.
+/// How to build and run a model. Unlike its config, none of this is stored with the weights.
+struct ModelOptions {
+  // How new parameters are made. Layers never see these, so they need no code for dtypes or devices.
+  DType dtype = build_options().dtype;  ///< For training, leave it: the optimizer converts to its recipe.
+  Device device = build_options().device;
+  bool initialize =
+      build_options().initialize;  ///< False leaves unset the values that are about to be loaded.
+
+  float dropout =
+      0;  ///< Where the architecture sees fit: in a Gpt, on the embeddings and each residual branch.
+  // As in LanguageModel's setters.
+  bool recompute = false;
+  bool recompute_activations = false;
+
+  /// Parameters from an Init take no memory until something reads or writes them, and load_weights() and
+  /// Hugging Face's files count as neither. An optimizer then has each rank make or read its own shard and
+  /// check another, so every rank needs the same seed. Left out, it is as in the scope in which the model is
+  /// built.
+  std::optional<bool> lazy = {};
+
+  /// Your own layers in place of a Gpt's standard ones. Each is called with the resolved config and the
+  /// block's index, and may return null for the standard layer. An MLP treats each position on its own.
+  std::function<std::unique_ptr<AttentionLayer>(const GptConfig&, int64_t)> make_attention = {};
+  std::function<std::unique_ptr<Layer>(const GptConfig&, int64_t)> make_mlp = {};
+};
+
+/// Applies `dtype`, `device`, `initialize` and `lazy` to the modules that this thread constructs within the
+/// scope.
 class [[nodiscard]] BuildScope : wg::detail::Scoped {
  public:
-  explicit BuildScope(const BuildOptions& options);
+  explicit BuildScope(const ModelOptions& options);
   ~BuildScope();
 
  private:
-  BuildOptions previous_;
+  ModelOptions previous_;
 };
 
-/// Parameters that this thread makes from an Init within the scope are lazy: they take no memory until
-/// something reads or writes them, and load_weights() and Hugging Face's files count as neither. An optimizer
-/// then has each rank make or read its own shard and check another, so every rank needs the same seed.
-class [[nodiscard]] LazyWeights : wg::detail::Scoped {
- public:
-  explicit LazyWeights(bool on = true);
-  ~LazyWeights();
-  static bool is_on();
-
- private:
-  bool previous_;
+/// A BuildScope that changes only ModelOptions::lazy.
+struct [[nodiscard]] LazyWeights : BuildScope {
+  explicit LazyWeights(bool on = true) : BuildScope({.lazy = on}) {}
 };
 
 /// A saved buffer with its dotted path in a model.

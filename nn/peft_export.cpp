@@ -28,7 +28,7 @@ Metadata earlier_adapter(const fs::path& folder, const PeftOptions& options) {
              "{} holds an adapter that Widegrad did not export; choose another folder", folder.string());
   const bool own = !options.origin.empty() && metadata[kPeftOriginKey] == options.origin;
   WG_REQUIRE(own || options.overwrite,
-             "{} holds the adapter of another run; choose another folder, or pass --overwrite",
+             "{} holds the adapter of another run; choose another folder, or ask to overwrite it",
              folder.string());
   return metadata;
 }

@@ -17,7 +17,8 @@ class GradientStore : wg::detail::Scoped {
   /// whole step's.
   using Measure = std::function<void(size_t bucket, const Tensor& shard)>;
 
-  virtual ~GradientStore() = default;
+  /// Unbinds the gradients, and forgets those that the optimizer has weighted.
+  virtual ~GradientStore();
 
   virtual void backward(const Variable& loss, const Tensor& seed, bool last) = 0;
   /// Refuses gradients that are not sound, and completes the sums. Those from a plain backward() are
@@ -31,6 +32,34 @@ class GradientStore : wg::detail::Scoped {
   virtual void reset(bool finished) = 0;
   /// A CUDA graph may have taken a step, of which the host saw nothing.
   virtual void after_launch() {}
+
+ protected:
+  GradientStore(const Setup& setup, Measure measure);
+
+  /// A parameter's part of the `whole` of its bucket.
+  Tensor part(const Tensor& whole, size_t parameter) const;
+  /// Makes `whole` the home of a bucket's gradients.
+  void bind(size_t bucket, const Tensor& whole);
+  /// loss.backward(seed)
+  void run_backward(const Variable& loss, const Tensor& seed);
+  /// Refuses gradients that are partial, or that a newer optimizer has taken over.
+  void require_sound() const;
+  void forget_gradients();
+
+  const dist::Layout& layout_;
+  const std::vector<Variable>& parameters_;
+  dist::Communicator& ranks_;
+  Measure measure_;
+  bool scaled_;          ///< The seeds carry a loss scale, which no other optimizer's seeds do.
+  bool failed_ = false;  ///< A pass of this step threw.
+  bool plain_ = false;   ///< The step has a plain backward().
+
+ private:
+  /// False once a newer optimizer has taken the parameter over.
+  bool is_bound(size_t parameter) const;
+
+  std::vector<Tensor> homes_;  ///< Of each parameter's gradient. Undefined if it is frozen.
+  bool leaves_checked_ = false;
 };
 
 // `setup` must outlive these.

@@ -82,7 +82,7 @@ void Monitor::review(const Readback& readback) {
     if (control.skipped_in_row < max_skipped_steps_) return;
     throw Diverged(fmt::format(
         "the gradient was not finite in {} steps in a row; lower the learning rate or check the data. "
-        "--detect-anomalies, or a DetectAnomalies scope, names the op that fails first",
+        "Turn on the option to detect anomalies, and it names the op that fails first",
         control.skipped_in_row));
   }
   // The small rates of a warm-up say nothing about the run.

@@ -2,6 +2,8 @@
 #include <cmath>
 #include <utility>
 
+#include <widegrad/autograd/leaves.h>
+#include <widegrad/core/log.h>
 #include <widegrad/core/profile.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
@@ -26,6 +28,7 @@ struct Optimizer::Impl : detail::Setup {
   std::shared_ptr<detail::WeightStore> make_weights() const;
   std::unique_ptr<detail::GradientStore> make_gradients() const;
   Tensor seed(double weight) const;
+  void require_fp8_in_use() const;
   void show_gradients(const GradientHook& hook);
   void reduce_and_update(const GradientHook& hook = {});
   void set_progress(const StateHeader& progress) const;
@@ -42,6 +45,7 @@ struct Optimizer::Impl : detail::Setup {
   std::unique_ptr<detail::GradientStore> gradients = make_gradients();
   std::shared_ptr<detail::Monitor> monitor = std::make_shared<detail::Monitor>(options, device);
   std::optional<double> begun_lr;  ///< Set from begin_step() to end_step().
+  bool has_stepped = false;
 };
 
 std::shared_ptr<detail::WeightStore> Optimizer::Impl::make_weights() const {
@@ -71,6 +75,18 @@ Tensor Optimizer::Impl::seed(double weight) const {
   Tensor product = Tensor::empty_like(updater.loss_scale);
   kernels::affine_into(product, updater.loss_scale, static_cast<float>(weight));
   return product;
+}
+
+void Optimizer::Impl::require_fp8_in_use() const {
+  using wg::detail::Fp8Use;
+  Fp8Use most = Fp8Use::none;
+  for (const Variable& parameter : parameters) most = std::max(most, wg::detail::fp8_use(parameter));
+  WG_REQUIRE(most != Fp8Use::off,
+             "optimizer: the recipe has fp8 products, but no projection multiplies in fp8; call "
+             "nn::use_fp8(model) before the first forward pass, or use the recipe bf16-master");
+  if (most == Fp8Use::none)
+    logging::warning(
+        "the recipe's fp8 products apply to nothing: no Linear has sides that are multiples of 16");
 }
 
 void Optimizer::Impl::show_gradients(const GradientHook& hook) {
@@ -152,6 +168,9 @@ PendingStep Optimizer::step(double lr, const GradientHook& hook) {
 void Optimizer::begin_step(double lr) {
   WG_REQUIRE(lr >= 0 && std::isfinite(static_cast<float>(lr)),
              "optimizer: the learning rate is {}; it must be from 0 to 3.4e38, the most that fp32 holds", lr);
+  // A program may turn fp8 off for its last steps.
+  if (!impl().has_stepped && recipe().products == Products::fp8) impl().require_fp8_in_use();
+  impl().has_stepped = true;
   impl().shards.require_unchanged();
   impl().shards.wait();
   kernels::fill(impl().updater.lr, lr);

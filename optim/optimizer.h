@@ -73,7 +73,8 @@ using GradientHook = std::function<void(const Gradients&)>;
 class Optimizer {
  public:
   /// Moves `parameters` into flat buckets in the recipe's dtypes. The masters get rank 0's values unrounded.
-  /// List parameters in the order of the forward pass, and freeze any beforehand. Collective.
+  /// List parameters in the order of the forward pass, and freeze any beforehand. With the recipe fp8, call
+  /// nn::use_fp8() before the first step. Collective.
   Optimizer(const std::vector<NamedParameter>& parameters, Rule rule, const Options& options = {},
             std::shared_ptr<dist::Communicator> communicator = {});
   /// The parameters keep their weights, which at stage 3 stay sharded.
@@ -140,10 +141,5 @@ class Optimizer {
 
   std::unique_ptr<Impl> impl_;
 };
-
-/// The weights that Optimizer::save() left in `folder`, or those of a run's newest intact checkpoint: by
-/// name, at their best precision, in fp32 on the CPU. A checkpoint's buffers are among them, in their own
-/// dtypes. It is defined with the run's other readers, in apps/train.
-std::map<std::string, Tensor> load_weights(const std::filesystem::path& folder);
 
 }  // namespace wg::optim

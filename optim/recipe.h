@@ -16,7 +16,8 @@ using kernels::Rounding;
 
 enum class LossScaling : uint8_t { none, dynamic };
 
-/// What the projections multiply in. An Optimizer sees no layers: a Trainer acts on this, with nn::use_fp8().
+/// What the projections multiply in. An Optimizer sees no layers, so it only checks that nn::use_fp8()
+/// agrees.
 enum class Products : uint8_t { params, fp8 };
 
 /// The fields are independent. The defaults are the preset "bf16-master".

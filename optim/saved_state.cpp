@@ -12,7 +12,6 @@
 namespace wg::optim {
 namespace {
 
-/// Version 2 adds rules for groups. State without them is still written as version 1.
 constexpr int kStateVersion = 2;
 constexpr const char* kHeaderKey = "widegrad.optimizer";
 constexpr const char* kRankKey = "widegrad.rank";
@@ -49,7 +48,7 @@ dist::ParameterSpec parse_spec(const Json& json, size_t group_rules) {
   std::vector<int64_t> sizes;
   for (const Json& size : json["shape"].elements()) sizes.push_back(size.as_integer(0, INT64_MAX));
   dist::ParameterSpec spec = {.name = json.get<std::string>("name"), .frozen = json.get<bool>("frozen")};
-  if (group_rules > 0) spec.rule = json["rule"].as_integer(0, static_cast<int64_t>(group_rules));
+  spec.rule = json["rule"].as_integer(0, static_cast<int64_t>(group_rules));
   const auto grad_dtype = json.get<std::string>("grad_dtype");
   return parse_at(json, [&] {
     spec.shape = Shape(sizes);
@@ -59,21 +58,34 @@ dist::ParameterSpec parse_spec(const Json& json, size_t group_rules) {
   });
 }
 
-StateHeader parse_state_header(const SafetensorsReader& file) {
-  const Json json = Json::parse(state_metadata(file, kHeaderKey), file.file().path().string());
+/// A header of any version, as the newest has it. Version 1 has no rules for groups.
+Json migrate_header(const Json& json) {
   const auto version = json.get<int64_t>("version");
-  if (version < 1 || version > kStateVersion) {
+  if (version == kStateVersion) return json;
+  if (version != 1)
     json["version"].reject(fmt::format("is not 1 or {}; the state needs a newer Widegrad", kStateVersion));
-  }
+  const auto with = [](const Json& object, const std::map<std::string, Json>& changes) {
+    const Json::Members members = object.members();
+    std::map<std::string, Json> all = changes;
+    all.insert(members.begin(), members.end());
+    return Json(all);
+  };
+  std::vector<Json> parameters = json["parameters"].elements();
+  for (Json& parameter : parameters) parameter = with(parameter, {{"rule", 0}});
+  return Json::parse(with(json, {{"parameters", parameters}, {"group_rules", std::vector<Json>()}}).dump(),
+                     json.source());
+}
+
+StateHeader parse_state_header(const SafetensorsReader& file) {
+  const Json json =
+      migrate_header(Json::parse(state_metadata(file, kHeaderKey), file.file().path().string()));
   StateHeader header;
   const auto recipe = json.get<std::string>("recipe");
   header.recipe = parse_at(json["recipe"], [&] { return parse_recipe(recipe); });
   header.rule = json.get<std::string>("rule");
   header.moments = parse_moments(json["moments"]);
-  if (version >= 2) {
-    for (const Json& rule : json["group_rules"].elements())
-      header.group_rules.push_back({rule.get<std::string>("rule"), parse_moments(rule["moments"])});
-  }
+  for (const Json& rule : json["group_rules"].elements())
+    header.group_rules.push_back({rule.get<std::string>("rule"), parse_moments(rule["moments"])});
   if (json.has("zero")) header.zero = static_cast<int>(json["zero"].as_integer(1, 3));
   std::set<std::string> names;
   for (const Json& parameter : json["parameters"].elements()) {
@@ -121,20 +133,19 @@ std::vector<std::string> StateHeader::kinds(const dist::ParameterSpec& parameter
 }
 
 std::string to_json(const StateHeader& header) {
-  const bool grouped = !header.group_rules.empty();
   std::vector<Json> parameters, rules;
+  parameters.reserve(header.parameters.size());
   for (const auto& [name, shape, grad_dtype, frozen, rule] : header.parameters) {
-    Json::Members members = {{"name", name},
-                             {"shape", std::vector(shape.begin(), shape.end())},
-                             {"grad_dtype", to_string(grad_dtype)},
-                             {"frozen", frozen}};
-    if (grouped) members.emplace_back("rule", static_cast<int64_t>(rule));
-    parameters.push_back(Json::object(members));
+    parameters.push_back(Json::object({{"name", name},
+                                       {"shape", std::vector(shape.begin(), shape.end())},
+                                       {"grad_dtype", to_string(grad_dtype)},
+                                       {"frozen", frozen},
+                                       {"rule", static_cast<int64_t>(rule)}}));
   }
   rules.reserve(header.group_rules.size());
   for (const auto& [name, moments] : header.group_rules)
     rules.push_back(Json::object({{"rule", name}, {"moments", moments}}));
-  Json::Members members = {{"version", grouped ? kStateVersion : 1},
+  Json::Members members = {{"version", kStateVersion},
                            {"recipe", to_string(header.recipe)},
                            {"rule", header.rule},
                            {"moments", header.moments},
@@ -145,8 +156,8 @@ std::string to_json(const StateHeader& header) {
                            {"skipped_in_row", header.skipped_in_row},
                            {"steps_at_scale", header.steps_at_scale},
                            {"loss_scale", header.loss_scale},
-                           {"parameters", parameters}};
-  if (grouped) members.emplace_back("group_rules", rules);
+                           {"parameters", parameters},
+                           {"group_rules", rules}};
   if (header.zero > 1) members.emplace_back("zero", header.zero);
   return Json::object(members).dump();
 }
@@ -261,6 +272,13 @@ void SavedState::read_into(const Tensor& out, const std::string& parameter, cons
     if (begin < end)
       files_[part.file].read_into(flat.slice(0, begin - first, end - first), part.key, begin - part_first);
   }
+}
+
+std::map<std::string, Tensor> SavedState::weights() const {
+  std::map<std::string, Tensor> all;
+  for (const dist::ParameterSpec& spec : header_.parameters)
+    all[spec.name] = weight(spec.name, 0, spec.shape.numel()).view(spec.shape);
+  return all;
 }
 
 Tensor SavedState::weight(const std::string& parameter) const {

@@ -77,6 +77,8 @@ class SavedState {
   Tensor weight(const std::string& parameter) const;
   /// The same for `count` of its elements from number `first` on, flat.
   Tensor weight(const std::string& parameter, int64_t first, int64_t count) const;
+  /// Every parameter, likewise, by name.
+  std::map<std::string, Tensor> weights() const;
   /// Fills the contiguous `out` with a parameter's elements from number `first` on. `kind` is "weight",
   /// "master" or the name of a moment.
   void read_into(const Tensor& out, const std::string& parameter, const std::string& kind,

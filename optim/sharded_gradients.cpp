@@ -43,11 +43,8 @@ struct GradientLender final : wg::detail::Lender {
 class ShardedGradients final : public GradientStore, public dist::Rounds::Party {
  public:
   ShardedGradients(const Setup& setup, std::shared_ptr<dist::Rounds> rounds, Measure measure)
-      : layout_(setup.layout),
-        parameters_(setup.parameters),
-        ranks_(*setup.communicator),
+      : GradientStore(setup, std::move(measure)),
         rounds_(std::move(rounds)),
-        measure_(std::move(measure)),
         lag_(setup.options.overlap ? reduction_lag(layout_) : 0),
         buckets_(layout_.buckets.size()) {
     for (size_t b = 0; b < buckets_.size(); ++b) {
@@ -61,26 +58,16 @@ class ShardedGradients final : public GradientStore, public dist::Rounds::Party 
     // Only now, so that running out of memory leaves nothing bound.
     for (size_t b = 0; b < buckets_.size(); ++b) {
       const dist::Bucket& bucket = layout_.buckets[b];
-      if (bucket.frozen) continue;
-      const Tensor whole =
-          Loan::tensor(buckets_[b].lender, {bucket.elements}, bucket.grad_dtype, ranks_.device());
-      for (const size_t p : bucket.parameters) parameters_[p].bind_grad(part(whole, p));
+      if (!bucket.frozen)
+        bind(b, Loan::tensor(buckets_[b].lender, {bucket.elements}, bucket.grad_dtype, ranks_.device()));
     }
     rounds_->reducer = this;
   }
 
-  ~ShardedGradients() override {
-    rounds_->reducer = nullptr;
-    for (size_t p = 0; p < parameters_.size(); ++p) {
-      if (!is_bound(p)) continue;
-      parameters_[p].zero_grad();
-      parameters_[p].bind_grad({});
-    }
-  }
+  ~ShardedGradients() override { rounds_->reducer = nullptr; }
 
   void backward(const Variable& loss, const Tensor& seed, bool /*last*/) override {
     require_sound();
-    if (!std::exchange(leaves_checked_, true)) wg::detail::warn_of_unowned_leaves(loss);
     run_pass(loss, seed);
     rounds_->close();
     // Gradients that were complete only after their turn.
@@ -118,14 +105,13 @@ class ShardedGradients final : public GradientStore, public dist::Rounds::Party 
   }
 
   void reset(bool finished) override {
-    for (const Variable& parameter : parameters_) parameter.zero_grad();
+    forget_gradients();
     for (GradBucket& bucket : buckets_) {
       if (bucket.lender) bucket.lender->memory = {};
     }
     if (!finished) rounds_->settle(dist::Rounds::Reason::dropped_step);
     complete_shards();
     for (GradBucket& bucket : buckets_) bucket.summed = false;
-    failed_ = false;
     passes_ = 0;
   }
 
@@ -154,29 +140,6 @@ class ShardedGradients final : public GradientStore, public dist::Rounds::Party 
     HostCopy upload;
   };
 
-  Tensor part(const Tensor& whole, size_t parameter) const {
-    return whole.carve(layout_.slots[parameter].offset, layout_.parameters[parameter].shape);
-  }
-
-  /// False once a newer optimizer has taken the parameter over.
-  bool is_bound(size_t parameter) const {
-    const GradientLender* const own = buckets_[layout_.slots[parameter].bucket].lender.get();
-    return own != nullptr && Loan::of(wg::detail::bound_grad(parameters_[parameter])).lender == own;
-  }
-
-  void require_sound() const {
-    WG_REQUIRE(
-        !failed_ && std::ranges::none_of(parameters_, wg::detail::has_partial_grad),
-        "optimizer: a backward() of this step failed, so its gradients may be partial; call zero_grad() "
-        "on every rank and run the step again");
-    for (size_t p = 0; p < parameters_.size(); ++p) {
-      WG_REQUIRE(
-          layout_.parameters[p].frozen || is_bound(p),
-          "optimizer: a newer optimizer has taken over the gradient of '{}'; use that one, or build another",
-          layout_.parameters[p].name);
-    }
-  }
-
   void run_pass(const Variable& loss, const Tensor& seed) {
     WG_REQUIRE(rounds_->reducer == this, "optimizer: backward() cannot be called inside with_weights()");
     // These hooks are the newest, so they run after any of the user's, which may change the gradient.
@@ -204,10 +167,8 @@ class ShardedGradients final : public GradientStore, public dist::Rounds::Party 
         if (--incomplete == 0) rounds_->run_ahead();
       }));
     }
-    failed_ = true;  // which stays so if the pass throws
     rounds_->open();
-    loss.backward(seed);
-    failed_ = false;
+    run_backward(loss, seed);
   }
 
   bool is_ready(size_t bucket) const override { return in_pass_ && buckets_[bucket].incomplete == 0; }
@@ -272,19 +233,14 @@ class ShardedGradients final : public GradientStore, public dist::Rounds::Party 
     downloads_.clear();
   }
 
-  const dist::Layout& layout_;
-  const std::vector<Variable>& parameters_;
-  dist::Communicator& ranks_;
   std::shared_ptr<dist::Rounds> rounds_;
-  Measure measure_;
   int64_t lag_;
   std::vector<GradBucket> buckets_;
   size_t last_ = 0;  ///< The bucket whose turn ends a round.
   std::deque<Reduction> reductions_;
   std::vector<HostCopy> downloads_;
   int64_t passes_ = 0;  ///< In this step.
-  bool in_pass_ = false, failed_ = false, first_round_in_graph_ = false;
-  bool leaves_checked_ = false, warned_of_rounds_ = false;
+  bool in_pass_ = false, first_round_in_graph_ = false, warned_of_rounds_ = false;
 };
 
 }  // namespace

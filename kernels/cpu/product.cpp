@@ -1,6 +1,3 @@
-#include <cblas.h>
-#include <omp.h>
-
 #include <widegrad/kernels/cpu/product.h>
 
 namespace wg::kernels::cpu {
@@ -31,35 +28,6 @@ void multiply_few_rows(const Product& p) {
   if (p.out.data != nullptr) v.deliver(p.out, p.c, p.c_stride, p.m, p.n);
 }
 
-/// A block of a matrix, widened for OpenBLAS in the orientation that it has.
-struct BlasBlock {
-  BlasBlock(const Matrix& x, int64_t rows, int64_t columns)
-      : values(rows * columns),
-        transpose(x.column_stride == 1 ? CblasNoTrans : CblasTrans),
-        stride(x.column_stride == 1 ? columns : rows) {
-    const Matrix stored = x.column_stride == 1 ? x : x.t();
-    for (int64_t i = 0; i < rows * columns / stride; ++i) {
-      simd().widen(values + i * stride, stored.from(i, 0).data, x.dtype, stride);
-    }
-  }
-
-  Scratch values;
-  CBLAS_TRANSPOSE transpose;
-  int64_t stride;
-};
-
-/// OpenBLAS has tuned kernels for the processors that simd.cpp has no vectors for.
-void multiply_with_blas(const Product& p) {
-  const BlasBlock a(p.a, p.m, p.k), b(p.b, p.k, p.n);
-  // It takes its thread count from OpenMP.
-  const int threads = omp_get_max_threads();
-  omp_set_num_threads(1);
-  cblas_sgemm(CblasRowMajor, a.transpose, b.transpose, p.m, p.n, p.k, 1, a.values, a.stride, b.values,
-              b.stride, p.accumulate ? 1 : 0, p.c, p.c_stride);
-  omp_set_num_threads(threads);
-  if (p.out.data != nullptr) simd().deliver(p.out, p.c, p.c_stride, p.m, p.n);
-}
-
 int64_t packed_words(const PackedLoops* loops, int64_t k, int64_t n) {
   return loops != nullptr ? ceil_div(k, loops->per_word) * round_up(n, simd().panel_width) : 0;
 }
@@ -68,8 +36,8 @@ int64_t packed_words(const PackedLoops* loops, int64_t k, int64_t n) {
 
 void multiply(const Product& p) {
   if (p.m <= kFewRows) return multiply_few_rows(p);
-  const PackedLoops* loops = simd().packed_loops(p.a.dtype, p.b.dtype);
-  const int64_t depth = kPanelDepth * (loops != nullptr ? loops->per_word : 1);
+  const PackedLoops* loops = &simd().packed_loops(p.a.dtype, p.b.dtype);
+  const int64_t depth = kPanelDepth * loops->per_word;
   const Scratch panels(packed_words(loops, std::min(depth, p.k), std::min(kBlockColumns, p.n)));
   for (int64_t j = 0; j < p.n; j += kBlockColumns) {
     for (int64_t l = 0; l < p.k; l += depth) {
@@ -82,18 +50,14 @@ void multiply(const Product& p) {
                              std::min(kBlockColumns, p.n - j),
                              std::min(depth, p.k - l),
                              l + depth >= p.k ? p.out.from(0, j) : Destination()};
-      if (loops != nullptr) {
-        loops->pack(panels, block.b, block.k, block.n);
-        loops->multiply(block, panels, block.k);
-      } else {
-        multiply_with_blas(block);
-      }
+      loops->pack(panels, block.b, block.k, block.n);
+      loops->multiply(block, panels, block.k);
     }
   }
 }
 
 RightOperand::RightOperand(int64_t m, int64_t n, int64_t k, DType a, DType b)
-    : loops_(m > kFewRows ? simd().packed_loops(a, b) : nullptr),
+    : loops_(m > kFewRows ? &simd().packed_loops(a, b) : nullptr),
       n_(n),
       k_(k),
       panels_(packed_words(loops_, k, n)) {}

@@ -101,8 +101,8 @@ struct Simd {
   /// Turns each pair (x[i], x[n + i]) by the angle with cosine table[i] and sine direction * table[n + i].
   void (*rotate)(float* y, const float* x, const float* table, float direction, int64_t n);
 
-  /// The fastest loops for operands of these dtypes, or null in the portable fallback.
-  const PackedLoops* (*packed_loops)(DType a, DType b);
+  /// The fastest loops for operands of these dtypes.
+  const PackedLoops& (*packed_loops)(DType a, DType b);
   /// Writes sums [m, n] to `out`.
   void (*deliver)(const Destination& out, const float* sums, int64_t stride, int64_t m, int64_t n);
 };

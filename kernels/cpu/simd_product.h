@@ -305,13 +305,13 @@ void multiply_packed(const Product& p, const float* panels, int64_t packed_k) {
 template <class Word>
 constexpr PackedLoops kPackedLoops = {Word::kPerWord, pack<Word>, multiply_packed<Word>};
 
-const PackedLoops* packed_loops([[maybe_unused]] DType a, [[maybe_unused]] DType b) {
+const PackedLoops& packed_loops([[maybe_unused]] DType a, [[maybe_unused]] DType b) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
   // AMD's cores do twice the work this way. It is not known to pay on Intel's.
   static const bool pairs_pay = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-  if (pairs_pay && a == DType::bf16 && b == DType::bf16) return &kPackedLoops<Paired>;
+  if (pairs_pay && a == DType::bf16 && b == DType::bf16) return kPackedLoops<Paired>;
 #endif
-  return HWY_TARGET < HWY_EMU128 ? &kPackedLoops<Widened> : nullptr;
+  return kPackedLoops<Widened>;
 }
 
 }  // namespace

@@ -139,20 +139,21 @@ TEST_P(DeferredLoss, KeepsItsValueThroughALossScaleAndAStep) {
   EXPECT_FLOAT_EQ(logged.item(), expected / 4);
 }
 
-TEST_P(DeferredLoss, UsesItsOperandsAsTheyWere) {
+TEST_P(DeferredLoss, UsesItsOperandsAsTheyWereOrIsRefused) {
   const SmallHead head(device(), 1), other(device(), 3);
   const Tensor constant = Tensor::full({}, 2, DType::fp32, device());
   const Variable loss = head.fused(), shifted = loss + constant, both = loss + other.fused();
   kernels::fill(constant, 100);
   EXPECT_FLOAT_EQ(shifted.item(), head.plain().item() + 2);
   kernels::fill(loss.value(), 0);
-  EXPECT_FLOAT_EQ(both.item(), head.plain().item() + other.plain().item());
+  EXPECT_TRUE(refuses([&] { both.item(); }, {"arithmetic", "changed before the loss was read"}));
 
   const float before = head.plain().item();
-  const Variable doubled = head.fused() * 2, mean = (head.fused() + head.fused()) / 2, bare = head.fused();
+  const Variable doubled = head.fused() * 2, read = (head.fused() + head.fused()) / 2, bare = head.fused();
+  read.value();
   kernels::fill(head.w.value(), 1);
-  EXPECT_FLOAT_EQ(doubled.item(), 2 * before);
-  EXPECT_FLOAT_EQ(mean.item(), before);
+  EXPECT_FLOAT_EQ(read.item(), before);
+  EXPECT_TRUE(refuses([&] { doubled.item(); }, {"linear_cross_entropy", "changed before the loss was read"}));
   EXPECT_TRUE(refuses([&] { bare * 2; }, {"linear_cross_entropy", "changed before the loss was read"}));
   EXPECT_TRUE(refuses([&] { doubled.backward(); }, {"linear_cross_entropy", "written in place"}));
 }

@@ -385,31 +385,5 @@ TEST_P(Engine, ANormNeedsNoGainAndOtherMissingArgumentsAreNamed) {
   EXPECT_TRUE(refuses([&] { x + Variable(); }, {"add: the second operand is undefined"}));
 }
 
-namespace own {
-void operator-=(const Variable& a, const Variable& b) {
-  kernels::copy_into(a.value(), (a.detach() - b).value());
-}
-
-TEST(Backward, AProgramsOwnCompoundAssignmentIsStillChosen) {
-  Variable p = leaf_of({3});
-  const std::byte* memory = p.value().bytes();
-  p -= Tensor::from_vector({1});
-  EXPECT_EQ(p.value().bytes(), memory);
-  EXPECT_EQ(p.item(), 2);
-}
-
-Variable attention(const Variable& q, const Variable& /*k*/, const Variable& /*v*/) { return q; }
-Variable rotary(const Variable& x, const Tensor& /*table*/) { return x; }
-Variable log_softmax(const Variable& x) { return x; }
-Tensor arange(int64_t /*count*/) { return {}; }
-
-TEST(Ops, AProgramsOwnOfTheSameNameAreStillChosen) {
-  const Variable x = leaf_of({3});
-  EXPECT_TRUE(attention(x, x, x).is_same(x) && rotary(x, x.value()).is_same(x) && log_softmax(x).is_same(x));
-  using own::arange, wg::arange;
-  EXPECT_FALSE(arange(3).defined());
-}
-}  // namespace own
-
 }  // namespace
 }  // namespace wg

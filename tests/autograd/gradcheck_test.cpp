@@ -104,7 +104,7 @@ std::vector<OpCase> op_cases(Device device) {
       {"attention",
        {{2, 3, 16}},
        [](In x) {
-         return causal_attention(x[0], {2, 1});
+         return attention(x[0], {2, 1});
        }},
       {"rotary",
        {{2, 3, 16}},

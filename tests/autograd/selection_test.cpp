@@ -8,21 +8,6 @@
 
 #include "tests/support/testing.h"
 
-namespace program_with_its_own_ops {
-
-using namespace wg;
-
-int log_sigmoid(const Variable& /*x*/) { return 1; }
-int clamp(const Variable& /*x*/, float /*low*/, float /*high*/) { return 2; }
-int gt(const Variable& /*x*/, float /*bound*/) { return 3; }
-
-TEST(OwnOps, WinOverTheLibrarysOfTheSameName) {
-  const Variable x;
-  EXPECT_EQ(log_sigmoid(x) + clamp(x, 0, 1.0) + gt(x, 0.5), 6);
-}
-
-}  // namespace program_with_its_own_ops
-
 namespace wg {
 namespace {
 

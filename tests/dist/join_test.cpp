@@ -360,7 +360,7 @@ TEST_F(GpuChoice, TwoRanksOnOneGpuAreRefused_cuda) {
   Process& second = launcher_.start("run", 1, 2, {{"CUDA_VISIBLE_DEVICES", "0,1"}, {"SHARE", "no"}});
   launcher_.go();
   for (Process* rank : {&first, &second})
-    EXPECT_TRUE(rank->ends_with(2, {"rank 0 and rank 1 are on the same GPU", "--share-gpu"}));
+    EXPECT_TRUE(rank->ends_with(2, {"rank 0 and rank 1 are on the same GPU", "share a GPU"}));
 }
 
 TEST_F(GpuChoice, RanksThatMayShareTakeTheGpusInTurn_cuda) {

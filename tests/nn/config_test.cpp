@@ -2,7 +2,8 @@
 
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/tuning.h>
-#include <widegrad/nn/gpt_cost.h>
+#include <widegrad/nn/architecture.h>
+#include <widegrad/nn/cost.h>
 
 #include "tests/nn/models.h"
 
@@ -68,7 +69,9 @@ TEST(GptConfig, RefusesFieldsByName) {
 }
 
 TEST(GptConfig, PresetsHaveThePublishedSizes) {
-  const auto count = [](const char* name) { return nn::parameter_count(nn::GptConfig::preset(name)); };
+  const auto count = [](const char* name) {
+    return nn::ModelSpec::preset(name).outline()->parameter_count();
+  };
   EXPECT_EQ(count("gpt2"), 124'439'808);
   EXPECT_EQ(count("gpt2-medium"), 354'823'168);
   EXPECT_EQ(count("gpt2-large"), 774'030'080);
@@ -87,18 +90,19 @@ TEST(GptConfig, PresetsHaveThePublishedSizes) {
 TEST(GptCost, ShapesAreThoseOfTheBuiltModel) {
   for (const nn::GptConfig& config : tiny_families()) {
     const std::vector<NamedParameter> built = nn::Gpt(config).parameters();
-    const std::vector<nn::ParameterShape> planned = nn::parameter_shapes(config);
+    const std::vector<NamedParameter> planned = nn::ModelSpec(config).outline()->parameters();
     ASSERT_EQ(planned.size(), built.size());
     for (size_t i = 0; i < built.size(); ++i) {
       EXPECT_EQ(planned[i].name, built[i].name);
-      EXPECT_EQ(planned[i].shape, built[i].variable.shape());
+      EXPECT_EQ(planned[i].variable.shape(), built[i].variable.shape());
     }
   }
 }
 
 TEST(GptCost, FlopsFollowTheUsualFormula) {
   const double matrices = 12 * 12 * 768 * 768 + 50257 * 768;
-  EXPECT_EQ(nn::flops_per_token({}, 1024), 6 * matrices + 6 * 12 * 768 * 1024);
+  EXPECT_EQ(nn::measure_cost(nn::GptConfig(), {.seq_len = 1024}).flops_per_token,
+            6 * matrices + 6 * 12 * 768 * 1024);
 }
 
 /// Holds the estimate to the allocator's peak, in the second of two passes.
@@ -114,7 +118,7 @@ void expect_activation_estimates(const nn::GptConfig& config, int64_t micro_batc
       model.loss(tokens, tokens).backward();
       const double peak = memory_stats(device).peak_bytes - resting;
       const nn::Workload work{micro_batch, config.context_length, dtype, device, recompute};
-      EXPECT_NEAR(nn::activation_bytes(config, work) / peak, 1, 0.1)
+      EXPECT_NEAR(nn::measure_cost(config, work).activation_bytes / peak, 1, 0.1)
           << describe(config) << ", " << dtype << ", recompute " << recompute;
     }
   }

@@ -1,13 +1,16 @@
-#include <widegrad/nn/gpt_cost.h>
-#include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/hf_layout.h>
 
 #include "tests/nn/models.h"
 
 namespace wg::testing {
 namespace {
 
+nn::GptConfig parse_hf_config(std::string_view text) {
+  return nn::detail::read_hf_fields(Json::parse(text, "config.json"));
+}
+
 nn::GptConfig parse_hf_fields(std::string_view type, std::string_view fields) {
-  return nn::parse_hf_config(fmt::format(R"({{"model_type": "{}", {}}})", type, fields));
+  return parse_hf_config(fmt::format(R"({{"model_type": "{}", {}}})", type, fields));
 }
 
 TEST(HfConfig, BothSpellingsGiveLlama3sFrequencies) {
@@ -19,7 +22,7 @@ TEST(HfConfig, BothSpellingsGiveLlama3sFrequencies) {
                            R"("rope_theta": 5e5, "rope_scaling": {"type": "llama3", )",
                            R"("rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, )"}) {
     const nn::GptConfig config = parse_hf_fields("llama", fmt::format("{}{}{}", sizes, rope, scaling));
-    EXPECT_EQ(nn::parameter_count(config), 1'235'814'400);
+    EXPECT_EQ(nn::ModelSpec(config).outline()->parameter_count(), 1'235'814'400);
     const std::vector<double> frequencies = config.rotary_frequencies();
     EXPECT_NEAR(frequencies[14] / 3.211446e-3, 1, 1e-6);
     EXPECT_NEAR(frequencies[15] / 1.290548e-3, 1, 1e-6);
@@ -73,8 +76,8 @@ TEST(HfConfig, RefusesByNameWhatChangesTheMathematics) {
   for (const auto& test : cases) {
     EXPECT_TRUE(refuses([&] { parse_hf_fields(test[0], test[1]); }, {"config.json", test[2]})) << test[1];
   }
-  EXPECT_TRUE(refuses([] { nn::parse_hf_config("{}"); }, {"model_type"}));
-  EXPECT_TRUE(refuses([] { nn::parse_hf_config("[]"); }, {"config.json"}));
+  EXPECT_TRUE(refuses([] { parse_hf_config("{}"); }, {"model_type"}));
+  EXPECT_TRUE(refuses([] { parse_hf_config("[]"); }, {"config.json"}));
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ TEST_P(HfOnDevice, EachFamilyRoundTrips) {
     const ScratchDir dir;
     const nn::Gpt model = random_gpt(config, {.dtype = DType::bf16, .device = device()});
     for (const DType dtype : {DType::bf16, DType::fp32}) {
-      nn::export_hf_model(model, dir / "modèle 1", {.dtype = dtype, .origin = "one run"});
+      nn::export_hf_model(model, model.config(), dir / "modèle 1", {.dtype = dtype, .origin = "one run"});
       const nn::Gpt loaded = nn::load_hf_model(dir / "modèle 1", {.device = device()});
       EXPECT_EQ(loaded.config(), config);
       expect_same_weights(loaded, model);
@@ -39,7 +39,7 @@ TEST(HfExport, SplitsPackedLayersAndPadsNothing) {
   config.width = 32;
   config.heads = 4;
   config.head_dim = 16;
-  nn::export_hf_model(nn::Gpt(config), dir.path());
+  nn::export_hf_model(nn::Gpt(config), config, dir.path());
   TensorsByName tensors = read_exported_tensors(dir.path());
   EXPECT_EQ(tensors["model.layers.1.self_attn.q_proj.weight"].shape(), (Shape{64, 32}));
   EXPECT_EQ(tensors["model.layers.1.self_attn.v_proj.weight"].shape(), (Shape{16, 32}));
@@ -51,7 +51,7 @@ TEST(HfExport, SplitsPackedLayersAndPadsNothing) {
 class HfFolder : public ::testing::Test {
  protected:
   HfFolder() {
-    nn::export_hf_model(model, dir.path());
+    nn::export_hf_model(model, model.config(), dir.path());
     tensors = read_exported_tensors(dir.path());
   }
   void save() const { save_safetensors(dir / "model.safetensors", tensors); }
@@ -96,7 +96,7 @@ TEST_F(HfFolder, NamesABadTensorAndChangesNothing) {
   nn::Gpt target = random_gpt(tiny_gpt2(), {}, 2);
   const auto refused = [&](const std::vector<std::string>& fragments) {
     save();
-    return refuses([&] { nn::load_hf_weights(target, dir.path()); }, fragments);
+    return refuses([&] { nn::load_hf_weights(target, target.config(), dir.path()); }, fragments);
   };
   tensors["score.weight"] = Tensor::zeros({2, 16});
   EXPECT_TRUE(refused({"score.weight"}));
@@ -141,39 +141,39 @@ TEST_F(HfFolder, ReadsTheHubsCache) {
   fs::remove(cache / "blobs/model.safetensors");
   EXPECT_TRUE(refuses([&] { nn::has_hf_weights(cache.path()); }, {"model.safetensors", "broken link"}));
   cache.write("refs/main", "../blobs");
-  EXPECT_TRUE(refuses([&] { nn::read_hf_config(cache.path()); }, {"refs/main"}));
+  EXPECT_TRUE(refuses([&] { nn::read_hf_spec(cache.path()); }, {"refs/main"}));
 }
 
 TEST_F(HfFolder, HasNoWeightsOnlyIfThereAreNoneInAnyFormat) {
   EXPECT_TRUE(nn::has_hf_weights(dir.path()));
   fs::remove(dir / "model.safetensors");
   dir.write("config.json", "\xEF\xBB\xBF" + read_file(dir / "config.json"));
-  EXPECT_EQ(nn::read_hf_config(dir.path()), tiny_gpt2());
+  EXPECT_EQ(nn::gpt_config(nn::read_hf_spec(dir.path())), tiny_gpt2());
   EXPECT_FALSE(nn::has_hf_weights(dir.path()));
   EXPECT_TRUE(load_refuses({"no weights"}));
   dir.write("pytorch_model.bin", "PK");
   EXPECT_TRUE(refuses([&] { nn::has_hf_weights(dir.path()); }, {"pytorch_model.bin", "safetensors"}));
   fs::remove(dir / "config.json");
   EXPECT_TRUE(load_refuses({"config.json"}));
-  EXPECT_TRUE(refuses([&] { nn::read_hf_config(dir / "absent"); }, {"absent", "not a folder"}));
+  EXPECT_TRUE(refuses([&] { nn::read_hf_spec(dir / "absent"); }, {"absent", "not a folder"}));
 }
 
 TEST_F(HfFolder, AnExportCarriesTheTokenizerAndTokenIds) {
-  const ScratchDir source, kept;
+  const ScratchDir source;
   source.write("config.json", R"({"bos_token_id": 1, "eos_token_id": [2, 3]})");
   source.write("tokenizer.json", "{}");
-  source.write("README.md", "about another model");
   EXPECT_EQ(nn::read_hf_stop_ids(source.path()), (std::vector<int32_t>{2, 3}));
   source.write("generation_config.json", R"({"eos_token_id": 4})");
-  nn::copy_hf_companions(source.path(), kept / "copy");
+  nn::ExportOptions options = {.overwrite = true};
+  for (const char* name : {"config.json", "tokenizer.json", "generation_config.json"})
+    options.files[name] = read_file(source / name);
 
-  nn::export_hf_model(model, dir.path(), {.source = kept / "copy", .overwrite = true});
+  nn::export_hf_model(model, model.config(), dir.path(), options);
   EXPECT_EQ(read_file(dir / "tokenizer.json"), "{}");
-  EXPECT_FALSE(fs::exists(dir / "README.md"));
   EXPECT_EQ(Json::read(dir / "config.json").get<int>("bos_token_id"), 1);
   EXPECT_EQ(nn::read_hf_stop_ids(dir.path()), std::vector<int32_t>{4});
 
-  nn::export_hf_model(model, dir.path(), {.overwrite = true});
+  nn::export_hf_model(model, model.config(), dir.path(), {.overwrite = true});
   EXPECT_FALSE(fs::exists(dir / "tokenizer.json"));
   EXPECT_TRUE(nn::read_hf_stop_ids(dir.path()).empty());
 }
@@ -181,8 +181,11 @@ TEST_F(HfFolder, AnExportCarriesTheTokenizerAndTokenIds) {
 TEST_F(HfFolder, AnExportReplacesOnlyWhatAnExportWrote) {
   const nn::Gpt other = random_gpt(tiny_llama());
   const std::string config = read_file(dir / "config.json");
-  const auto export_other = [&] { nn::export_hf_model(other, dir.path(), {.overwrite = true}); };
-  EXPECT_TRUE(refuses([&] { nn::export_hf_model(other, dir.path()); }, {"another model", "--overwrite"}));
+  const auto export_other = [&] {
+    nn::export_hf_model(other, other.config(), dir.path(), {.overwrite = true});
+  };
+  EXPECT_TRUE(refuses([&] { nn::export_hf_model(other, other.config(), dir.path()); },
+                      {"another model", "overwrite"}));
   dir.write("config.json", config + " ");
   EXPECT_TRUE(refuses(export_other, {"config.json", "would be lost"}));
   expect_loads();
@@ -209,17 +212,19 @@ TEST_F(HfFolder, AnExportRefusesWhatTransformersWouldGetWrong) {
                                              return std::make_unique<Doubled>(config);
                                            }});
   expect_same_weights(custom, model);
-  EXPECT_TRUE(refuses([&] { nn::export_hf_model(custom, dir.path()); }, {"custom layers"}));
+  EXPECT_TRUE(refuses([&] { nn::export_hf_model(custom, custom.config(), dir.path()); }, {"custom layers"}));
 
   nn::GptConfig mixed = tiny_gpt2();
   mixed.norm = NormKind::rms;
-  EXPECT_TRUE(refuses([&] { nn::export_hf_model(nn::Gpt(mixed), dir.path()); }, {"save_weights"}));
+  EXPECT_TRUE(refuses([&] { nn::export_hf_model(nn::Gpt(mixed), mixed, dir.path()); }, {"save_weights"}));
 
   const nn::Gpt large(tiny_gpt2());
   kernels::fill(large.parameter("final_norm.bias").value(), 1e6);
-  EXPECT_TRUE(
-      refuses([&] { nn::export_hf_model(large, dir.path(), {.dtype = DType::fp16, .overwrite = true}); },
-              {"ln_f.bias", "fp16"}));
+  EXPECT_TRUE(refuses(
+      [&] {
+        nn::export_hf_model(large, large.config(), dir.path(), {.dtype = DType::fp16, .overwrite = true});
+      },
+      {"ln_f.bias", "fp16"}));
   expect_loads();
 }
 

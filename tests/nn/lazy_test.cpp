@@ -40,12 +40,12 @@ TEST_P(LazyModel, ReadsPackedAndTransposedWeightsAndExportsThemOneAtATime) {
   for (const nn::GptConfig& config : {tiny_gpt2(), tiny_llama()}) {
     const ScratchDir folder;
     const nn::Gpt ordinary = random_gpt(config);
-    nn::export_hf_model(ordinary, folder / "first");
+    nn::export_hf_model(ordinary, ordinary.config(), folder / "first");
     const nn::LazyWeights lazy;
     const nn::Gpt model = nn::load_hf_model(folder / "first", {.device = device()});
     const int64_t before = memory_stats({}).live_bytes;
     reset_peak_memory({});
-    nn::export_hf_model(model, folder / "second");
+    nn::export_hf_model(model, model.config(), folder / "second");
     EXPECT_LT(memory_stats({}).peak_bytes - before, 4 * model.parameter_count() / 2);
     EXPECT_EQ(file_checksum(folder / "second/model.safetensors"),
               file_checksum(folder / "first/model.safetensors"));

@@ -4,6 +4,7 @@
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/nn/generate.h>
 #include <widegrad/nn/hugging_face.h>
+#include <widegrad/nn/lora.h>
 
 #include "tests/nn/models.h"
 
@@ -113,7 +114,50 @@ TEST(Linear, ReplacingASubclassIsRefusedAndChangesNothing) {
   EXPECT_TRUE(refuses([&] { nn::replace_linears(model, doubled); }, {"'head'", "subclass"}));
   EXPECT_EQ(model.parameter_count(), count);
   const ScratchDir dir;
-  EXPECT_TRUE(refuses([&] { nn::export_hf_model(model, dir.path()); }, {"custom layers", "head"}));
+  EXPECT_TRUE(
+      refuses([&] { nn::export_hf_model(model, model.config(), dir.path()); }, {"custom layers", "head"}));
+}
+
+TEST(Linear, TakesAProductAndTermsInEitherOrder) {
+  struct Model : nn::Module {
+    nn::Linear& layer = add_module<nn::Linear>("layer", 16, 16);
+  };
+  std::vector<std::vector<float>> results;
+  for (const bool fp8_first : {false, true}) {
+    Model model;
+    EXPECT_FALSE(nn::has_lora(model) || nn::uses_fp8(model));
+    nn::use_fp8(model, fp8_first);
+    nn::add_lora(model, {.rank = 2});
+    EXPECT_TRUE(nn::has_lora(model));
+    EXPECT_EQ(nn::uses_fp8(model), fp8_first);
+    if (!fp8_first) nn::use_fp8(model);
+    EXPECT_EQ(model.children()[0].module.get(), &model.layer);
+    randomize(model);
+    results.push_back(model.layer(random_tensor({3, 16}, DType::fp32, {}, 1)).value().to_vector());
+    EXPECT_TRUE(refuses([&] { nn::replace_linears(model, doubled); }, {"'layer'", "adapter"}));
+    EXPECT_TRUE(refuses(
+        [&] {
+          nn::add_lora(model, {}, {{"layer", "layer", "", 0, 16}});
+        },
+        {"'layer'", "adapter"}));
+  }
+  EXPECT_EQ(results[0], results[1]);
+}
+
+TEST(Linear, AnOldReferenceFollowsEveryReplacement) {
+  struct Model : nn::Module {
+    nn::Linear& layer = add_module<nn::Linear>("layer", 4, 4);
+  } model;
+  for (int round = 0; round < 2; ++round) {
+    nn::replace_linears(model, [](const std::string& /*name*/, const nn::Linear& /*old*/) {
+      return std::make_unique<nn::Linear>(4, 4, nn::LinearOptions{.bias = false});
+    });
+  }
+  const Variable weight = model.parameter("layer.weight");
+  EXPECT_TRUE(model.layer.weight().is_same(weight));
+  EXPECT_FALSE(model.layer.bias().defined());
+  const Tensor x = random_tensor({3, 4}, DType::fp32, {}, 1);
+  EXPECT_EQ(model.layer(x).value().to_vector(), linear(x, weight).value().to_vector());
 }
 
 TEST(Linear, APackedParameterNamesItsRows) {

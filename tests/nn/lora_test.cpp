@@ -227,7 +227,7 @@ TEST_F(PeftFiles, ReplaceOnlyTheirOwn) {
   const auto write = [&](const nn::PeftOptions& options) {
     nn::write_peft_folder(adapter_, spec_, folder_.path(), options);
   };
-  EXPECT_TRUE(refuses([&] { write({.origin = "b"}); }, {"another run", "--overwrite"}));
+  EXPECT_TRUE(refuses([&] { write({.origin = "b"}); }, {"another run", "overwrite"}));
   write({.origin = "a"});
   EXPECT_FALSE(std::filesystem::exists(folder_ / "tokenizer.json"));
   folder_.write("tokenizer.json", "mine");

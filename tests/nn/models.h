@@ -6,6 +6,7 @@
 
 #include <widegrad/autograd/modes.h>
 #include <widegrad/kernels/random.h>
+#include <widegrad/nn/architecture.h>
 #include <widegrad/nn/gpt.h>
 
 #include "tests/support/testing.h"

@@ -71,8 +71,8 @@ TEST(PytorchTable, Ops) {
   // With q = k = 0, each position takes the mean of the values so far.
   const Tensor qkv = Tensor::from_vector<float>({0, 0, 0, 0, 2, 4, 0, 0, 0, 0, 6, 8}, {1, 2, 6});
   const int heads = 2, kv_heads = 2;
-  expect_about(causal_attention(qkv, {heads, kv_heads}), {2, 4, 4, 6});
-  expect_about(causal_attention(qkv, {heads}), {2, 4, 4, 6});
+  expect_about(attention(qkv, {heads, kv_heads}), {2, 4, 4, 6});
+  expect_about(attention(qkv, {heads}), {2, 4, 4, 6});
   expect_about(attention(qkv, HeadLayout{heads, kv_heads}), {2, 4, 4, 6});
   const Tensor q = Tensor::zeros({1, 3, 1, 1}), v = row.view(q.shape()),
                ids = Tensor::from_vector<int32_t>({0, 0, 1}, {1, 3});

@@ -46,7 +46,7 @@ TEST_P(GptTraining, FollowsFp32OnTheCpu) {
 TEST_P(GptTraining, LoadedWeightsSurviveTheFirstStep) {
   const ScratchDir dir;
   const nn::Gpt saved = random_gpt(tiny_gpt2());
-  nn::export_hf_model(saved, dir.path());
+  nn::export_hf_model(saved, saved.config(), dir.path());
   const Tensor tokens = random_tokens({1, 4}, device(), 1);
   const auto step = [&](nn::Gpt& model, optim::Optimizer& optimizer) {
     optimizer.backward(model.loss(tokens, tokens));
@@ -62,7 +62,7 @@ TEST_P(GptTraining, LoadedWeightsSurviveTheFirstStep) {
 
   nn::Gpt late(tiny_gpt2(), {.device = device()});
   optim::Optimizer before(late.parameters(), optim::adamw());
-  nn::load_hf_weights(late, dir.path());
+  nn::load_hf_weights(late, late.config(), dir.path());
   EXPECT_TRUE(refuses([&] { before.step(0); }, {"adopt_weights"}));
   before.adopt_weights();
   step(late, before);

@@ -100,10 +100,8 @@ TEST_P(GroupRules, GroupsShareOneNormOneVerdictAndOneCheckpoint) {
 
   const testing::ScratchDir folder;
   optimizer.save(folder / "groups");
-  EXPECT_TRUE(to_json(SavedState(folder / "groups").header()).starts_with("{\"version\":2"));
   Optimizer plain(parameters, adamw());
   plain.save(folder / "plain");
-  EXPECT_TRUE(to_json(SavedState(folder / "plain").header()).starts_with("{\"version\":1"));
   EXPECT_TRUE(refuses([&] { plain.load(folder / "groups"); },
                       {"'b' was saved with the rule sgd(), not adamw(m, v)"}));
   EXPECT_TRUE(refuses([&] { Optimizer(parameters, muon()); }, {"muon is for matrices", "'a' has shape"}));

@@ -83,7 +83,7 @@ TEST_P(StateOnDisk, RandomLayoutsPassThroughTwoThreeAndOneRanks) {
       optimizer.save(folder(n));
       ranks->barrier("saved");
       run_steps(alone, twin.parameters, n, n);
-      const std::map<std::string, Tensor> weights = load_weights(folder(n));
+      const std::map<std::string, Tensor> weights = SavedState(folder(n)).weights();
       EXPECT_EQ(weights.size(), twin.parameters.size());
       for (const auto& [name, variable] : twin.parameters) {
         EXPECT_EQ(weights.at(name).shape(), variable.shape());
@@ -120,6 +120,30 @@ TEST(StateFiles, AnotherModelRecipeOrRuleIsRefusedByName) {
   EXPECT_TRUE(refused({a, b}, sgd({.momentum = 0.9}), "bf16-master", {"adamw(m, v), not sgd(velocity)"}));
 }
 
+TEST(StateFiles, VersionOneLoadsWholeAndIsSavedAsTheNewest) {
+  const testing::ScratchDir folder;
+  const auto two = [](float first) { return Tensor::from_vector({first, first + 1}); };
+  save_safetensors(folder / state_file_name(0),
+                   {{"w:weight:0", two(1)}, {"w:m:0", two(3)}, {"w:v:0", two(5)}},
+                   {{"widegrad.rank", "0"},
+                    {"widegrad.optimizer", R"({"version":1,"recipe":"fp32","rule":"adamw","moments":["m","v"],
+      "ranks":1,"bucket_elements":64,"updates":7,"skipped_steps":2,"skipped_in_row":1,"steps_at_scale":4,
+      "loss_scale":1,"parameters":[{"name":"w","shape":[2],"grad_dtype":"fp32","frozen":false}]})"}});
+  Optimizer optimizer({filled("w", {2}, 0, {})}, adamw(), {.recipe = parse_recipe("fp32")});
+  optimizer.load(folder.path());
+  EXPECT_EQ(optimizer.precise_weight("w").to_vector(), two(1).to_vector());
+  EXPECT_EQ(optimizer.moment("w", "m").to_vector(), two(3).to_vector());
+  EXPECT_EQ(optimizer.moment("w", "v").to_vector(), two(5).to_vector());
+  optimizer.save(folder / "again");
+  const SavedState again(folder / "again");
+  EXPECT_EQ(again.header().updates, 7);
+  EXPECT_EQ(again.header().skipped_steps, 2);
+  EXPECT_TRUE(SafetensorsReader(folder / "again" / state_file_name(0))
+                  .metadata()
+                  .at("widegrad.optimizer")
+                  .starts_with("{\"version\":2"));
+}
+
 TEST(StateFiles, DamageIsRefusedBeforeAnythingIsAllocated) {
   const StateHeader header = {
       .recipe = parse_recipe("fp32"), .rule = "sgd", .parameters = {{"w", {2, 4}}}, .ranks = 2};
@@ -135,7 +159,7 @@ TEST(StateFiles, DamageIsRefusedBeforeAnythingIsAllocated) {
         save_safetensors(folder / state_file_name(rank), rank == 0 ? Tensors{{"w:weight:0", half}} : second,
                          {{"widegrad.optimizer", json}, {"widegrad.rank", std::to_string(rank)}});
       }
-      load_weights(folder.path());
+      SavedState(folder.path()).weights();
     };
   };
   const Tensors good = {{"w:weight:4", half}};
@@ -153,7 +177,7 @@ TEST(StateFiles, DamageIsRefusedBeforeAnythingIsAllocated) {
   EXPECT_TRUE(refuses(open(good, "[2,4]", "[2000000,4000000]"), {"has 8 elements"}));
   EXPECT_TRUE(refuses(open(good, "[2,4]", "[4000000000,4000000000]"), {"parameters"}));
   EXPECT_TRUE(refuses(open(good, "[2,4]", "[-2,-4]"), {"shape"}));
-  EXPECT_TRUE(refuses(open(good, "\"version\":1", "\"version\":3"), {"newer Widegrad"}));
+  EXPECT_TRUE(refuses(open(good, "\"version\":2", "\"version\":3"), {"newer Widegrad"}));
   EXPECT_TRUE(refuses(open(good, "\"recipe\":\"fp32", "\"recipe\":\"fp4"), {"rank-00000", "fp4"}));
   EXPECT_TRUE(refuses(open(good, "\"ranks\":2", "\"ranks\":2000000000"), {"rank-00002"}));
   EXPECT_TRUE(refuses(open(good, "\"loss_scale\":1", "\"loss_scale\":0"), {"loss_scale"}));

@@ -1,1 +1,1 @@
-wg_layer(check PART_OF CLI LIBRARIES wg::openblas wg::gloo)
+wg_layer(check PART_OF CLI LIBRARIES wg::gloo)

@@ -1,4 +1,3 @@
-#include <cblas.h>
 #include <fmt/format.h>
 #ifndef WG_WITHOUT_GLOO
 #include <gloo/config.h>
@@ -14,7 +13,6 @@ std::vector<Version> versions() {
 #if WG_WITH_CUDA
   for (Version& version : detail::cuda_versions()) all.push_back(std::move(version));
 #endif
-  all.emplace_back("BLAS", openblas_get_config());
 #ifndef WG_WITHOUT_GLOO
   all.emplace_back("Gloo",
                    fmt::format("{}.{}.{}", GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH));
