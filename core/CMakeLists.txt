@@ -1,2 +1,1 @@
-wg_layer(core LIBRARIES spdlog::spdlog nlohmann_json::nlohmann_json wg::xxhash wg::icu wg::magic
-                        OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+wg_layer(core LIBRARIES spdlog::spdlog nlohmann_json::nlohmann_json wg::xxhash OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})

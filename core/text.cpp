@@ -1,8 +1,7 @@
 #include <algorithm>
+#include <bit>
 
-#include <magic.h>
-#include <unicode/ucnv.h>
-#include <unicode/utf8.h>
+#include <iconv.h>
 
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
@@ -10,54 +9,95 @@
 namespace wg {
 namespace {
 
-/// Takes a character off the front of `text`, or the malformed bytes that one U+FFFD stands for, which give
-/// -1.
-UChar32 take_character(std::string_view& text) {
-  UChar32 code = 0;
-  size_t length = 0;
-  U8_NEXT(text.data(), length, text.size(), code);
-  text.remove_prefix(length);
+using namespace std::string_view_literals;
+
+/// Bytes by which a file says what it is.
+struct Signature {
+  const char* name;
+  std::string_view bytes;
+  size_t offset = 0;
+};
+
+/// By iconv's names. The mark of UTF-32LE starts with that of UTF-16LE.
+constexpr Signature kByteOrderMarks[] = {{"UTF-8", "\xEF\xBB\xBF"},
+                                         {"UTF-32LE", "\xFF\xFE\0\0"sv},
+                                         {"UTF-32BE", "\0\0\xFE\xFF"sv},
+                                         {"UTF-16LE", "\xFF\xFE"},
+                                         {"UTF-16BE", "\xFE\xFF"}};
+
+/// These only put a name to a file that is refused.
+constexpr Signature kPackedFiles[] = {{"gzip compressed data", "\x1F\x8B\x08"},
+                                      {"Zstandard compressed data", "\x28\xB5\x2F\xFD"},
+                                      {"XZ compressed data", "\xFD\x37zXZ"},
+                                      {"bzip2 compressed data", "1AY&SY", 4},
+                                      {"LZ4 compressed data", "\x04\x22\x4D\x18"},
+                                      {"7-zip archive data", "7z\xBC\xAF\x27\x1C"},
+                                      {"Zip archive data", "PK\x03\x04"},
+                                      {"POSIX tar archive", "ustar", 257},
+                                      {"Apache Parquet", "PAR1"},
+                                      {"NumPy array", "\x93NUMPY"},
+                                      {"PDF document", "%PDF-"}};
+
+const Signature* find_signature(std::span<const Signature> known, std::string_view bytes) {
+  const auto found = std::ranges::find_if(known, [&](const Signature& signature) {
+    return bytes.substr(std::min(signature.offset, bytes.size())).starts_with(signature.bytes);
+  });
+  return found != known.end() ? &*found : nullptr;
+}
+
+/// Of the character that starts with this byte, which is not ASCII. 0 if none does.
+size_t character_size(uint8_t lead) { return lead < 0xC2 || lead > 0xF4 ? 0 : std::countl_one(lead); }
+
+/// take_character(), in a form that the loops here can inline.
+inline int32_t take_next(std::string_view& text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  text.remove_prefix(1);
+  if (lead < 0x80) return lead;
+  const size_t size = character_size(lead);
+  if (size == 0) return -1;
+  int32_t code = lead & (0x7F >> size);
+  // The second byte's range rules out overlong forms, surrogates, and what lies past U+10FFFF.
+  uint8_t low = lead == 0xE0   ? 0xA0
+                : lead == 0xF0 ? 0x90
+                               : 0x80,
+          high = lead == 0xED   ? 0x9F
+                 : lead == 0xF4 ? 0x8F
+                                : 0xBF;
+  for (size_t i = 1; i < size; ++i, low = 0x80, high = 0xBF) {
+    const uint8_t byte = text.empty() ? 0 : text[0];
+    if (byte < low || byte > high) return -1;
+    code = code << 6 | (byte & 0x3F);
+    text.remove_prefix(1);
+  }
   return code;
 }
 
-/// Such as "gzip compressed data", without the details that follow.
-std::string file_kind(std::string_view bytes) {
-  thread_local const std::unique_ptr<magic_set, decltype(&magic_close)> magic(magic_open(MAGIC_NO_CHECK_TEXT),
-                                                                              magic_close);
-  thread_local const bool loaded = magic_load(magic.get(), nullptr) == 0;
-  WG_ENSURE(loaded, "libmagic cannot load its database; install it, or set MAGIC to the path of magic.mgc");
-  const char* found = magic_buffer(magic.get(), bytes.data(), bytes.size());
-  const std::string kind = found != nullptr ? found : "";
-  // libmagic takes any file for gzip that has its first two bytes, which are also a token id.
-  return kind.find("reserved method") == kind.npos ? kind.substr(0, kind.find_first_of(",(")) : "";
-}
-
 }  // namespace
+
+int32_t take_character(std::string_view& text) { return take_next(text); }
 
 void require_unpacked(std::string_view bytes, std::string_view source) {
   bytes = bytes.substr(0, 4096);
   WG_REQUIRE(!bytes.starts_with("version https://git-lfs.github.com/spec/"),
              "{}: is a Git LFS pointer; fetch the file with `git lfs pull` first", source);
   if (bytes.find('\0') == bytes.npos && !find_invalid_utf8(whole_characters(bytes))) return;
-  // The other kinds that libmagic knows have signatures so short that token ids match them.
-  const std::string kind = file_kind(bytes);
-  for (const char* packed : {"gzip", "Zstandard", "XZ", "bzip2", "LZ4", "7-zip", "Zip", "POSIX tar",
-                             "Apache Parquet", "NumPy", "PDF"}) {
-    WG_REQUIRE(!kind.starts_with(packed), "{}: cannot be read as it is ({}); unpack or convert it first",
-               source, kind.substr(0, kind.find_last_not_of(' ') + 1));
-  }
+  if (const Signature* packed = find_signature(kPackedFiles, bytes))
+    refuse("{}: cannot be read as it is ({}); unpack or convert it first", source, packed->name);
 }
 
 std::string_view whole_characters(std::string_view bytes) {
-  int64_t length = std::ssize(bytes);  // signed, because the macro counts back past zero
-  U8_TRUNCATE_IF_INCOMPLETE(reinterpret_cast<const uint8_t*>(bytes.data()), 0, length);
-  return bytes.substr(0, length);
+  for (size_t size = 1; size <= std::min<size_t>(bytes.size(), 3); ++size) {
+    std::string_view last = bytes.substr(bytes.size() - size);
+    if (character_size(last[0]) > size && take_next(last) < 0 && last.empty())
+      return bytes.substr(0, bytes.size() - size);
+  }
+  return bytes;
 }
 
 std::optional<int64_t> find_invalid_utf8(std::string_view text) {
   for (std::string_view rest = text; !rest.empty();) {
     const size_t at = text.size() - rest.size();
-    if (take_character(rest) < 0) return at;
+    if (take_next(rest) < 0) return at;
   }
   return std::nullopt;
 }
@@ -81,48 +121,47 @@ std::string replace_invalid_utf8(std::string_view bytes) {
   return text;
 }
 
-const char* byte_order_mark(std::string_view bytes, int* length) {
-  UErrorCode status = U_ZERO_ERROR;
-  const char* found =
-      ucnv_detectUnicodeSignature(bytes.data(), static_cast<int>(bytes.size()), length, &status);
-  // ICU also knows encodings that nobody saves, whose marks can be ordinary text.
-  const std::string_view name = std::string_view(found != nullptr ? found : "").substr(0, 6);
-  return name == "UTF-8" || name == "UTF-16" || name == "UTF-32" ? found : nullptr;
+bool has_byte_order_mark(std::string_view bytes) { return find_signature(kByteOrderMarks, bytes) != nullptr; }
+
+size_t TextReader::start(std::string_view block) {
+  line_ = 1;
+  const Signature* mark = find_signature(kByteOrderMarks, block);
+  if (mark == nullptr) {
+    require_unpacked(block, source_);
+    constexpr const char* kAdvice = "if it is UTF-16 with no byte-order mark, save it as UTF-8";
+    WG_REQUIRE(block.find('\0') > 1, "{}: starts with a zero byte; {}", source_, kAdvice);
+    if (block.find('\0') != block.npos) logging::warning("{}: has zero bytes; {}", source_, kAdvice);
+    return 0;
+  }
+  if (mark->name != "UTF-8"sv) {
+    const iconv_t converter = iconv_open("UTF-8", mark->name);
+    WG_REQUIRE(reinterpret_cast<intptr_t>(converter) != -1,
+               "{}: is {}, which the C library here cannot convert; save the file as UTF-8", source_,
+               mark->name);
+    converter_ = {converter, iconv_close};
+  }
+  return mark->bytes.size();
+}
+
+void TextReader::convert(std::string& text, bool ended) {
+  std::string out(2 * pending_.size(), '\0');
+  char *in = pending_.data(), *end = out.data();
+  size_t left = pending_.size(), room = out.size();
+  // EINVAL says that the bytes end inside a character.
+  const bool valid =
+      iconv(converter_.get(), &in, &left, &end, &room) != SIZE_MAX || (errno == EINVAL && !ended);
+  line_ += std::count(out.data(), end, '\n');
+  WG_REQUIRE(valid, "{}: line {} is not valid UTF-16 or UTF-32{}; save the file as UTF-8", source_, line_,
+             ended ? ": it is cut short" : "");
+  text.append(out.data(), end);
+  pending_.erase(0, pending_.size() - left);
 }
 
 bool TextReader::append_to(std::string& text) {
   const std::string block = file_ ? file_->read(1 << 17) : next_();
-  UErrorCode status = U_ZERO_ERROR;
-  int mark = 0;
-  if (line_ == 0) {
-    line_ = 1;
-    const char* encoding = byte_order_mark(block, &mark);
-    if (encoding == nullptr) {
-      mark = 0;
-      require_unpacked(block, source_);
-      constexpr const char* kAdvice = "if it is UTF-16 with no byte-order mark, save it as UTF-8";
-      WG_REQUIRE(block.find('\0') > 1, "{}: starts with a zero byte; {}", source_, kAdvice);
-      if (block.find('\0') != block.npos) logging::warning("{}: has zero bytes; {}", source_, kAdvice);
-    } else if (encoding != std::string_view("UTF-8")) {
-      from_ = {ucnv_open(encoding, &status), ucnv_close};
-      to_ = {ucnv_open("UTF-8", &status), ucnv_close};
-      ucnv_setToUCallBack(from_.get(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr, &status);
-    }
-  }
-  if (!from_) {
-    text.append(block, mark);
-    return !block.empty();
-  }
-  std::string out(2 * block.size() + 8, '\0');
-  char* end = out.data();
-  const char* in = block.data() + mark;
-  UChar pivot[1024], *taken = pivot, *given = pivot;
-  ucnv_convertEx(to_.get(), from_.get(), &end, end + out.size(), &in, block.data() + block.size(), pivot,
-                 &taken, &given, std::end(pivot), false, block.empty(), &status);
-  line_ += std::count(out.data(), end, '\n') + std::count(taken, given, u'\n');
-  WG_REQUIRE(U_SUCCESS(status), "{}: line {} is not valid UTF-16 or UTF-32{}; save the file as UTF-8",
-             source_, line_, block.empty() ? ": it is cut short" : "");
-  text.append(out.data(), end);
+  const size_t mark = line_ == 0 ? start(block) : 0;
+  (converter_ ? pending_ : text).append(block, mark);
+  if (converter_) convert(text, block.empty());
   return !block.empty();
 }
 
@@ -137,7 +176,7 @@ std::string printable(std::string_view text, std::string_view kept) {
   std::string shown;
   while (!text.empty()) {
     const std::string_view before = text;
-    const UChar32 code = take_character(text);
+    const int32_t code = take_character(text);
     const std::string_view bytes = before.substr(0, before.size() - text.size());
     if ((code >= ' ' && (code < 0x7F || code > 0x9F)) || kept.find(bytes) != kept.npos) {
       shown += bytes;

@@ -1,4 +1,4 @@
-// Turning bytes into text, and making text safe to show. ICU and libmagic do the work.
+// Turning bytes into text, and making text safe to show.
 #pragma once
 
 #include <functional>
@@ -6,13 +6,15 @@
 
 #include <widegrad/core/file.h>
 
-struct UConverter;
-
 namespace wg {
 
 /// Refuses, by its kind, the start of a compressed file, an archive, Parquet, NumPy, PDF or a Git LFS
-/// pointer. `source` names it in the message. Bytes that are not text take about 0.2 ms.
+/// pointer. `source` names it in the message.
 void require_unpacked(std::string_view bytes, std::string_view source);
+
+/// Takes a character off the front of `text`, which is not empty. For malformed bytes it takes those that one
+/// U+FFFD stands for, and gives -1.
+int32_t take_character(std::string_view& text);
 
 /// `bytes` without a last UTF-8 character that is only begun.
 std::string_view whole_characters(std::string_view bytes);
@@ -28,8 +30,7 @@ void require_utf8(std::string_view text, std::string_view source, int64_t first_
 /// `bytes` with U+FFFD for each malformed sequence.
 std::string replace_invalid_utf8(std::string_view bytes);
 
-/// The encoding that a mark at the start of `bytes` announces, or null. `length` gets that of the mark.
-const char* byte_order_mark(std::string_view bytes, int* length = nullptr);
+bool has_byte_order_mark(std::string_view bytes);
 
 /// A file's text, a block at a time. A byte-order mark is dropped, and what it announces is converted to
 /// UTF-8. Other bytes are neither changed nor validated.
@@ -47,11 +48,16 @@ class TextReader {
   const InputFile& file() const { return file_.value(); }
 
  private:
+  /// Returns the size of the byte-order mark.
+  size_t start(std::string_view block);
+  void convert(std::string& text, bool ended);
+
   std::string source_;
   std::optional<InputFile> file_;
   std::function<std::string()> next_;
-  int64_t line_ = 0;  // 0 before the first block
-  std::shared_ptr<UConverter> from_, to_;
+  int64_t line_ = 0;                 // 0 before the first block
+  std::shared_ptr<void> converter_;  // an iconv_t, for text that is not UTF-8
+  std::string pending_;              // bytes that are yet to be converted
 };
 
 /// A small file of text, such as a config, as valid UTF-8.

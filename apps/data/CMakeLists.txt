@@ -1,6 +1,5 @@
 wg_layer(data FOLDERS chat readers
-              LIBRARIES wg::utf8proc wg::archive wg::zlib wg::rapidjson Threads::Threads
-                        ${CMAKE_DL_LIBS})
+              LIBRARIES wg::archive wg::zlib wg::rapidjson Threads::Threads ${CMAKE_DL_LIBS})
 
 # Arrow is large, so only a process that reads a table loads it. readers/tables.cpp looks in this folder.
 if(TARGET wg::arrow)

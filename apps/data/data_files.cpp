@@ -6,7 +6,6 @@
 #include <widegrad/apps/data/folders.h>
 #include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/apps/data/token_files.h>
-#include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 
 namespace wg::data {
@@ -69,6 +68,7 @@ std::string format_name(const DataFile& file) {
 std::vector<DataFile> find_data_files(const std::vector<fs::path>& paths, const std::vector<DataFile>& taken,
                                       const ReadOptions& options, Split split) {
   WG_REQUIRE(!paths.empty(), "no data files were given");
+  require_valid(options);
   std::set<fs::path> taken_paths;
   for (const DataFile& file : taken) taken_paths.insert(resolved(file.path));
   const std::set<fs::path> named(paths.begin(), paths.end());
@@ -80,9 +80,6 @@ std::vector<DataFile> find_data_files(const std::vector<fs::path>& paths, const 
     } else if (path.extension() != ".idx" || !named.contains(fs::path(path).replace_extension(".bin"))) {
       // A shell's `data.*` names both files of a Megatron pair, which count once.
       files.push_back(named_file(path, options));
-      if (taken_paths.contains(resolved(files.back().path))) {
-        logging::warning("{}: is both training and validation data", files.back().path.string());
-      }
     }
   }
   // A bare .bin has no header to vouch for it. Asking after the kind of each would slow a large set down.

@@ -19,7 +19,9 @@ struct DataFile {
   int64_t bytes;            ///< As it is stored.
   std::string compression;  ///< Such as "gzip", or empty.
   bool piped = false;       ///< It can be read only once, so its format is found then.
+  std::string label = {};   ///< What messages call it, where that is not its path.
 
+  std::string name() const { return label.empty() ? path.string() : label; }
   bool holds_tokens() const {
     return format == FileFormat::llmc || format == FileFormat::raw_uint16 || format == FileFormat::megatron;
   }

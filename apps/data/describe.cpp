@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include <fmt/ranges.h>
 
@@ -14,14 +15,25 @@ DataDescription describe_data(const std::filesystem::path& path, const Tokenizer
   const std::vector<DataFile> files = find_data_files({path}, {}, options);
   // Without a tokenizer of their own, files of tokens can hold any ids.
   const Corpus corpus(files, tokenizer, tokenizer.is_bytes() ? INT32_MAX : tokenizer.vocab_size(), options);
-  DataDescription description = {.format = fmt::to_string(fmt::join(corpus.formats(), "; ")),
-                                 .files = std::ssize(files),
+  DataDescription description = {.files = std::ssize(files),
                                  .tokens = corpus.size(),
-                                 .documents = corpus.documents()};
-  for (const DataFile& file : files) description.bytes += file.bytes;
-  for (const TokenRange& prompt : corpus.prompts_in({0, corpus.size()})) {
-    description.prompt_tokens += prompt.end - prompt.begin;
+                                 .prompt_tokens = corpus.prompt_tokens({0, corpus.size()}),
+                                 .documents = 0};
+  std::set<std::string> formats;
+  for (size_t i = 0; i < files.size(); ++i) {
+    description.bytes += files[i].bytes;
+    std::optional<int64_t> documents =
+        files[i].format == FileFormat::text && corpus.range_of_file(i).size() > 0 ? 1 : 0;
+    corpus.visit(Mark::record, corpus.range_of_file(i), [&](TokenRange /*record*/) { ++*documents; });
+    const std::optional<TokenFile> tokens =
+        files[i].holds_tokens() ? std::optional(open_token_file(files[i])) : std::nullopt;
+    if (tokens) documents = tokens->documents;
+    formats.insert(tokens ? tokens->format : format_name(files[i]));
+    description.documents = description.documents && documents
+                                ? std::optional(*description.documents + *documents)
+                                : std::nullopt;
   }
+  description.format = fmt::to_string(fmt::join(formats, "; "));
   std::vector<int32_t>& ids = description.first_ids;
   ids.resize(std::min<int64_t>(corpus.size(), 64));
   corpus.read(0, ids);

@@ -8,7 +8,7 @@ namespace wg::data {
 enum class Packing {
   stream,   ///< All tokens are joined and cut into windows.
   records,  ///< Whole records share rows. The loss has to keep them apart, as train::token_loss() does.
-  by_kind,  ///< `records` for files with prompts or chats, and windows for the rest: the commands' default.
+  by_kind,  ///< `records` for files with prompts or chats, and windows for the rest.
 };
 
 /// The field of a batch of records that nn::Documents takes: int32 [batch, T].

@@ -1,8 +1,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include <utf8proc.h>
-
 #include <widegrad/apps/data/questions.h>
 #include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/apps/text/unicode.h>
@@ -13,27 +11,14 @@
 namespace wg::data {
 namespace {
 
-/// Null for a key that is missing or null. An exact match wins over one in another case.
-const Field* field_of(const Record& record, std::string_view key) {
-  auto field = std::ranges::find(record.fields, key, &Field::key);
-  if (field == record.fields.end())
-    field = std::ranges::find_if(record.fields, [&](const Field& f) { return same_key(f.key, key); });
-  return field == record.fields.end() || field->kind == Field::Kind::null ? nullptr : &*field;
-}
-
 const Field& required_field(const Record& record, std::string_view key, std::string_view advice = "") {
-  const Field* field = field_of(record, key);
+  const Field* field = find_field(record.fields, key);
   if (field == nullptr) refuse("has no \"{}\"{}", excerpt(key), advice);
-  WG_REQUIRE(std::ranges::count(record.fields, field->key, &Field::key) == 1, "has \"{}\" twice; keep one",
-             excerpt(key));
   return *field;
 }
 
 std::string text_under(const Record& record, std::string_view key, std::string_view advice = "") {
-  const Field& field = required_field(record, key, advice);
-  WG_REQUIRE(field.kind == Field::Kind::text, "\"{}\" must be a string, not {}", excerpt(key), field.value);
-  WG_REQUIRE(!find_invalid_utf8(field.value), "\"{}\" is not valid Unicode", excerpt(key));
-  return field.value;
+  return require_text(required_field(record, key, advice));
 }
 
 std::vector<std::string> choices_under(const Record& record, std::string_view key) {
@@ -75,45 +60,23 @@ size_t answer_under(const Record& record, std::string_view key, const std::vecto
   return meanings.front();
 }
 
-std::string with_each_replaced(std::string_view text, std::string_view from, std::string_view to) {
-  std::string result;
-  for (size_t at = 0; (at = text.find(from)) != text.npos; text.remove_prefix(at + from.size()))
-    result.append(text.substr(0, at)).append(to);
-  return result.append(text);
-}
-
 /// Takes out WikiHow's markup: a title starts a sentence, and anything else in brackets on one line goes.
 std::string without_markup(std::string_view text) {
   while (const size_t space = leading_space(text)) text.remove_prefix(space);
   while (const size_t space = trailing_space(text)) text.remove_suffix(space);
   std::string plain;
   size_t open = plain.npos;
-  for (const char c : with_each_replaced(text, " [title]", ". ")) {
+  for (const char c : replaced(text, " [title]", ". ")) {
     if (c == '[') open = std::min(open, plain.size());
     plain += c;
     if (c == ']' && open != plain.npos) plain.resize(open);
     if (c == ']' || c == '\n') open = plain.npos;
   }
-  return with_each_replaced(plain, "  ", " ");
-}
-
-/// The first character in title case, and the rest in lower case. `text` is valid UTF-8.
-std::string capitalized(std::string_view text) {
-  std::string result;
-  while (!text.empty()) {
-    int32_t code = 0;
-    text.remove_prefix(
-        utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code));
-    uint8_t bytes[4] = {};
-    const auto size =
-        utf8proc_encode_char(result.empty() ? utf8proc_totitle(code) : utf8proc_tolower(code), bytes);
-    result.append(bytes, bytes + size);
-  }
-  return result;
+  return replaced(plain, "  ", " ");
 }
 
 Question hellaswag_question(const Record& record) {
-  const Field* label = field_of(record, "label");
+  const Field* label = find_field(record.fields, "label");
   WG_REQUIRE(label != nullptr && !label->value.empty(),
              "has no \"label\", as in HellaSwag's test split; give the validation split");
   const std::string topic = text_under(record, "activity_label"), sentences = text_under(record, "ctx_a"),
@@ -131,7 +94,7 @@ std::string prompt_key(const ReadOptions& options) {
 
 Question question_of(const Record& record, const ReadOptions& options) {
   WG_REQUIRE(record.fault.empty(), "{}", record.fault);
-  if (field_of(record, "endings") != nullptr) return hellaswag_question(record);
+  if (find_field(record.fields, "endings") != nullptr) return hellaswag_question(record);
   Question question = {
       text_under(record, prompt_key(options), "; name the question's key with --prompt-field"),
       choices_under(record, "choices")};
@@ -146,11 +109,15 @@ bool holds_questions(const DataFile& file, const ReadOptions& options) {
                          file.format == FileFormat::parquet;
   if (!has_lists || file.piped) return false;
   try {
-    ByteStream stream(file.path, false, !file.compression.empty());
+    ByteStream stream(file);
     const std::unique_ptr<RecordReader> records = read_records(file, stream, options);
     std::optional<Record> record = records->next();
     while (record && !record->fault.empty()) record = records->next();
-    const auto has = [&](std::string_view key) { return record && field_of(*record, key) != nullptr; };
+    const auto has = [&](std::string_view key) {
+      return record && std::ranges::any_of(fields_called(record->fields, key), [](const Field* field) {
+               return field->kind != Field::Kind::null;
+             });
+    };
     if (!has("choices") && !has("endings")) return false;
     const bool whole = has("endings") ? has("ctx_a") : has("answer") && has(prompt_key(options));
     const bool asks_for_text =
@@ -165,7 +132,7 @@ std::vector<Question> read_questions(const DataFile& file, const ReadOptions& op
   ReadOptions reading = options;
   reading.extra_keys = {"prompt", "choices", "answer",  "activity_label",
                         "ctx_a",  "ctx_b",   "endings", "label"};
-  ByteStream stream(file.path, false, !file.compression.empty());
+  ByteStream stream(file);
   const std::unique_ptr<RecordReader> records = read_records(file, stream, reading);
   std::vector<Question> questions;
   int64_t bad = 0;

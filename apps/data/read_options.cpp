@@ -7,6 +7,17 @@ constexpr const char* kChatDateSetting = "chat-date";
 /// Raise it when the same files and options give other documents.
 constexpr int kReadingVersion = 2;
 
+void require_valid(const ReadOptions& options) {
+  WG_REQUIRE(options.messages_field.empty() ||
+                 (options.text_field + options.prompt_field + options.completion_field).empty(),
+             "--messages-field goes with no other field flag");
+  WG_REQUIRE(options.text_field.empty() || (options.prompt_field + options.completion_field).empty(),
+             "give either --text-field, or --prompt-field and --completion-field");
+  const auto key = [](const std::string& given, const char* usual) { return given.empty() ? usual : given; };
+  WG_REQUIRE(key(options.prompt_field, "prompt") != key(options.completion_field, "completion"),
+             "--prompt-field and --completion-field name the same key; for a single key, give --text-field");
+}
+
 std::map<std::string, std::string> settings_of(const ReadOptions& options) {
   std::map<std::string, std::string> settings = {
       {"format", options.format},

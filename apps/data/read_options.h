@@ -16,12 +16,15 @@ struct ReadOptions {
   std::string text_field, prompt_field, completion_field;
   bool skip_bad_records = false;
   std::string messages_field = {};
-  std::shared_ptr<const ChatFormat> chat = {};  ///< Without one, conversations are refused.
+  std::shared_ptr<const ChatFormat> chat =
+      {};                      ///< By default, the one that the tokenizer's template matches.
   bool prefers_chats = false;  ///< For a record that has a conversation as well as a text or a prompt.
   /// Internal: more keys whose values a RecordReader fills in.
   std::vector<std::string> extra_keys = {};
 };
 
+/// Refuses options that contradict each other.
+void require_valid(const ReadOptions& options);
 /// The flags that were given, by name, for a run to record.
 std::map<std::string, std::string> settings_of(const ReadOptions& options);
 /// `options` as a run with these settings goes on with them: a chat format keeps its date.

@@ -1,6 +1,8 @@
 // From a record to the tokens that inference will see, and which of them are scored. Internal.
 #pragma once
 
+#include <algorithm>
+
 #include <widegrad/apps/text/document.h>
 #include <widegrad/apps/text/tokenizer.h>
 
@@ -9,6 +11,12 @@ namespace wg::data {
 /// Tokens [begin, end).
 struct TokenRange {
   int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+  /// The part that lies in `other`, which may be empty.
+  TokenRange within(TokenRange other) const {
+    return {std::clamp(begin, other.begin, other.end), std::clamp(end, other.begin, other.end)};
+  }
 };
 
 struct RecordTokens {

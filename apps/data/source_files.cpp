@@ -6,6 +6,7 @@
 #include <widegrad/apps/data/folders.h>
 #include <widegrad/apps/data/source_files.h>
 #include <widegrad/core/error.h>
+#include <widegrad/core/log.h>
 
 namespace wg::data {
 namespace {
@@ -22,8 +23,7 @@ FileIdentity identity_of(const DataFile& file) {
 
 /// A file goes to the first source that names it. With weights it goes to the smallest, so that a file can be
 /// weighed against the rest of its folder.
-void drop_repeated_files(std::vector<SourceFiles>& sources, bool weighted,
-                         std::vector<std::string>& warnings) {
+void drop_repeated_files(std::vector<SourceFiles>& sources, bool weighted) {
   std::vector<SourceFiles*> claimants;
   claimants.reserve(sources.size());
   for (SourceFiles& source : sources) claimants.push_back(&source);
@@ -41,13 +41,12 @@ void drop_repeated_files(std::vector<SourceFiles>& sources, bool weighted,
                "--mix: {} names no file that the other paths do not; name it once, with one weight",
                source->name);
   }
-  if (!repeated.empty())
-    warnings.push_back(fmt::format("{}: named more than once, and used once", name_paths(repeated)));
+  if (!repeated.empty()) logging::warning("{}: named more than once, and used once", name_paths(repeated));
 }
 
 /// Validation files stay where nothing else would be left to train on, which can only have been meant.
 void drop_validation_files(std::vector<SourceFiles>& sources, const std::vector<DataFile>& validation,
-                           bool weighted, std::vector<std::string>& warnings) {
+                           bool weighted) {
   std::set<FileIdentity> held_out;
   for (const DataFile& file : validation) held_out.insert(identity_of(file));
   const auto is_held_out = [&](const DataFile& file) { return held_out.contains(identity_of(file)); };
@@ -61,10 +60,9 @@ void drop_validation_files(std::vector<SourceFiles>& sources, const std::vector<
     }
     if (!keeps) std::erase_if(source.files, is_held_out);
   }
-  if (!kept.empty())
-    warnings.push_back(fmt::format("{}: is both training and validation data", name_paths(kept)));
+  if (!kept.empty()) logging::warning("{}: is both training and validation data", name_paths(kept));
   if (!dropped.empty())
-    warnings.push_back(fmt::format("{}: is validation data, so it is not trained on", name_paths(dropped)));
+    logging::warning("{}: is validation data, so it is not trained on", name_paths(dropped));
 }
 
 }  // namespace
@@ -76,7 +74,7 @@ std::string name_paths(const std::vector<std::filesystem::path>& paths) {
 
 std::vector<SourceFiles> find_sources(const std::vector<std::filesystem::path>& paths,
                                       const std::vector<DataFile>& validation, const ReadOptions& reading,
-                                      bool weighted, std::vector<std::string>& warnings) {
+                                      bool weighted) {
   WG_REQUIRE(!paths.empty(), "no data files were given");
   const std::vector<DataFile> none;
   std::vector<SourceFiles> sources;
@@ -89,12 +87,12 @@ std::vector<SourceFiles> find_sources(const std::vector<std::filesystem::path>& 
   std::vector<std::filesystem::path> companions;
   std::ranges::copy_if(paths, std::back_inserter(companions), accompanies_data);
   if (!companions.empty() && companions.size() < paths.size() && reading.format != "text") {
-    warnings.push_back(fmt::format(
+    logging::warning(
         "{}: named like a README or a script, and used as data; name the folder to leave such files out",
-        name_paths(companions)));
+        name_paths(companions));
   }
-  drop_repeated_files(sources, weighted, warnings);
-  if (!validation.empty()) drop_validation_files(sources, validation, weighted, warnings);
+  drop_repeated_files(sources, weighted);
+  if (!validation.empty()) drop_validation_files(sources, validation, weighted);
   std::erase_if(sources, [](const SourceFiles& source) { return source.files.empty(); });
   return sources;
 }

@@ -14,7 +14,7 @@ struct SourceFiles {
 /// `weighted`, each has at least one file.
 std::vector<SourceFiles> find_sources(const std::vector<std::filesystem::path>& paths,
                                       const std::vector<DataFile>& validation, const ReadOptions& reading,
-                                      bool weighted, std::vector<std::string>& warnings);
+                                      bool weighted);
 
 /// Such as "a.txt and 2 more".
 std::string name_paths(const std::vector<std::filesystem::path>& paths);

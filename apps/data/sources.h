@@ -12,7 +12,8 @@ namespace wg::data {
 
 class TextStore;
 struct DataFile;
-struct SourceTokens;
+struct SourceFiles;
+struct SplitCorpus;
 
 struct SourceOptions {
   /// One weight for each training path: its share of the examples. Without any, the paths are joined.
@@ -40,7 +41,8 @@ struct SourceSummary {
 };
 
 /// Each training path is a source. With no validation paths, each source's last tenth is held out. A file
-/// counts once, however often it is named, and a small set is used to its last token.
+/// counts once, however often it is named, and a small set is used to its last token. Data that is left out
+/// draws a warning.
 class Sources {
  public:
   using Paths = std::vector<std::filesystem::path>;
@@ -54,7 +56,7 @@ class Sources {
   static EvaluationSet read_for_evaluation(const std::string& name, const std::vector<DataFile>& files,
                                            const TokenOptions& tokens, const SourceOptions& options);
 
-  /// A MixedDataset if there are weights. Otherwise a stream is a TokenDataset, as is its validation data.
+  /// A MixedDataset if there are weights. Otherwise a TokenDataset, as the validation data is.
   const Dataset& train() const { return *train_; }
   /// Null if the sources are too small to hold anything out.
   const Dataset* validation() const { return validation_.data.get(); }
@@ -63,21 +65,28 @@ class Sources {
 
   /// The training paths in order, and then the validation paths as one.
   const std::vector<SourceSummary>& summaries() const { return summaries_; }
-  /// Logs the summaries, and what was done about small sets and files named twice. Given the number of
+  /// Logs the summaries, and what was done about small sets. Given the number of
   /// `examples` that a run takes, it adds how many epochs that is of each mixed source.
   void log(int64_t examples = 0) const;
 
  private:
-  void cut_windows(const std::shared_ptr<const Corpus>& corpus, const std::vector<SourceTokens>& sources,
-                   int64_t seq_len, const SourceOptions& options, bool holds_out);
-  void pack_records(const std::shared_ptr<const Corpus>& corpus, const std::vector<SourceTokens>& sources,
-                    int64_t seq_len, const SourceOptions& options, const std::string& name);
+  friend class TokenDataset;
+  Sources() = default;
+  /// The rows of these files under the default options, with nothing held out.
+  static TokenDataset all_of(const std::string& name, const std::vector<SourceFiles>& files,
+                             const TokenOptions& tokens);
+  void read_training(const std::string& name, const std::vector<SourceFiles>& files,
+                     const TokenOptions& tokens, const SourceOptions& options, bool holds_out);
+  // These two return the training rows of each part, and set the validation data.
+  std::vector<Rows> cut_windows(const SplitCorpus& split, int64_t seq_len);
+  std::vector<Rows> pack_records(const std::string& name, const SplitCorpus& split, int64_t seq_len,
+                                 bool shares_rows);
 
   std::shared_ptr<const Dataset> train_;
   EvaluationSet validation_;
   std::optional<RecordCounts> records_;
   std::vector<SourceSummary> summaries_;
-  std::vector<std::string> warnings_, notes_;
+  std::vector<std::string> notes_;
 };
 
 }  // namespace wg::data

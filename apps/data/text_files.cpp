@@ -24,7 +24,7 @@ size_t TextEncoder::read_piece(TextReader& reader, std::string& text, const std:
   constexpr size_t kLookahead = 1024;
   bool ended = false;
   for (size_t from = kPieceBytes;; ended = !reader.append_to(text)) {
-    size_t end = tokenizer_.next_cut(text, from, Place::inside);
+    size_t end = tokenizer_.next_cut(text, from);
     // Bytes can be cut anywhere, but each piece is checked as UTF-8.
     for (int i = 0; i < 3 && end < text.size() && (text[end] & 0xC0) == 0x80; ++i) ++end;
     if (ended || end + kLookahead < text.size()) return end;
@@ -91,7 +91,7 @@ void TextEncoder::flush(std::vector<Piece>& pieces,
 }
 
 void TextEncoder::read_pieces(const DataFile& file, const std::function<void(Piece&&, size_t)>& add) const {
-  ByteStream stream(file.path, file.piped, file.piped || !file.compression.empty());
+  ByteStream stream(file);
   DataFile found = file;
   if (file.piped) {
     const std::optional<FileFormat> format = detect_format(file.path, stream, options_);

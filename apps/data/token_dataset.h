@@ -1,4 +1,4 @@
-// Language-model data: files of text or tokens as one sequence of ids, cut into windows.
+// Language-model data: files of text, records or tokens as rows of ids.
 #pragma once
 
 #include <filesystem>
@@ -10,7 +10,7 @@
 
 namespace wg::data {
 
-class Corpus;
+class Rows;
 
 struct TokenOptions {
   int64_t seq_len = 0;
@@ -20,48 +20,34 @@ struct TokenOptions {
 
 struct TokenSplit;
 
-/// Windows of seq_len + 1 tokens at stride seq_len. An example's input is the first seq_len and its target
-/// the last seq_len, both int32; a target inside a prompt is kIgnoreTarget.
+/// The rows that `widegrad train` makes, as docs/sources.md describes: windows of text, or packed records
+/// with the field kDocumentsField. Inputs and targets are int32, and a target in a prompt or in padding is
+/// kIgnoreTarget. Sources has the options that these calls leave at their defaults.
 class TokenDataset : public Dataset {
  public:
-  /// Joins files and folders in the order given; docs/data.md has the formats. Text is tokenized now, and
-  /// files of tokens are mapped. Refuses data too short for one window.
+  /// All of these files and folders, with nothing held out. Text is tokenized now, and files of tokens are
+  /// mapped.
   TokenDataset(const std::vector<std::filesystem::path>& paths, const TokenOptions& options);
-  /// One document of text that is in memory.
+  /// As for a text file with these contents.
   static TokenDataset from_text(std::string_view text, const TokenOptions& options);
-  /// Data for a run. With no `validation` paths, the last tenth of all the tokens is held out. Sources
-  /// does what `widegrad train` does.
+  /// With no `validation` paths, the last tenth of each training path is held out.
   static TokenSplit split(const std::vector<std::filesystem::path>& train,
                           const std::vector<std::filesystem::path>& validation, const TokenOptions& options);
+  /// Internal.
+  explicit TokenDataset(Rows rows);
 
-  int64_t tokens() const { return starts_.back(); }
+  /// How many the rows were made from.
+  int64_t tokens() const;
 
-  int64_t size() const override { return (tokens() - 1 + (pads_ ? seq_len_ - 1 : 0)) / seq_len_; }
+  int64_t size() const override;
   ExampleLayout layout() const override;
   void read(int64_t index, const Tensor& input, const Tensor& target) const override;
+  void read_fields(int64_t index, const Fields& fields) const override;
   int64_t target_count(int64_t index) const override;
   Fingerprint fingerprint() const override;
 
  private:
-  friend class Sources;
-  /// Tokens of the corpus.
-  struct Stretch {
-    int64_t first, count;
-  };
-
-  TokenDataset(const std::shared_ptr<const Corpus>& corpus, int64_t seq_len, std::string_view name);
-  /// Joins the stretches. If it `pads`, the tokens after the last whole window get a window too.
-  TokenDataset(std::shared_ptr<const Corpus> corpus, const std::vector<Stretch>& stretches, int64_t seq_len,
-               bool pads);
-  /// Visits the stretches that make up `count` tokens from number `first` on, each with its offset in those.
-  void visit_stretches(int64_t first, int64_t count,
-                       const std::function<void(Stretch, int64_t offset)>& visit) const;
-
-  std::shared_ptr<const Corpus> corpus_;
-  int64_t seq_len_;
-  bool pads_;
-  std::vector<Stretch> stretches_;
-  std::vector<int64_t> starts_ = {0};  // the running sum of their counts
+  std::shared_ptr<const Rows> rows_;
 };
 
 struct TokenSplit {

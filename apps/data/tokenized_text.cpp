@@ -25,33 +25,27 @@ IdType narrowest_id_type(const Tokenizer& tokenizer) {
   return ids <= 256 ? IdType(uint8_t{}) : ids <= 65536 ? IdType(uint16_t{}) : int32_t{};
 }
 
+/// Those of the `sorted` ranges, which do not overlap each other, that overlap `range`.
+std::span<const TokenRange> overlapping(std::span<const TokenRange> sorted, TokenRange range) {
+  const auto first = std::ranges::partition_point(sorted, [&](TokenRange r) { return r.end <= range.begin; });
+  return {first,
+          std::partition_point(first, sorted.end(), [&](TokenRange r) { return r.begin < range.end; })};
+}
+
 }  // namespace
 
-void refuse_token_id(const std::filesystem::path& path, int64_t number, std::string_view place, int64_t id,
+void refuse_token_id(std::string_view name, int64_t number, std::string_view place, int64_t id,
                      int64_t vocab_size) {
   refuse(
       "{}: token {}{} has id {}, outside the vocabulary of {}; use the model and tokenizer that the data is "
       "for",
-      path.string(), number, place, id, vocab_size);
+      name, number, place, id, vocab_size);
 }
 
 int64_t TextJob::bytes() const {
   int64_t sum = 0;
   for (const DataFile& file : files) sum += file.bytes;
   return sum;
-}
-
-void TextJob::run(const std::function<void(size_t, const TextChunk&)>& emit) const {
-  std::vector<int64_t> counts(files.size());
-  TextEncoder encoder(tokenizer, reading);
-  encoder.encode(files, [&](const DataFile& file, const TextChunk& chunk) {
-    const auto number = static_cast<size_t>(&file - files.data());
-    const auto bad = std::ranges::find_if(chunk.ids, [&](int32_t id) { return id >= vocab_size; });
-    if (bad != chunk.ids.end())
-      refuse_token_id(file.path, counts.at(number) + (bad - chunk.ids.begin()), "", *bad, vocab_size);
-    counts.at(number) += std::ssize(chunk.ids);
-    emit(number, chunk);
-  });
 }
 
 std::string text_key(const TextJob& job, std::string_view tokenizer, const OnBytes& on_bytes) {
@@ -88,21 +82,26 @@ void write_tokenized_text(const TextJob& job, const AppendBytes& ids, const Appe
   };
   std::vector<int64_t> counts(job.files.size());
   int64_t total = 0;
-  job.run([&](size_t file, const TextChunk& chunk) {
-    const std::vector<std::byte> packed = pack_ids(chunk.ids, narrowest_id_type(job.tokenizer));
-    ids_sum.add(packed);
-    ids(packed);
-    for (const Mark mark : {Mark::prompt, Mark::record}) {
-      std::vector<TokenRange>& block = blocks[static_cast<size_t>(mark)];
-      for (const TokenRange range : chunk.ranges(mark)) {
-        block.push_back({total + range.begin, total + range.end});
-        if (block.size() == kRangesPerBlock) end_block(mark);
-      }
-    }
-    counts[file] += std::ssize(chunk.ids);
-    total += std::ssize(chunk.ids);
-    on_bytes(chunk.bytes);
-  });
+  TextEncoder(job.tokenizer, job.reading)
+      .encode(job.files, [&](const DataFile& file, const TextChunk& chunk) {
+        int64_t& count = counts.at(&file - job.files.data());
+        const auto bad = std::ranges::find_if(chunk.ids, [&](int32_t id) { return id >= job.vocab_size; });
+        if (bad != chunk.ids.end())
+          refuse_token_id(file.name(), count + (bad - chunk.ids.begin()), "", *bad, job.vocab_size);
+        const std::vector<std::byte> packed = pack_ids(chunk.ids, narrowest_id_type(job.tokenizer));
+        ids_sum.add(packed);
+        ids(packed);
+        for (const Mark mark : {Mark::prompt, Mark::record}) {
+          std::vector<TokenRange>& block = blocks[static_cast<size_t>(mark)];
+          for (const TokenRange range : chunk.ranges(mark)) {
+            block.push_back({total + range.begin, total + range.end});
+            if (block.size() == kRangesPerBlock) end_block(mark);
+          }
+        }
+        count += std::ssize(chunk.ids);
+        total += std::ssize(chunk.ids);
+        on_bytes(chunk.bytes);
+      });
   end_block(Mark::prompt);
   end_block(Mark::record);
   add_to_index(std::as_bytes(std::span(counts)));
@@ -155,12 +154,6 @@ void TokenizedText::visit(Mark mark, TokenRange range, const std::function<void(
     for (const TokenRange marked : copy) visit(marked);
     if (block->end >= range.end) return;
   }
-}
-
-std::span<const TokenRange> overlapping(std::span<const TokenRange> sorted, TokenRange range) {
-  const auto first = std::ranges::partition_point(sorted, [&](TokenRange r) { return r.end <= range.begin; });
-  return {first,
-          std::partition_point(first, sorted.end(), [&](TokenRange r) { return r.begin < range.end; })};
 }
 
 }  // namespace wg::data

@@ -19,8 +19,6 @@ struct TextJob {
   ReadOptions reading;
 
   int64_t bytes() const;
-  /// Passes on the chunks in order, each with the number of its file.
-  void run(const std::function<void(size_t file, const TextChunk&)>& emit) const;
 };
 
 /// Told of each further stretch of bytes that has been read. It may throw, to end the work.
@@ -70,10 +68,7 @@ class TextStore {
   virtual TokenizedText tokens_of(const TextJob& job) = 0;
 };
 
-/// Those of the `sorted` ranges, which do not overlap each other, that overlap `range`.
-std::span<const TokenRange> overlapping(std::span<const TokenRange> sorted, TokenRange range);
-
-[[noreturn]] void refuse_token_id(const std::filesystem::path& path, int64_t number, std::string_view place,
-                                  int64_t id, int64_t vocab_size);
+[[noreturn]] void refuse_token_id(std::string_view name, int64_t number, std::string_view place, int64_t id,
+                                  int64_t vocab_size);
 
 }  // namespace wg::data

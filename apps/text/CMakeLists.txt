@@ -1,1 +1,1 @@
-wg_layer(text LIBRARIES wg::pcre2 wg::utf8proc Threads::Threads)
+wg_layer(text LIBRARIES wg::pcre2 wg::icu Threads::Threads)

@@ -1,8 +1,6 @@
 #include <algorithm>
 #include <utility>
 
-#include <utf8proc.h>
-
 #include <widegrad/apps/text/bpe.h>
 #include <widegrad/apps/text/space_marks.h>
 #include <widegrad/apps/text/unicode.h>
@@ -31,9 +29,8 @@ constexpr auto kByteOfCharacter = [] {
 /// The bytes that `spelling`, which is valid UTF-8, stands for. None if it has a character of no byte.
 std::optional<std::string> unspell(std::string_view spelling) {
   std::string bytes;
-  for (int32_t code = 0; !spelling.empty();) {
-    spelling.remove_prefix(
-        utf8proc_iterate(reinterpret_cast<const uint8_t*>(spelling.data()), std::ssize(spelling), &code));
+  while (!spelling.empty()) {
+    const int32_t code = take_character(spelling);
     if (code >= std::ssize(kByteOfCharacter) || kByteOfCharacter[code] < 0) return std::nullopt;
     bytes += static_cast<char>(kByteOfCharacter[code]);
   }
@@ -48,21 +45,13 @@ uint32_t pack_character(std::string_view character) {
   return packed;
 }
 
-std::string unmark_spaces(std::string_view spelling) {
-  std::string text;
-  for (size_t at = 0; (at = spelling.find(kSpaceMark)) != std::string_view::npos;) {
-    text.append(spelling.substr(0, at)).append(" ");
-    spelling.remove_prefix(at + kSpaceMark.size());
-  }
-  return text.append(spelling);
-}
-
 }  // namespace
 
 std::string byte_spelling(int byte) {
-  uint8_t spelling[4];
+  std::string spelling;
   const auto code = std::ranges::find(kByteOfCharacter, byte) - kByteOfCharacter.begin();
-  return {spelling, spelling + utf8proc_encode_char(static_cast<int32_t>(code), spelling)};
+  append_character(spelling, static_cast<int32_t>(code));
+  return spelling;
 }
 
 Bpe::Bpe(const Json& model, Alphabet alphabet) : alphabet_(alphabet) {
@@ -88,7 +77,7 @@ Bpe::Bpe(const Json& model, Alphabet alphabet) : alphabet_(alphabet) {
       tokens_[id] = bytes.value_or(spelling);
     } else if (!spelling.empty()) {
       if (first_character(spelling) == spelling) character_ids_[pack_character(spelling)] = id;
-      tokens_[id] = unmark_spaces(spelling);
+      tokens_[id] = replaced(spelling, kSpaceMark, " ");
     }
     by_spelling_.emplace(std::move(spelling), id);
   }

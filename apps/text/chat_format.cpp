@@ -3,21 +3,16 @@
 
 #include <fmt/chrono.h>
 #include <fmt/ranges.h>
-#include <utf8proc.h>
+#include <unicode/uchar.h>
 
 #include <widegrad/apps/text/chat_format.h>
+#include <widegrad/apps/text/unicode.h>
 #include <widegrad/core/text.h>
 
 namespace wg::data {
 namespace {
 
 constexpr std::string_view kDate = "{date}", kThink = "<think>", kThinkEnd = "</think>";
-
-std::string replaced(std::string text, std::string_view mark, std::string_view by) {
-  for (size_t at = 0; (at = text.find(mark, at)) != text.npos; at += by.size())
-    text.replace(at, mark.size(), by);
-  return text;
-}
 
 void require_known_keys(const Json& object, std::initializer_list<std::string_view> keys) {
   for (const auto& [key, value] : object.members()) {
@@ -77,19 +72,12 @@ void require_expressible(const ChatFormat& format, std::span<const Message> turn
 }  // namespace
 
 std::string_view trimmed(std::string_view text) {
-  const auto* const bytes = reinterpret_cast<const uint8_t*>(text.data());
   size_t begin = 0, end = 0;
-  for (size_t at = 0, size = 0; at < text.size(); at += size) {
-    int32_t character = 0;
-    size = std::max<ssize_t>(utf8proc_iterate(bytes + at, static_cast<ssize_t>(text.size() - at), &character),
-                             1);
-    const utf8proc_property_t& is = *utf8proc_get_property(character);
-    if (is.category == UTF8PROC_CATEGORY_ZS || is.bidi_class == UTF8PROC_BIDI_CLASS_WS ||
-        is.bidi_class == UTF8PROC_BIDI_CLASS_B || is.bidi_class == UTF8PROC_BIDI_CLASS_S) {
-      continue;
-    }
+  for (std::string_view rest = text; !rest.empty();) {
+    const size_t at = text.size() - rest.size();
+    if (u_isspace(take_character(rest))) continue;
     if (end == 0) begin = at;
-    end = at + size;
+    end = text.size() - rest.size();
   }
   return text.substr(begin, end - begin);
 }

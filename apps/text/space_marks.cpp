@@ -88,8 +88,4 @@ void SpaceMarks::split(std::string_view piece, std::optional<Place> place,
   }
 }
 
-bool SpaceMarks::starts_as_inside(std::string_view first) const {
-  return !prepends_ && (scheme_ == Scheme::never || first == " " || first == kSpaceMark);
-}
-
 }  // namespace wg::data

@@ -28,8 +28,6 @@ class SpaceMarks {
 
   /// True if a text gets a mark at its start, which decoding takes away.
   bool marks_start() const { return prepends_ || scheme_ != Scheme::never; }
-  /// True if a text whose first character is `first` gets the same ids at the start as inside.
-  bool starts_as_inside(std::string_view first) const;
 
  private:
   enum class Scheme { never, first, always };

@@ -187,12 +187,11 @@ struct Tokenizer::Pipeline {
   }
 
   /// Nothing splits words here, so a cut lies between two characters that no merge joins.
-  bool can_cut_marked(std::string_view text, size_t at, Place rest) const {
+  bool can_cut_marked(std::string_view text, size_t at) const {
     const std::string_view before = text.substr(0, at), after = text.substr(at),
                            next = first_character(after);
     // An added token may swallow white space.
     if ((after[0] & 0xC0) == 0x80 || trailing_space(before) > 0) return false;
-    if (rest == Place::start && !marks->starts_as_inside(next)) return false;
     if (bpe.may_join(last_character(before), next == " " ? kSpaceMark : next) || added_raw.touch(text, at))
       return false;
     if (added_marked.empty()) return true;
@@ -202,8 +201,8 @@ struct Tokenizer::Pipeline {
     return !added_marked.touch(nearby, left.size()) && !added_normalized.touch(nearby, left.size());
   }
 
-  bool can_cut(std::string_view text, size_t at, Place rest) const {
-    if (marks) return can_cut_marked(text, at, rest);
+  bool can_cut(std::string_view text, size_t at) const {
+    if (marks) return can_cut_marked(text, at);
     if (!words->can_cut(text, at) || added_raw.touch(text, at) || added_normalized.touch(text, at))
       return false;
     if (!nfc || added_normalized.empty()) return true;
@@ -352,8 +351,8 @@ bool Tokenizer::adds_space() const {
 
 bool Tokenizer::splits_special_tokens() const { return !is_bytes() && pipeline_->splits_special_tokens; }
 
-size_t Tokenizer::next_cut(std::string_view text, size_t from, Place rest) const {
-  while (!is_bytes() && from > 0 && from < text.size() && !pipeline_->can_cut(text, from, rest)) ++from;
+size_t Tokenizer::next_cut(std::string_view text, size_t from) const {
+  while (!is_bytes() && from > 0 && from < text.size() && !pipeline_->can_cut(text, from)) ++from;
   return std::min(from, text.size());
 }
 
@@ -364,8 +363,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, Place place) const
   }
   require_utf8(text, "the text to tokenize");
   std::vector<size_t> cuts = {0};
-  while (cuts.back() < text.size())
-    cuts.push_back(next_cut(text, cuts.back() + 2 * kPieceBytes, Place::inside));
+  while (cuts.back() < text.size()) cuts.push_back(next_cut(text, cuts.back() + 2 * kPieceBytes));
   std::vector<int32_t> ids;
   if (cuts.size() <= 2) {
     pipeline_->encode(text, place, ids);

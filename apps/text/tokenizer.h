@@ -63,9 +63,8 @@ class Tokenizer {
   /// The text's own tokens, with none added. Long texts use num_threads() threads. BPE needs valid UTF-8.
   std::vector<int32_t> encode(std::string_view text, Place place = Place::start) const;
   /// The first offset, from `from` on, at which encoding the two sides apart gives the ids of the whole;
-  /// text.size() if there is none. `rest` is the place that encode() is told for the second side. With
-  /// Place::start, SentencePiece-style BPE has few cuts or none.
-  size_t next_cut(std::string_view text, size_t from, Place rest = Place::start) const;
+  /// text.size() if there is none. The second side is encoded at Place::inside.
+  size_t next_cut(std::string_view text, size_t from) const;
 
   /// A token's bytes, which may be part of a character. Empty for an id that the tokenizer lacks.
   std::string_view token_bytes(int64_t id) const;

@@ -2,10 +2,14 @@
 #include <span>
 #include <vector>
 
-#include <utf8proc.h>
+#include <unicode/bytestream.h>
+#include <unicode/normalizer2.h>
+#include <unicode/uchar.h>
+#include <unicode/uniset.h>
+#include <unicode/utf8.h>
 
 #include <widegrad/apps/text/unicode.h>
-#include <widegrad/core/error.h>
+#include <widegrad/core/text.h>
 
 namespace wg::data {
 namespace {
@@ -14,9 +18,9 @@ struct CodeRange {
   int32_t first, last;
 };
 
-// Hugging Face's tokenizers 0.23 takes its patterns' classes from Unicode 16, its Digits step from Unicode 17
-// and NFC from Unicode 9, while PCRE2 10.42 knows Unicode 14 and utf8proc 2.8 knows Unicode 15. These tables
-// make up the differences, and tests/peers/test_tokenizers.py compares every character.
+// Hugging Face's tokenizers 0.23 takes its patterns' classes from Unicode 16 and its Digits step from Unicode
+// 17, while PCRE2 10.42 knows Unicode 14. These tables make up the differences, and
+// tests/peers/test_tokenizers.py compares every character.
 constexpr CodeRange kLettersOfUnicode16[] = {
     {0x1C89, 0x1C8A},   {0xA7CB, 0xA7CD},   {0xA7DA, 0xA7DC},   {0x105C0, 0x105F3}, {0x10D4A, 0x10D65},
     {0x10D6F, 0x10D85}, {0x10EC2, 0x10EC4}, {0x1123F, 0x11240}, {0x11380, 0x11389}, {0x1138B, 0x1138B},
@@ -29,15 +33,6 @@ constexpr CodeRange kNumbersOfUnicode16[] = {
     {0x10D40, 0x10D49}, {0x116D0, 0x116E3}, {0x11BF0, 0x11BF9}, {0x11F50, 0x11F59}, {0x16130, 0x16139},
     {0x16D70, 0x16D79}, {0x1CCF0, 0x1CCF9}, {0x1D2C0, 0x1D2D3}, {0x1E4F0, 0x1E4F9}, {0x1E5F1, 0x1E5FA}};
 constexpr CodeRange kNumbersOfUnicode17[] = {{0x11DE0, 0x11DE9}, {0x16FF4, 0x16FF6}};
-constexpr CodeRange kMarksAfterUnicode9[] = {
-    {0x7FD, 0x7FD},     {0x898, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},     {0xC3C, 0xC3C},
-    {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x1715, 0x1715},   {0x1ABF, 0x1ACE},   {0x1DF6, 0x1DFA},
-    {0xA82C, 0xA82C},   {0x10D24, 0x10D27}, {0x10EAB, 0x10EAC}, {0x10EFD, 0x10EFF}, {0x10F46, 0x10F50},
-    {0x10F82, 0x10F85}, {0x11070, 0x11070}, {0x1133B, 0x1133B}, {0x1145E, 0x1145E}, {0x11839, 0x1183A},
-    {0x11930, 0x11930}, {0x1193D, 0x1193E}, {0x11943, 0x11943}, {0x119E0, 0x119E0}, {0x11A34, 0x11A34},
-    {0x11A47, 0x11A47}, {0x11A99, 0x11A99}, {0x11D42, 0x11D42}, {0x11D44, 0x11D45}, {0x11D97, 0x11D97},
-    {0x11F41, 0x11F42}, {0x16FF0, 0x16FF1}, {0x1E08F, 0x1E08F}, {0x1E130, 0x1E136}, {0x1E2AE, 0x1E2AE},
-    {0x1E2EC, 0x1E2EF}, {0x1E4EC, 0x1E4EF}};
 
 std::string class_ranges(std::span<const CodeRange> ranges) {
   std::string members;
@@ -46,37 +41,66 @@ std::string class_ranges(std::span<const CodeRange> ranges) {
   return members;
 }
 
-/// True for a character that NFC neither moves nor joins, although utf8proc would.
-bool stands_alone(int32_t code) {
-  if (code == 0x11A7) return true;  // utf8proc 2.8 takes this vowel for a final consonant, and drops it
-  const auto* range = std::ranges::lower_bound(kMarksAfterUnicode9, code, {}, &CodeRange::last);
-  return range != std::end(kMarksAfterUnicode9) && range->first <= code;
-}
-
-/// Reads the character that starts `text`. Returns its length, or a negative number if it is malformed.
-ssize_t read_character(std::string_view text, int32_t& code) {
-  return utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
-}
-
-int combining_class(int32_t code) { return utf8proc_get_property(code)->combining_class; }
-
-/// Appends the NFC form of `codes`, which are decomposed, and clears them. utf8proc's own way of ordering
-/// marks is quadratic in a run of them.
-void append_composed(std::vector<int32_t>& codes, std::string& out) {
-  if (codes.empty()) return;
-  for (auto run = codes.begin(); run != codes.end();) {
-    run = std::find_if(run, codes.end(), combining_class);
-    const auto run_end = std::find_if_not(run, codes.end(), combining_class);
-    std::stable_sort(run, run_end,
-                     [](int32_t a, int32_t b) { return combining_class(a) < combining_class(b); });
-    run = run_end;
+/// ICU's normalizer for the characters of Unicode 9, which is what Hugging Face's knows. It leaves others
+/// alone.
+class Normalizer {
+ public:
+  Normalizer() {
+    UErrorCode status = U_ZERO_ERROR;
+    known_.applyPropertyAlias(u"Age", u"9.0", status).freeze();
+    nfd_ = icu::Normalizer2::getNFDInstance(status);
+    nfc_ = icu::Normalizer2::getNFCInstance(status);
+    WG_ENSURE(U_SUCCESS(status), "ICU has no data for normalizing text: {}", u_errorName(status));
   }
-  const ssize_t count = std::ssize(codes);
-  codes.push_back(0);  // room for the terminator, as utf8proc encodes in place
-  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-  out.append(reinterpret_cast<const char*>(codes.data()), utf8proc_reencode(codes.data(), count, options));
-  codes.clear();
-}
+
+  std::string to_nfc(std::string_view text) const {
+    const std::string ordered = with_marks_in_order(text);
+    WG_REQUIRE(ordered.size() <= INT32_MAX, "the text has 2 GiB with no break between words, the limit");
+    std::string out;
+    icu::StringByteSink<std::string> sink(&out, static_cast<int32_t>(ordered.size()));
+    UErrorCode status = U_ZERO_ERROR;
+    icu::FilteredNormalizer2(*nfc_, known_).normalizeUTF8(0, ordered, sink, nullptr, status);
+    WG_ENSURE(U_SUCCESS(status), "ICU cannot normalize the text: {}", u_errorName(status));
+    return out;
+  }
+
+ private:
+  /// ICU's own way of ordering combining marks is quadratic in a run of them.
+  std::string with_marks_in_order(std::string_view text) const {
+    std::string out;
+    std::vector<int32_t> marks;
+    const auto end_run = [&] {
+      std::ranges::stable_sort(marks, {}, u_getCombiningClass);
+      for (const int32_t mark : marks) append_character(out, mark);
+      marks.clear();
+    };
+    while (!text.empty()) {
+      if (marks.empty()) {
+        // No character before U+0300 is a mark, and only those from there on have a byte as high as this.
+        const size_t plain =
+            std::ranges::find_if(text, [](uint8_t byte) { return byte >= 0xCC; }) - text.begin();
+        out += text.substr(0, plain);
+        text.remove_prefix(plain);
+        if (text.empty()) break;
+      }
+      const int32_t code = take_character(text);
+      if (nfd_->hasBoundaryBefore(code) || !known_.contains(code)) {
+        if (!marks.empty()) end_run();
+        append_character(out, code);
+      } else if (icu::UnicodeString parts; nfd_->getDecomposition(code, parts)) {
+        for (int32_t at = 0; at < parts.length(); at = parts.moveIndex32(at, 1))
+          marks.push_back(parts.char32At(at));
+      } else {
+        marks.push_back(code);
+      }
+    }
+    end_run();
+    return out;
+  }
+
+  icu::UnicodeSet known_;
+  const icu::Normalizer2 *nfd_, *nfc_;
+};
 
 }  // namespace
 
@@ -109,13 +133,8 @@ std::string spell_out_classes(std::string_view pattern) {
 }
 
 size_t leading_space(std::string_view text) {
-  int32_t code = 0;
-  const ssize_t length = read_character(text, code);
-  if (length <= 0) return 0;
-  const utf8proc_category_t category = utf8proc_category(code);
-  const bool space = (code >= '\t' && code <= '\r') || code == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
-                     category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP;
-  return space ? length : 0;
+  std::string_view rest = text;
+  return !text.empty() && u_isUWhiteSpace(take_character(rest)) ? text.size() - rest.size() : 0;
 }
 
 size_t trailing_space(std::string_view text) {
@@ -125,33 +144,30 @@ size_t trailing_space(std::string_view text) {
   return 0;
 }
 
+void append_character(std::string& text, int32_t code) {
+  char bytes[U8_MAX_LENGTH];
+  int size = 0;
+  U8_APPEND_UNSAFE(bytes, size, code);
+  text.append(bytes, size);
+}
+
+std::string capitalized(std::string_view text) {
+  std::string result;
+  while (!text.empty())
+    append_character(result, (result.empty() ? u_totitle : u_tolower)(take_character(text)));
+  return result;
+}
+
+std::string replaced(std::string_view text, std::string_view mark, std::string_view by) {
+  std::string result;
+  for (size_t at = 0; (at = text.find(mark)) != text.npos; text.remove_prefix(at + mark.size()))
+    result.append(text.substr(0, at)).append(by);
+  return result.append(text);
+}
+
 std::string to_nfc(std::string_view text) {
-  std::string out;
-  out.reserve(text.size());
-  std::vector<int32_t> codes;
-  const auto is_ascii = [&](size_t at) { return at == text.size() || static_cast<uint8_t>(text[at]) < 0x80; };
-  for (size_t at = 0; at < text.size();) {
-    // An ASCII character never joins the one before it.
-    if (is_ascii(at)) append_composed(codes, out);
-    if (is_ascii(at) && is_ascii(at + 1)) {
-      out += text[at++];
-      continue;
-    }
-    int32_t code = 0, parts[4];  // no canonical decomposition is longer
-    const ssize_t length = read_character(text.substr(at), code);
-    WG_ENSURE(length > 0, "to_nfc: the text is not UTF-8");
-    at += length;
-    if (stands_alone(code)) {
-      append_composed(codes, out);
-      out += text.substr(at - length, length);
-      continue;
-    }
-    const ssize_t count =
-        utf8proc_decompose_char(code, parts, std::ssize(parts), UTF8PROC_DECOMPOSE, nullptr);
-    codes.insert(codes.end(), parts, parts + count);
-  }
-  append_composed(codes, out);
-  return out;
+  static const Normalizer kNormalizer;
+  return kNormalizer.to_nfc(text);
 }
 
 }  // namespace wg::data

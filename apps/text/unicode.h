@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -26,6 +27,14 @@ inline std::string_view last_character(std::string_view text) {
   while (size < std::min<size_t>(text.size(), 4) && (text[text.size() - size] & 0xC0) == 0x80) ++size;
   return text.substr(text.size() - size);
 }
+
+void append_character(std::string& text, int32_t code);
+
+/// The first character in title case, and the rest in lower case. `text` is valid UTF-8.
+std::string capitalized(std::string_view text);
+
+/// `text` with `by` in place of each `mark`.
+std::string replaced(std::string_view text, std::string_view mark, std::string_view by);
 
 /// Valid UTF-8 in Normalization Form C, in time O(n log n).
 std::string to_nfc(std::string_view text);

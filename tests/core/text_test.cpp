@@ -127,6 +127,16 @@ TEST(Text, WhatOnlyBeginsLikeAPackedFileIsLeftAlone) {
   EXPECT_EQ(log.count("has zero bytes; if it is UTF-16"), 1);
   EXPECT_TRUE(refuses([] { decoded_text("\x93NUMPY\x01\0v\0{"); }, {"NumPy"}));
   EXPECT_TRUE(refuses([] { decoded_text("PAR1\x15\x04\x15\0"); }, {"Parquet"}));
+  for (const auto& [start, kind] :
+       std::map<std::string, std::string>{{"\xFD\x37zXZ", "XZ"},
+                                          {"BZh91AY&SY", "bzip2"},
+                                          {"\x04\"M\x18", "LZ4"},
+                                          {"7z\xBC\xAF'\x1C", "7-zip"},
+                                          {"%PDF-1.7", "PDF"},
+                                          {std::string(257, 'a') + "ustar", "tar"}}) {
+    const std::string bytes = start + '\0';
+    EXPECT_TRUE(refuses([&] { require_unpacked(bytes, "a"); }, {kind})) << kind;
+  }
 }
 
 TEST(Log, UsersTextCannotSteerTheTerminalOrForgeALine) {

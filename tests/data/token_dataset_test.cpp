@@ -6,6 +6,7 @@
 
 #include <widegrad/apps/data/describe.h>
 #include <widegrad/apps/data/order.h>
+#include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/data/token_files.h>
@@ -25,11 +26,16 @@ Numbers counting(int64_t first, int64_t count) {
   return numbers;
 }
 
-Numbers all_inputs(const TokenDataset& set) {
+Numbers all_inputs(const data::Dataset& set) {
   return read_batch(set, counting(0, set.size())).inputs.to_vector<int64_t>();
 }
-Numbers all_targets(const TokenDataset& set) {
+Numbers all_targets(const data::Dataset& set) {
   return read_batch(set, counting(0, set.size())).targets.to_vector<int64_t>();
+}
+
+std::shared_ptr<const data::Dataset> stream_of(const std::filesystem::path& path,
+                                               const data::TokenOptions& options) {
+  return data::Sources::for_evaluation({path}, options, {.packing = data::Packing::stream}).data;
 }
 
 /// Every token, decoded.
@@ -83,6 +89,9 @@ TEST(TokenDataset, TheSameTokensInEveryLayoutGiveTheSameBatches) {
     EXPECT_EQ(set.fingerprint(), fingerprint) << name;
   }
   EXPECT_EQ(all_targets(TokenDataset::from_text(text, {.seq_len = 4})), counting('B', 24));
+  EXPECT_TRUE(refuses([] { TokenDataset::from_text("", {.seq_len = 4}); }, {"the text: is empty"}));
+  EXPECT_TRUE(refuses([&] { TokenDataset::from_text(text, {.seq_len = 4, .vocab_size = 66}); },
+                      {"the text: token 1 has id 66"}));
   EXPECT_EQ(whole_text({dir / "m16.bin", dir / "m16.idx"}), text);
   EXPECT_NE(TokenDataset({dir.write("b.txt", text.substr(0, 25) + "!")}, {.seq_len = 4}).fingerprint(),
             fingerprint);
@@ -130,8 +139,8 @@ TEST(TokenDataset, HoldsOutTheLastTenthOrTheFilesNamed) {
   const data::TokenSplit named = TokenDataset::split({dir.path()}, {val}, {.seq_len = 4});
   EXPECT_EQ(all_inputs(named.train), counting(0, 196));
   EXPECT_EQ(all_inputs(named.validation), counting(200, 8));
-  EXPECT_TRUE(refuses([&] { TokenDataset::split({train}, {}, {.seq_len = 20}); },
-                      {"train.bin", "200 tokens", "--val"}));
+  const auto tiny = dir.write("tiny.bin", raw_ids<uint16_t>(counting(0, 19)));
+  EXPECT_TRUE(refuses([&] { TokenDataset::split({tiny}, {}, {.seq_len = 4}); }, {"tiny.bin", "too small"}));
   EXPECT_TRUE(refuses([&] { TokenDataset({val}, {.seq_len = 9}); }, {"val.bin", "9 tokens", "--seq-len"}));
 }
 
@@ -140,9 +149,10 @@ TEST(TokenDataset, TheLossCoversCompletionsOnly) {
   const auto path = dir.write("chat.jsonl", R"({"prompt":"ab","completion":"C"}
       {"prompt":"defghi","completion":"J"}
       {"text":"KL","prompt":"not a pair"})");
-  const TokenDataset set(
-      {path},
+  const auto stream = stream_of(
+      path,
       {.seq_len = 3, .tokenizer = data::Tokenizer::load(dir.write("tokenizer.json", tokenizer_json()))});
+  const data::Dataset& set = *stream;
   EXPECT_EQ(all_inputs(set), (Numbers{'a', 'b', 'C', 256, 'd', 'e', 'f', 'g', 'h', 'i', 'J', 256}));
   EXPECT_EQ(all_targets(set), (Numbers{-100, 'C', 256, -100, -100, -100, -100, -100, -100, 'J', 256, 'K'}));
   EXPECT_EQ((Numbers{set.target_count(0), set.target_count(1), set.target_count(2), set.target_count(3)}),
@@ -157,12 +167,13 @@ TEST(TokenDataset, ReadsFilesAsPeopleSaveThem) {
                                                "\t\r\n{\"text\":\"\"}\r\n{\"id\":1,\"text\":\" b\"}"),
                                    std::string("{\"text\":\"é\\r\\n\"}\r{\"text\":\" b\"}\r"),
                                    as_utf16(u"{\"text\":\"é\\r\\n\"}\r\n{\"text\":\" b\"}\r\n")}) {
-    EXPECT_EQ(whole_text({dir.write("my données.JSONL", bytes)}, tokenizer), "é\r\n<|endoftext|> b");
+    EXPECT_EQ(whole_text({dir.write("my données.JSONL", bytes)}, tokenizer),
+              "é\r\n<|endoftext|> b<|endoftext|>");
   }
   dir.write("texts/a.txt", as_utf16(u"é\r\n"));
   dir.write("texts/b/deep.md", "\xEF\xBB\xBF b");
-  for (const char* skipped : {"texts/.git/config", "texts/.hidden", "texts/info.json"})
-    dir.write(skipped, "no");
+  for (const char* hidden : {"texts/.git/config", "texts/.hidden"}) dir.write(hidden, "no");
+  dir.write("texts/info.json", R"({"version": 1})");
   dir.write("texts/cache.arrow", std::string("\xFF\xFF\xFF\xFF\0", 5));
   dir.write("texts/empty.txt", "");
   dir.write("texts/image.png", std::string("\x89PNG\0", 5));
@@ -192,8 +203,8 @@ TEST(TokenDataset, LongFilesKeepTheirOrderPromptsAndLineNumbers) {
     records += fmt::format("{{\"prompt\":\"pp\",\"completion\":\"{}\"}}\r\n", i % 7);
     targets.insert(targets.end(), {-100, -100, '0' + i % 7, 257});
   }
-  const TokenDataset pairs({dir.write("long.jsonl", records)}, {.seq_len = 79998, .tokenizer = tokenizer});
-  EXPECT_TRUE(all_targets(pairs) == Numbers(targets.begin() + 1, targets.end() - 1));
+  const auto pairs = stream_of(dir.write("long.jsonl", records), {.seq_len = 79998, .tokenizer = tokenizer});
+  EXPECT_TRUE(all_targets(*pairs) == Numbers(targets.begin() + 1, targets.end() - 1));
   EXPECT_TRUE(refuses([&] { whole_text({dir.write("bad.jsonl", records + "{\"text\":")}); },
                       {"bad.jsonl: line 20001"}));
 }
@@ -209,11 +220,9 @@ TEST(TokenDataset, RefusesBadFilesByName) {
       {"a.arrow", std::string("ARROW1\0\0", 8), "binary"},
       {"a.dat", std::string("\1\0\0\2", 4), "no known format"},
       {"a.jsonl", "{\"text\":\"a\"}\n\n{\"messages\":[]}", "line 3", "\"messages\""},
-      {"a.jsonl", R"({"text":5})", "line 1: text must be a string"},
+      {"a.jsonl", R"({"text":5})", R"(line 1: "text" must be a string)"},
       {"a.jsonl", R"({"prompt":"a","completion":null})", "\"completion\" (null)"},
-      {"a.jsonl", R"({"text":"a","prompt":"b","completion":"c"})", "keep one form"},
-      {"a.json", R"([{"text":"a"}])", "JSON array"},
-      {"a.json", "{\n\"text\": \"a\"\n}", "several lines"},
+      {"a.jsonl", R"({"text":"a","prompt":"b","completion":"c"})", "choose with --text-field"},
       {"a.bin", shard.substr(0, 1030), "truncated", "10 tokens"},
       {"a.bin", shard.substr(0, 100), "truncated"},
       {"a.bin", shard + "xx", "too long"},
@@ -327,24 +336,24 @@ TEST(ShardWriter, ChangesNothingUnlessItFinishes) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(dir.path()), {}), 1);
 }
 
-TEST(TokenDataset, AReadmeIsDataOnlyAmongOtherText) {
+TEST(TokenDataset, AReadmeIsNoData) {
   const ScratchDir dir;
   for (const char* name : {"json/README.md", "lines/README.md", "prose/README.md", "prose/a.txt"})
     dir.write(name, "hi");
   for (const char* name : {"json/a.json", "lines/a.jsonl"}) dir.write(name, R"({"text": "data"})");
   EXPECT_EQ(whole_text({dir / "json"}).find("hi"), std::string::npos);
   EXPECT_EQ(whole_text({dir / "lines"}).find("hi"), std::string::npos);
-  EXPECT_EQ(whole_text({dir / "prose"}), "hihi");
+  EXPECT_EQ(whole_text({dir / "prose"}), "hi");
 }
 
-TEST(TokenDataset, WarnsOfAFileNamedForBothTrainingAndValidation) {
+TEST(TokenDataset, DoesNotTrainOnAValidationFile) {
   const ScratchDir dir;
   const auto train = dir.write("train.txt", "abcdef"), val = dir.write("val.txt", "uvwxyz");
   const CapturedLog log;
   TokenDataset::split({train}, {val}, {.seq_len = 2});
-  EXPECT_EQ(log.count("both"), 0);
-  TokenDataset::split({train, val}, {val}, {.seq_len = 2});
-  EXPECT_EQ(log.count("val.txt: is both training and validation data"), 1);
+  EXPECT_EQ(log.count("validation data"), 0);
+  EXPECT_EQ(TokenDataset::split({train, val}, {val}, {.seq_len = 2}).train.tokens(), 6);
+  EXPECT_EQ(log.count("val.txt: is validation data, so it is not trained on"), 1);
 }
 
 TEST(TokenDataset, ALongFileIsReadInBlocksWithoutChangingItsTextOrItsLineNumbers) {

@@ -23,15 +23,14 @@ ln -sfn ../lib/widegrad widegrad
 
 # Only the parsers and what they call are built. The linker drops the functions that would need the rest.
 make --silent --jobs="$(nproc)" --file=- <<'MAKEFILE'
-sources := $(wildcard source/core/*.cpp source/apps/data/*.cpp source/apps/data/readers/*.cpp) \
-           $(wildcard source/apps/data/chat/*.cpp) source/tests/fuzz/targets.cpp \
-           $(addprefix source/,apps/run/manifest.cpp optim/saved_state.cpp optim/recipe.cpp dist/buckets.cpp \
-             nn/gpt_config.cpp nn/hf_config.cpp nn/hf_import.cpp)
+sources := $(wildcard $(addprefix source/,core/*.cpp apps/text/*.cpp apps/data/*.cpp apps/data/*/*.cpp)) \
+           $(addprefix source/,tests/fuzz/targets.cpp apps/run/manifest.cpp optim/saved_state.cpp optim/recipe.cpp \
+             dist/buckets.cpp nn/gpt_config.cpp nn/hf_config.cpp nn/hf_import.cpp)
 objects := $(sources:source/%.cpp=objects/%.o)
 flags := -O1 -gline-tables-only -fopenmp -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all
 fuzz: $(objects)
-	clang++ $(flags) -fuse-ld=lld -Wl,--gc-sections $^ -lspdlog -lfmt -lxxhash -lpcre2-8 -lutf8proc \
-	  -licuuc -lmagic -larchive -lz -o $@
+	clang++ $(flags) -fuse-ld=lld -Wl,--gc-sections $^ -lspdlog -lfmt -lxxhash -lpcre2-8 -licuuc \
+	  -larchive -lz -o $@
 # RapidJSON 1.1.0 adds to a null pointer to see that its stack is empty.
 objects/apps/data/readers/json_records.o: flags += -fno-sanitize=pointer-overflow
 objects/%.o: source/%.cpp

@@ -233,7 +233,7 @@ void fuzz_tokenizer(std::string_view input) {
   const std::vector<int32_t> ids = tokenizer.encode(text);
   std::vector<int32_t> pieces;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end) {
-    end = tokenizer.next_cut(text, begin + 1, data::Place::inside);
+    end = tokenizer.next_cut(text, begin + 1);
     const data::Place place = begin == 0 ? data::Place::start : data::Place::inside;
     for (const int32_t id : tokenizer.encode(text.substr(begin, end - begin), place)) pieces.push_back(id);
   }

@@ -24,13 +24,13 @@ std::string fill_block(const std::function<size_t(char*, size_t)>& source) {
 
 }  // namespace
 
-ByteStream::ByteStream(const std::filesystem::path& path, bool piped, bool unpack)
-    : name_(piped && path == "-" ? "standard input" : path.string()) {
-  if (piped) {
-    pipe_ = Descriptor(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC));
+ByteStream::ByteStream(const DataFile& file, bool unpack)
+    : name_(file.piped && file.path == "-" ? "standard input" : file.name()) {
+  if (file.piped) {
+    pipe_ = Descriptor(file.path == "-" ? dup(STDIN_FILENO) : open(file.path.c_str(), O_RDONLY | O_CLOEXEC));
     WG_REQUIRE(pipe_.is_open(), "{}: cannot be read: {}", name_, std::generic_category().message(errno));
   } else {
-    file_.emplace(path);
+    file_.emplace(file.path);
   }
   read_stored();
   if (unpack && !stored_.empty())

@@ -4,15 +4,17 @@
 #include <functional>
 #include <optional>
 
+#include <widegrad/apps/data/data_files.h>
 #include <widegrad/core/text.h>
 
 namespace wg::data {
 
 class ByteStream : wg::detail::Scoped {
  public:
-  /// Only with `piped` may `path` be a pipe, or "-" for standard input. Without `unpack`, bytes stay as they
-  /// are.
-  explicit ByteStream(const std::filesystem::path& path, bool piped = false, bool unpack = true);
+  /// A file whose compression is not known yet.
+  explicit ByteStream(const std::filesystem::path& path) : ByteStream({.path = path}, true) {}
+  /// The path of a piped file may be "-", for standard input.
+  explicit ByteStream(const DataFile& file) : ByteStream(file, file.piped || !file.compression.empty()) {}
 
   /// What messages call it.
   const std::string& name() const { return name_; }
@@ -36,6 +38,7 @@ class ByteStream : wg::detail::Scoped {
   /// Writes up to that many bytes, and says how many. Zero is the end.
   using Source = std::function<size_t(char*, size_t)>;
 
+  ByteStream(const DataFile& file, bool unpack);
   void read_stored();
   Source through_zlib();
   Source through_libarchive();

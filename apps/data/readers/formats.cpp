@@ -79,7 +79,7 @@ std::optional<FileFormat> format_by_content(std::string_view text, const ReadOpt
 
 /// The stream's first block as UTF-8.
 std::string starting_text(const ByteStream& stream) {
-  if (byte_order_mark(stream.start()) == nullptr) return std::string(stream.start());
+  if (!has_byte_order_mark(stream.start())) return std::string(stream.start());
   std::string text;
   TextReader(stream.name(), [&] { return std::string(stream.start()); }).append_to(text);
   return text;
@@ -105,7 +105,7 @@ std::optional<FileFormat> format_by_name(const std::filesystem::path& path) {
 std::optional<FileFormat> detect_format(const std::filesystem::path& path, const ByteStream& stream,
                                         const ReadOptions& options) {
   const std::string_view start = stream.start();
-  const bool binary = start.substr(0, 4096).find('\0') != start.npos && byte_order_mark(start) == nullptr;
+  const bool binary = start.substr(0, 4096).find('\0') != start.npos && !has_byte_order_mark(start);
   if (binary && start.starts_with("PAR1")) {
     WG_REQUIRE(options.format.empty() || options.format == "parquet", "{}: is Parquet, but --format says {}",
                stream.name(), options.format);

@@ -1,6 +1,7 @@
 // Records in Parquet. Only the columns that are wanted are read.
 #include <widegrad/apps/data/readers/fields.h>
 #include <widegrad/apps/data/readers/tables.h>
+#include <widegrad/apps/data/unnamed_file.h>
 #include <widegrad/core/format.h>
 
 namespace wg::data {
@@ -12,7 +13,7 @@ class ParquetRecords : public RecordReader {
       : name_(stream.name()) {
     const Tables& tables = load_tables(name_);
     if (path.empty() || !stream.compression().empty()) path = copy_to_file(stream);
-    bytes_ = copy_.is_open() ? stream.position() : InputFile(path).size();
+    bytes_ = copy_ ? stream.position() : InputFile(path).size();
     guarded([&] {
       table_ = tables.open_parquet(path);
       for (const auto& [name, other] : table_->columns()) {
@@ -50,19 +51,11 @@ class ParquetRecords : public RecordReader {
   std::string_view unit() const override { return "row"; }
 
  private:
-  /// Parquet is read from its end, which a stream cannot do. The copy has no name, so none is left behind.
+  /// Parquet is read from its end, which a stream cannot do.
   std::filesystem::path copy_to_file(ByteStream& stream) {
-    const std::filesystem::path folder = std::filesystem::temp_directory_path();
-    std::string name = folder / "widegrad-XXXXXX";
-    copy_ = Descriptor(mkstemp(name.data()));
-    if (!copy_.is_open()) throw_write_error(folder, errno);
-    std::filesystem::remove(name);
-    int64_t size = 0;
-    for (std::string block; !(block = stream.read()).empty(); size += std::ssize(block)) {
-      if (const int error = write_all_at(copy_.descriptor(), size, as_bytes(block)))
-        throw_write_error(folder, error);
-    }
-    return copy_.path();
+    copy_.emplace(std::filesystem::temp_directory_path());
+    for (std::string block; !(block = stream.read()).empty();) copy_->append(as_bytes(block));
+    return copy_->path();
   }
 
   template <class F>
@@ -80,7 +73,7 @@ class ParquetRecords : public RecordReader {
   }
 
   std::string name_;
-  Descriptor copy_;
+  std::optional<UnnamedFile> copy_;
   std::unique_ptr<ParquetTable> table_;
   std::vector<Field> fields_;  // as they are in every row, but for the wanted ones
   std::vector<int> wanted_;

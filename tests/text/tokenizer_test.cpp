@@ -82,6 +82,9 @@ TEST(Tokenizer, NormalizesToNfc) {
   const Tokenizer tokenizer = load_tokenizer(tokenizer_json({}, llama_splitter(true), R"({"type":"NFC"})"));
   EXPECT_EQ(tokenizer.decode(tokenizer.encode("Vie\u0302\u0323t \u212B \u1112\u1161\u11AB \uAC00\u11A7")),
             "Vi\u1EC7t \u00C5 \uD55C \uAC00\u11A7");
+  // Hugging Face does not know the mark U+1DF6, which came after Unicode 9, so nothing moves past it.
+  EXPECT_EQ(tokenizer.decode(tokenizer.encode("a\u1DF6\u0323 a\u0344\u0323")),
+            "a\u1DF6\u0323 \u1EA1\u0308\u0301");
 }
 
 TEST(Tokenizer, EveryCutGivesTheIdsOfTheWhole) {
