@@ -77,7 +77,8 @@ Variable defer(const Arithmetic& f, const Variable& a, const Variable& b) {
   // That checks the operands and records the backward function; only the value means nothing yet.
   const auto stand_in = [](const Variable& x) {
     return Deferred::owed_to(x)
-               ? VariableAccess::make(VariableAccess::state(x).value, VariableAccess::node(x))
+               ? as_mean(VariableAccess::make(VariableAccess::state(x).value, VariableAccess::node(x)),
+                         holds_mean(x))
                : x;
   };
   const Variable result = f(stand_in(a), stand_in(b));

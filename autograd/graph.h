@@ -105,6 +105,7 @@ struct VariableState {
     WriteWatch watch;
   };
   std::optional<Remake> remake;
+  bool is_mean = false;  ///< See holds_mean().
   Fp8Use fp8_use = Fp8Use::none;
 };
 
@@ -124,6 +125,13 @@ struct VariableAccess {
 /// Refuses an undefined variable, such as `{}`, for an argument that is not optional.
 void require_defined(const char* op,
                      std::initializer_list<std::pair<const char*, const Variable&>> arguments);
+
+/// Whether this is a mean over a batch, or a scalar that is made of one and has not been multiplied back: by
+/// a variable, or by a number of at least 1. A trainer would divide it twice. While gradients are on, the
+/// mean of a constant does not count.
+bool holds_mean(const Variable& x);
+/// Returns `result`, which is an op's, and says whether it holds a mean.
+Variable as_mean(Variable result, bool is_mean);
 
 /// record() for a `value` that is a + b, whichever kernel made it.
 Variable record_add(const Tensor& value, const Variable& a, const Variable& b);

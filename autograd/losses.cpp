@@ -25,7 +25,6 @@ class LossReducer {
   LossReducer(const Tensor& targets, Reduction reduction)
       : shape_(reduction == Reduction::none ? targets.shape() : Shape()), device_(targets.device()) {
     if (reduction != Reduction::mean) return;
-    detail::modes().took_mean = true;
     // Counted on the device, so the host does not wait: clamping target + 1 to [0, 1] marks the kept ones.
     const Tensor one = Tensor::empty({}, DType::fp32, device_), count = Tensor::empty_like(one);
     kernels::fill(one, 1);
@@ -135,7 +134,9 @@ Variable head_loss(const char* op, const Variable& x, const Variable& weight, co
     dx.commit();
     deferred->finish();
   };
-  return detail::with_deferred(record(op, loss, {x, weight, targets}, backward), deferred);
+  return detail::with_deferred(
+      detail::as_mean(record(op, loss, {x, weight, targets}, backward), reduction == Reduction::mean),
+      deferred);
 }
 
 void check_dimension(const char* op, const Variable& x, int dim) {
@@ -174,11 +175,13 @@ Variable cross_entropy(const Variable& logits, const Tensor& targets, Reduction 
   const Tensor loss = reducer.empty_result();
   kernels::cross_entropy({.logits = rows, .targets = flat, .losses = losses, .options = options});
   reducer.reduce(loss, losses);
-  return record("cross_entropy", loss, {logits, targets}, [=](const Tensor& dloss, Sinks& grad) {
+  const auto backward = [=](const Tensor& dloss, Sinks& grad) {
     const kernels::StagedSink dlogits(grad[0], rows.shape());
     kernels::cross_entropy({rows, flat, {}, dlogits.sink(), reducer.row_scale(dloss), options});
     dlogits.commit();
-  });
+  };
+  return detail::as_mean(record("cross_entropy", loss, {logits, targets}, backward),
+                         reduction == Reduction::mean);
 }
 
 int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device) {

@@ -3,30 +3,52 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
+#include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/variable.h>
 
 namespace wg {
 
 /// Reports a scalar on the model's device that is, like the loss, summed over the micro-batch's targets. The
-/// trainer adds up the calls, micro-batches and ranks, and divides by the number of targets. It does nothing
-/// outside the trainer's or evaluate()'s call of the loss function, and the host never waits.
+/// trainer adds up the calls, micro-batches and ranks, and divides as it divides the loss. The host never
+/// waits. In one of the trainer's hooks the value is recorded as it is. Anywhere else, and in another model
+/// than the trained one, this does nothing.
 void log_metric(std::string name, const Variable& value);
 
 namespace detail {
 
-/// log_metric() does nothing on this thread while the result lives.
-ScopeExit pause_metrics();
+/// Knows variables by their identity, so they have to outlive it.
+class VariableSet {
+ public:
+  VariableSet() = default;
+  explicit VariableSet(const std::vector<NamedParameter>& parameters);
 
-/// What log_metric() was given, as an fp32 scalar on the device for each name.
+  /// False if it was there already.
+  bool insert(const Variable& variable);
+  bool contains(const Variable& variable) const;
+
+ private:
+  std::unordered_set<const VariableState*> members_;
+};
+
+/// What log_metric() was given, as an fp32 scalar for each name.
 class MetricSums {
  public:
-  explicit MetricSums(Device device) : device_(device) {}
+  /// Refuses values that are not on `device`, if that is given. `subject` is as in Reports.
+  explicit MetricSums(std::optional<Device> device = {}, const VariableSet* subject = nullptr)
+      : device_(device), subject_(subject) {}
 
-  /// Returns forward(), and takes in what that logs on this thread.
-  Variable collect(const std::function<Variable()>& forward);
+  /// Returns work(), and takes in what that logs on this thread.
+  template <class F>
+  auto collect(const F& work) {
+    const ReportScope listening(
+        {.metrics = this, .auxiliary_loss = modes().reports.auxiliary_loss, .subject = subject_});
+    return work();
+  }
   /// Adds the values that a backward pass fills in. Call it after that pass, or when there will be none.
   void settle();
   const std::map<std::string, Tensor>& sums() const { return sums_; }
@@ -36,7 +58,8 @@ class MetricSums {
   friend void wg::log_metric(std::string name, const Variable& value);
   void add(const std::string& name, const Variable& value);
 
-  Device device_;
+  std::optional<Device> device_;
+  const VariableSet* subject_;
   std::map<std::string, Tensor> sums_;
   std::vector<std::pair<std::string, Variable>> deferred_;
 };

@@ -20,13 +20,27 @@ struct RandomState {
   bool by_rank = false;   ///< Each rank draws masks of its own. So it is outside any RandomScope.
 };
 
+class Variable;
+
 namespace detail {
+class MetricSums;
+class VariableSet;
+
+/// Where a forward pass sends what its layers report beside their results.
+struct Reports {
+  MetricSums* metrics = nullptr;
+  Variable* auxiliary_loss = nullptr;  ///< The sum of the terms so far.
+  const VariableSet* subject =
+      nullptr;         ///< The parameters of the model that they are wanted from; null for any.
+  bool muted = false;  ///< They are dropped on purpose.
+};
+
 struct Modes {
   bool grad = true;
   bool anomaly = false;
   RandomState random = {.by_rank = true};
   std::vector<WriteWatch>* reads = nullptr;  ///< Inside recompute(), the inputs of every op so far.
-  bool took_mean = false;  ///< An op has averaged down to one number, which a trainer's loss should not.
+  Reports reports;
   bool recompute_activations = false;
 };
 Modes& modes();
@@ -46,6 +60,8 @@ class [[nodiscard]] ModeScope : Scoped {
  private:
   T previous_;
 };
+
+using ReportScope = ModeScope<Reports, &Modes::reports>;
 }  // namespace detail
 
 inline bool grad_enabled() { return detail::modes().grad; }

@@ -70,7 +70,6 @@ Variable sum_op(const char* name, const Variable& x, const Shape& kept, const Sh
                 float scale) {
   const Tensor y = Tensor::empty(kept, dtype, x.device());
   kernels::sum_into(y, x.value(), scale);
-  if (scale != 1 && y.numel() == 1) detail::modes().took_mean = true;
   return record(name, y.view(shape), {x}, [kept, scale](const Tensor& dy, Sinks& grad) {
     kernels::affine_into(grad[0], dy.view(kept), scale);
   });
@@ -100,7 +99,7 @@ Variable operator-(const Variable& a, const Variable& b) {
 }
 
 Variable operator*(const Variable& a, const Variable& b) {
-  return binary_op("multiply", Binary::multiply, a, b);
+  return detail::as_mean(binary_op("multiply", Binary::multiply, a, b), false);
 }
 Variable operator/(const Variable& a, const Variable& b) { return binary_op("divide", Binary::divide, a, b); }
 Variable maximum(const Variable& a, const Variable& b) { return binary_op("maximum", Binary::maximum, a, b); }
@@ -109,7 +108,9 @@ Variable minimum(const Variable& a, const Variable& b) { return binary_op("minim
 Variable operator-(const Variable& x) { return affine_op("negate", x, -1, 0); }
 Variable operator+(const Variable& a, float b) { return affine_op("add", a, 1, b); }
 Variable operator-(const Variable& a, float b) { return affine_op("subtract", a, 1, -b); }
-Variable operator*(const Variable& a, float b) { return affine_op("multiply", a, b, 0); }
+Variable operator*(const Variable& a, float b) {
+  return detail::as_mean(affine_op("multiply", a, b, 0), detail::holds_mean(a) && std::abs(b) < 1);
+}
 Variable operator+(float a, const Variable& b) { return b + a; }
 Variable operator-(float a, const Variable& b) { return affine_op("subtract", b, -1, a); }
 Variable operator*(float a, const Variable& b) { return b * a; }
@@ -150,10 +151,16 @@ Variable cos(const Variable& x) { return unary_op("cos", Unary::cos, x); }
 Variable log_sigmoid(const Variable& x) { return unary_op("log_sigmoid", Unary::log_sigmoid, x); }
 
 Variable sum(const Variable& x) { return sum_op("sum", x, {}, {}, DType::fp32, 1); }
-Variable mean(const Variable& x) { return sum_op("mean", x, {}, {}, DType::fp32, reciprocal(x.numel())); }
+Variable mean(const Variable& x) {
+  return detail::as_mean(sum_op("mean", x, {}, {}, DType::fp32, reciprocal(x.numel())),
+                         x.numel() > 1 || detail::holds_mean(x));
+}
 Variable sum(const Variable& x, int dim, bool keep_dim) { return sum_along("sum", x, dim, keep_dim, 1); }
 Variable mean(const Variable& x, int dim, bool keep_dim) {
-  return sum_along("mean", x, dim, keep_dim, reciprocal(x.size(dim)));
+  // Along another dimension it is a mean within each example, even where there is only one.
+  const bool over_batch = x.shape().wrap(dim) == 0 && x.size(dim) > 1;
+  return detail::as_mean(sum_along("mean", x, dim, keep_dim, reciprocal(x.size(dim))),
+                         over_batch || detail::holds_mean(x));
 }
 
 Variable softmax(const Variable& x, int dim) {

@@ -64,6 +64,7 @@ Variable recompute(std::function<Variable()> segment) {
     {
       const GradScope recording(true);
       const RandomScope same_masks(random);
+      const detail::ReportScope reported_already({.muted = true});
       root = VariableAccess::node(segment());
       WG_REQUIRE(
           detail::modes().random.draws == draws,
@@ -78,7 +79,7 @@ Variable recompute(std::function<Variable()> segment) {
                "recompute: the segment gave another result the second time");
     detail::run_nested_backward(root, dy, again);
   };
-  return VariableAccess::make(result.value(), std::move(node));
+  return detail::as_mean(VariableAccess::make(result.value(), std::move(node)), detail::holds_mean(result));
 }
 
 }  // namespace wg

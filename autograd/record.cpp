@@ -48,7 +48,17 @@ Variable record(const char* op, const Tensor& value, const std::vector<Variable>
     }
   }
   end_loans(inputs);
-  return VariableAccess::make(value, std::move(node));
+  return detail::as_mean(VariableAccess::make(value, std::move(node)),
+                         std::ranges::any_of(inputs, detail::holds_mean));
+}
+
+bool detail::holds_mean(const Variable& x) {
+  return x.defined() && VariableAccess::state(x).is_mean && (x.requires_grad() || !grad_enabled());
+}
+
+Variable detail::as_mean(Variable result, bool is_mean) {
+  VariableAccess::state(result).is_mean = is_mean && result.numel() == 1;
+  return result;
 }
 
 void detail::require_defined(const char* op,
@@ -71,13 +81,14 @@ Variable detail::with_bias(Variable result, size_t bias) {
 
 Variable record_view(const char* op, const Tensor& value, const Variable& source, ViewMap map) {
   note_read(source);
-  if (!needs_grad({source}) || !is_float(value.dtype())) return value;
+  if (!needs_grad({source}) || !is_float(value.dtype()))
+    return detail::as_mean(value, detail::holds_mean(source));
   const auto source_node = VariableAccess::node(source);
   auto node = std::make_shared<Node>(Node::Kind::view, op, value, source_node->grad_dtype);
   node->inputs = {source_node};
   node->map = std::move(map);
   node->strided = source_node->strided || !source.value().is_contiguous() || !value.is_contiguous();
-  return VariableAccess::make(value, std::move(node));
+  return detail::as_mean(VariableAccess::make(value, std::move(node)), detail::holds_mean(source));
 }
 
 }  // namespace wg

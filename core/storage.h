@@ -81,6 +81,9 @@ class Storage {
     if (parent_) parent_->record_stream(stream);
   }
 
+  /// See Tensor::labels().
+  std::shared_ptr<Storage> labels;
+
   void count_write() { writes_.fetch_add(1, std::memory_order_relaxed); }
   uint64_t version() const {
     return writes_.load(std::memory_order_relaxed) + (parent_ ? parent_->version() : 0);

@@ -156,6 +156,23 @@ void Tensor::require_dtype(DType dtype) const {
   WG_REQUIRE(dtype == dtype_, "cannot read {} as {}; cast it, or use to_vector()", describe(*this), dtype);
 }
 
+Tensor Tensor::labels() const {
+  if (!defined() || !storage_->labels) return {};
+  Tensor view = *this;
+  view.storage_ = storage_->labels;
+  return view;
+}
+
+void Tensor::set_labels(const Tensor& ids) const {
+  const auto is_whole = [](const Tensor& x) {
+    return x.defined() && x.is_contiguous() && x.nbytes() == x.storage_->bytes();
+  };
+  if (is_whole(*this) && is_whole(ids) && ids.shape_ == shape_ && ids.dtype_ == dtype_ &&
+      ids.device_ == device_ && ids.storage_ != storage_) {
+    storage_->labels = ids.storage_;
+  }
+}
+
 uint64_t Tensor::version() const { return storage_ ? storage_->version() : 0; }
 bool Tensor::is_sole_owner() const { return storage_.use_count() == 1 && !storage_->is_part(); }
 

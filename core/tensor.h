@@ -105,6 +105,13 @@ class Tensor {
   /// Call before using this tensor on a stream other than the one it was allocated on.
   void record_stream(const Stream& stream) const;
 
+  /// Labels, such as each token's document, go wherever this tensor's memory goes: a view has the same view
+  /// of them, and to() takes them along. Undefined if there are none.
+  Tensor labels() const;
+  /// Gives it `ids` as its labels, if both are the whole of their memory and have one shape, dtype and
+  /// device.
+  void set_labels(const Tensor& ids) const;
+
   // Transfers, on the current stream.
 
   /// This tensor if it is on `device` already, otherwise a contiguous copy there.

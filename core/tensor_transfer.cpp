@@ -71,6 +71,7 @@ Tensor Tensor::from_bytes(std::span<const std::byte> bytes, DType source, const 
 Tensor Tensor::to(Device device) const {
   if (device == device_ || !defined()) return *this;
   Tensor result = empty(shape_, dtype_, device);
+  result.set_labels(labels().to(device));
   if (is_contiguous()) {
     result.copy_from(*this);
     return result;

@@ -1,24 +1,69 @@
-#include <utility>
+#include <algorithm>
 
 #include <widegrad/autograd/ops.h>
 #include <widegrad/nn/auxiliary_loss.h>
+#include <widegrad/nn/language_model.h>
 
 namespace wg::nn {
 namespace {
-thread_local AuxiliaryLoss* innermost_auxiliary_loss = nullptr;
+
+using wg::detail::Reports;
+
+Reports with_terms_into(Variable& sum) {
+  Reports reports = wg::detail::modes().reports;
+  reports.auxiliary_loss = &sum;
+  return reports;
 }
 
-AuxiliaryLoss::AuxiliaryLoss() : outer_(std::exchange(innermost_auxiliary_loss, this)) {}
-AuxiliaryLoss::~AuxiliaryLoss() { innermost_auxiliary_loss = outer_; }
+/// Adds the parameters of each wholly frozen language model below `parent`.
+void find_frozen_models(const Module& parent, wg::detail::VariableSet& frozen) {
+  for (const Module::Child& child : parent.children()) {
+    if (dynamic_cast<const LanguageModel*>(child.module.get()) == nullptr) {
+      find_frozen_models(*child.module, frozen);
+      continue;
+    }
+    const std::vector<NamedParameter> parameters = child.module->parameters();
+    if (std::ranges::any_of(parameters, &Variable::requires_grad, &NamedParameter::variable)) continue;
+    for (const NamedParameter& each : parameters) frozen.insert(each.variable);
+  }
+}
+
+}  // namespace
+
+AuxiliaryLoss::AuxiliaryLoss() : collecting_(with_terms_into(sum_)) {}
 
 void add_auxiliary_loss(const Variable& term) {
   WG_REQUIRE(term.defined() && term.numel() == 1 && is_float(term.dtype()),
              "add_auxiliary_loss: needs one float, got {}",
              describe(term.defined() ? term.value() : Tensor()));
-  if (innermost_auxiliary_loss == nullptr) return;
-  Variable& sum = innermost_auxiliary_loss->sum_;
+  Variable* const sum = wg::detail::modes().reports.auxiliary_loss;
+  if (sum == nullptr) return;
   const Variable wide = cast(reshape(term, {}), DType::fp32);
-  sum = sum.defined() ? sum + wide : wide;
+  *sum = sum->defined() ? *sum + wide : wide;
+}
+
+wg::detail::VariableSet detail::reporting_parameters(const Module& model) {
+  std::vector<NamedParameter> parameters = model.parameters();
+  wg::detail::VariableSet frozen;
+  if (std::ranges::any_of(parameters, &Variable::requires_grad, &NamedParameter::variable))
+    find_frozen_models(model, frozen);
+  std::erase_if(parameters, [&](const NamedParameter& each) { return frozen.contains(each.variable); });
+  return wg::detail::VariableSet(parameters);
+}
+
+Reports detail::reports_within(const Module& module) {
+  Reports reports = wg::detail::modes().reports;
+  if (reports.subject == nullptr) return reports;
+  const std::vector<NamedParameter> parameters = module.parameters();
+  const auto is_subjects = [&](const NamedParameter& each) {
+    return reports.subject->contains(each.variable);
+  };
+  // A model that holds the subject and its teacher leaves the question to them, as does one with no
+  // parameters.
+  const auto own = std::ranges::count_if(parameters, is_subjects);
+  if (own == 0 && !parameters.empty()) return {.muted = true};
+  if (own > 0 && own == std::ssize(parameters)) reports.subject = nullptr;
+  return reports;
 }
 
 }  // namespace wg::nn

@@ -2,10 +2,8 @@
 #include <cmath>
 #include <numeric>
 
-#include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/kernels/tuning.h>
-#include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/generate.h>
 
 namespace wg::nn {
@@ -90,8 +88,7 @@ std::vector<int32_t> Generator::generate(std::span<const int32_t> prompt, const 
   const NoGrad no_grad;
   const EvalScope eval(model_);
   // A loss function may generate, and what the layers report meanwhile is no part of its step.
-  const auto unlogged = wg::detail::pause_metrics();
-  const AuxiliaryLoss unused;
+  const wg::detail::ReportScope unheard({.muted = true});
   const kernels::detail::FleetingShapes every_pass_has_a_new_length;
   prompt = prompt.last(std::min(std::ssize(prompt), window));
   start_from(prompt, std::min(window, std::ssize(prompt) + std::min(options.max_tokens, window)));

@@ -139,7 +139,8 @@ void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,
   if (documents.defined()) {
     WG_REQUIRE(cache == nullptr, "a KV cache holds one document in each row, so it takes no packed ones");
     WG_REQUIRE(supports_documents(),
-               "the model or one of its attention layers does not support packed documents");
+               "the model or one of its attention layers does not support packed documents; give it one "
+               "record to a row");
     WG_REQUIRE(documents.positions().shape() == tokens.shape(),
                "the documents have shape {}, and the tokens {}", documents.positions().shape(),
                tokens.shape());
@@ -152,14 +153,28 @@ void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,
 }
 
 Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Documents& documents) {
-  check_input(tokens, cache, documents);
-  Pass pass(tokens, cache, documents, recompute_, alive_);
+  const bool labelled = !documents.defined() && cache == nullptr && tokens.labels().defined();
+  const Documents packed = labelled ? Documents(tokens.labels()) : documents;
+  check_input(tokens, cache, packed);
+  const wg::detail::ReportScope reports(detail::reports_within(*this));
+  std::optional<AuxiliaryLoss> unclaimed;
+  if (const auto& now = wg::detail::modes().reports;
+      is_training() && !now.muted && now.auxiliary_loss == nullptr)
+    unclaimed.emplace();
+  Pass pass(tokens, cache, packed, recompute_, alive_);
   const RecomputeActivations remaking(recompute_activations_ || wg::detail::modes().recompute_activations);
   Variable x = trunk(pass);
   WG_REQUIRE(x.defined() && x.rank() == 3 && x.shape().without(2) == tokens.shape(),
              "trunk() has to give [batch, T, width] for tokens of shape {}, got {}", tokens.shape(),
              describe(x.defined() ? x.value() : Tensor()));
   pass.finish();
+  if (unclaimed && unclaimed->sum().defined() && unclaimed->sum().requires_grad() && x.requires_grad()) {
+    x.on_grad([](const Tensor& /*gradient*/) {
+      refuse(
+          "the model's layers have auxiliary losses, which this loss leaves out; run the model within an "
+          "nn::AuxiliaryLoss, and add its sum()");
+    });
+  }
   return x;
 }
 
@@ -179,6 +194,7 @@ Variable LanguageModel::loss(const Tensor& tokens, const Tensor& targets, Reduct
                              const Documents& documents) {
   LogitOptions options = logit_options();
   if (!is_training()) options.z_loss = 0;
+  const wg::detail::ReportScope reports(detail::reports_within(*this));
   std::optional<AuxiliaryLoss> auxiliary;
   if (is_training() && reduction != Reduction::none) auxiliary.emplace();
   Variable loss =

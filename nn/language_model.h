@@ -76,7 +76,7 @@ class Pass : wg::detail::Scoped {
 };
 
 /// Tokens and targets are int32 [batch, T] on the model's device. With `documents`, each document of a row
-/// gets the results that it would get alone.
+/// gets the results that it would get alone. They default to the tokens' labels(), which packed rows have.
 class LanguageModel : public Module {
  public:
   /// What the head reads: [batch, T, width]. With a cache, which needs NoGrad, `tokens` follow those in it

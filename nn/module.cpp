@@ -12,6 +12,7 @@
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/lazy.h>
 #include <widegrad/kernels/random.h>
+#include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/module.h>
 
 namespace wg::nn {
@@ -201,6 +202,11 @@ std::string to_string(const Module& module) {
 std::ostream& operator<<(std::ostream& out, const Module& module) { return out << to_string(module); }
 
 // A mode is written only when it changes, because other threads in such scopes are reading it.
+Variable Layer::operator()(const Variable& x) {
+  const wg::detail::ReportScope reports(detail::reports_within(*this));
+  return forward(x);
+}
+
 EvalScope::EvalScope(Module& module) : modules_{&module} {
   const std::lock_guard lock(eval_scope_mutex);
   for (size_t i = 0; i < modules_.size(); ++i) {

@@ -187,7 +187,7 @@ class Module {
 class Layer : public Module {
  public:
   virtual Variable forward(const Variable& x) = 0;
-  Variable operator()(const Variable& x) { return forward(x); }
+  Variable operator()(const Variable& x);
 };
 
 /// Puts a module in evaluation mode for a scope, and then each of its parts back in the mode it had. Scopes

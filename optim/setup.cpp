@@ -158,7 +158,9 @@ StateHeader Setup::header() const {
                         .loss_scale = scaled ? static_cast<float>(options.initial_loss_scale) : 1,
                         .zero = options.sharding.zero};
   for (size_t r = 1; r < rules.size(); ++r) header.group_rules.push_back({rules[r].name, rules[r].moments});
-  if (!options.save_frozen) std::erase_if(header.parameters, std::mem_fn(&dist::ParameterSpec::frozen));
+  std::erase_if(header.parameters, [&](const dist::ParameterSpec& spec) {
+    return spec.frozen && (!options.save_frozen || options.unsaved.contains(spec.name));
+  });
   return header;
 }
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/apps/data/dataset.h>
+#include <widegrad/apps/data/packing.h>
 #include <widegrad/core/file.h>
 #include <widegrad/kernels/softmax.h>
 
@@ -19,6 +20,13 @@ std::string list_field_names(const Fields& fields) {
   std::string names;
   for (const auto& field : fields) names += (names.empty() ? "" : ", ") + field.first;
   return names;
+}
+
+/// So that a model keeps the records of a row apart, even if it is given only the tokens.
+Batch with_documents_on_inputs(Batch batch) {
+  if (batch.fields.contains(kDocumentsField) && batch.inputs.dtype() == DType::int32)
+    batch.inputs.set_labels(batch.fields.at(kDocumentsField));
+  return batch;
 }
 
 }  // namespace
@@ -38,7 +46,7 @@ Batch Batch::slice(int64_t begin, int64_t end) const {
 Batch Batch::map(const std::function<Tensor(const Tensor&)>& change) const {
   Batch result = {change(inputs), change(targets)};
   for (const auto& [name, rows] : fields) result.fields[name] = change(rows);
-  return result;
+  return with_documents_on_inputs(std::move(result));
 }
 
 Batch empty_batch(const ExampleLayout& layout, int64_t rows, Device device) {
@@ -46,7 +54,7 @@ Batch empty_batch(const ExampleLayout& layout, int64_t rows, Device device) {
                  Tensor::empty(layout.target_shape.inserted(0, rows), layout.target_dtype, device)};
   for (const auto& [name, field] : layout.fields)
     batch.fields[name] = Tensor::empty(field.shape.inserted(0, rows), field.dtype, device);
-  return batch;
+  return with_documents_on_inputs(std::move(batch));
 }
 
 std::string difference(const Fingerprint& before, const Fingerprint& now) {

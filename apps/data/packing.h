@@ -7,11 +7,12 @@ namespace wg::data {
 
 enum class Packing {
   stream,   ///< All tokens are joined and cut into windows.
-  records,  ///< Whole records share rows. The loss has to keep them apart, as train::token_loss() does.
+  records,  ///< Whole records share rows, in which a language model keeps them apart.
   by_kind,  ///< `records` for files with prompts or chats, and windows for the rest.
 };
 
-/// The field of a batch of records that nn::Documents takes: int32 [batch, T].
+/// The field of a batch of records that nn::Documents takes: int32 [batch, T]. It is also the
+/// inputs' labels().
 inline constexpr const char* kDocumentsField = "documents";
 
 /// What packing made of some records.

@@ -1,6 +1,7 @@
 // Measuring a plan. plan_advice.cpp shows it.
 #include <algorithm>
 
+#include <widegrad/autograd/metrics.h>
 #include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/autograd/modes.h>

@@ -158,7 +158,7 @@ TEST(RunFolder, AnExportReplacesOnlyItsOwnRunsUnlessTold) {
 
   ASSERT_TRUE(exited(shop.train("b", {"--lr", "0.02"}), 0));
   const auto files = shop.files("out");
-  EXPECT_TRUE(exited(shop.run({"export", "b", "--out", "out"}), 2, {"another model", "--overwrite"}));
+  EXPECT_TRUE(exited(shop.run({"export", "b", "--out", "out"}), 2, {"another model", "overwrite"}));
   EXPECT_EQ(shop.files("out"), files);
   shop.write("large/tokenizer.json", tokenizer_json());
   EXPECT_TRUE(exited(shop.run({"export", "b", "--out", "out", "--overwrite", "--tokenizer", "large"}), 0,

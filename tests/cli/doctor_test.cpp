@@ -16,7 +16,7 @@ TEST_P(Doctor, PassesASoundMachine) {
   const Json report = Json::parse(exit.out, "doctor");
   EXPECT_TRUE(report.get<bool>("ok"));
   EXPECT_EQ(report.get<std::string>("device"), to_string(device()));
-  EXPECT_TRUE(report["machine"].has("BLAS"));
+  EXPECT_TRUE(report["machine"].has("Widegrad"));
   const std::vector<Json> checks = report["checks"].elements();
   ASSERT_EQ(checks.size(), 2);
   EXPECT_GT(checks[0].get<int>("cases"), 10);

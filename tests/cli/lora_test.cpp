@@ -15,7 +15,9 @@ namespace fs = std::filesystem;
 /// A workshop with "base", a small Llama with weights.
 class LoraShop : public Workshop {
  public:
-  explicit LoraShop(Device device = {}) : Workshop(device) { nn::export_hf_model(base(), path() / "base"); }
+  explicit LoraShop(Device device = {}) : Workshop(device) {
+    nn::export_hf_model(base(), base().config(), path() / "base");
+  }
 
   static nn::Gpt base() {
     nn::GptConfig config = tiny_llama();
@@ -71,7 +73,7 @@ TEST(LoraCommands, FindTheBaseOrSayHowAndRefuseAnother) {
   const nn::Gpt other = LoraShop::base();
   const Tensor weight = other.parameter("head.weight").value();
   weight.mutable_data<float>()[weight.numel() - 1] *= 1.000001F;
-  nn::export_hf_model(other, shop / "base");
+  nn::export_hf_model(other, other.config(), shop / "base");
   EXPECT_TRUE(exited(shop.sample({"run"}), 2, {"is not the base", "--base DIR"}));
   EXPECT_TRUE(exited(shop.tune("run"), 2, {"another model", "lora_base"}));
   EXPECT_TRUE(

@@ -1,7 +1,7 @@
 // The commands on models that another program defines.
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/run/checkpoints.h>
-#include <widegrad/apps/train/gpt_facts.h>
+#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/ops.h>

@@ -221,7 +221,7 @@ TEST(Usage, ThreadsThatCannotStartAreRefusedByTheirFlag) {
   const Workshop shop;
   const Exit exit =
       shop.run(shop.training("run") + Words{"--threads", "1000"}, {.memory_limit = rlim_t{3} << 30});
-  EXPECT_TRUE(exited(exit, 2, {"of 1000 threads", "--threads", "ulimit"}));
+  EXPECT_TRUE(exited(exit, 2, {"of 1000 threads", "fewer threads", "ulimit"}));
 }
 
 TEST(Usage, ATerminalGetsControlCharactersEscapedAndAPipeTheExactBytes) {

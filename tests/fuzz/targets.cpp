@@ -12,6 +12,7 @@
 #include <widegrad/core/log.h>
 #include <widegrad/core/safetensors.h>
 #include <widegrad/core/text.h>
+#include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/optim/saved_state.h>
 
@@ -263,7 +264,8 @@ Seeds config_seeds() {
 
 void fuzz_config(std::string_view input) {
   const bool is_hugging_face = input.find("model_type") != input.npos;
-  const nn::GptConfig config = is_hugging_face ? nn::parse_hf_config(input) : nn::GptConfig::from_json(input);
+  const nn::GptConfig config = is_hugging_face ? nn::detail::read_hf_fields(Json::parse(input, "config.json"))
+                                               : nn::GptConfig::from_json(input);
   WG_ENSURE(must_accept([&] { return nn::GptConfig::from_json(config.to_json()); }) == config,
             "no round trip");
   config.rotary_frequencies();

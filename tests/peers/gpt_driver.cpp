@@ -9,6 +9,7 @@
 
 #include <widegrad/core/safetensors.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/nn/architecture.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/optim/adamw.h>
 #include <widegrad/optim/optimizer.h>
@@ -20,7 +21,7 @@ void export_values(const nn::GptConfig& config, const std::filesystem::path& fol
                    const std::function<Tensor(const std::string&)>& value_of) {
   const nn::Gpt holder(config);
   for (const auto& [name, variable] : holder.parameters()) variable.value().copy_from(value_of(name));
-  nn::export_hf_model(holder, folder, {.overwrite = true});
+  nn::export_hf_model(holder, holder.config(), folder, {.overwrite = true});
 }
 
 void drive(const char* folder, const char* batch_file, const char* recipe, int steps,

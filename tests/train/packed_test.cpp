@@ -2,7 +2,7 @@
 #include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/jobs/multiple_choice.h>
 #include <widegrad/apps/train/evaluate.h>
-#include <widegrad/apps/train/token_loss.h>
+#include <widegrad/apps/train/objective.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/kernels/softmax.h>

@@ -5,7 +5,7 @@
 
 #include <widegrad/apps/run/checkpoints.h>
 #include <widegrad/apps/train/evaluate.h>
-#include <widegrad/apps/train/gpt_facts.h>
+#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/ops.h>

@@ -4,7 +4,7 @@
 
 #include <widegrad/apps/data/mixed_dataset.h>
 #include <widegrad/apps/tools/study/study.h>
-#include <widegrad/apps/train/token_loss.h>
+#include <widegrad/apps/train/objective.h>
 #include <widegrad/autograd/fp8_ops.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>

@@ -10,7 +10,6 @@
 #include <widegrad/nn/cost.h>
 #include <widegrad/nn/fp8.h>
 #include <widegrad/nn/gpt.h>
-#include <widegrad/nn/gpt_cost.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/lora.h>
 #include <widegrad/optim/muon.h>
@@ -99,7 +98,7 @@ DryRun dry_run(const DryRunOptions& options) {
                                            .sharding = options.sharding},
                              .cuda_graph = options.cuda_graph};
   const nn::GptConfig config = std::filesystem::is_directory(options.model)
-                                   ? nn::read_hf_config(options.model)
+                                   ? nn::gpt_config(nn::read_hf_spec(options.model))
                                    : nn::GptConfig::preset(options.model, options.seq_len);
   const bool lora = options.lora_rank > 0;
   const nn::LazyWeights lazy(!lora || options.sharding.zero == 3);
@@ -144,10 +143,10 @@ DryRun dry_run(const DryRunOptions& options) {
   const auto share =
       static_cast<double>(train::share_of(options.batch, *communicator).size() * options.seq_len);
   const double flops_per_token =
-      lora ? nn::measure_cost(config, {.seq_len = options.seq_len, .lora = &adapter}).flops_per_token
-           : nn::flops_per_token(config, options.seq_len);
+      nn::measure_cost(config, {.seq_len = options.seq_len, .lora = lora ? &adapter : nullptr})
+          .flops_per_token;
   DryRun result = {.counters = take_counters(),
-                   .parameters = nn::parameter_count(config),
+                   .parameters = nn::ModelSpec(config).outline()->parameter_count(),
                    .peak_bytes = memory.peak_bytes,
                    .reserved_bytes = memory.reserved_bytes,
                    .model_flops = share * flops_per_token,

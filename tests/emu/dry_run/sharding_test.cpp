@@ -26,7 +26,7 @@ class ShardedBudget : public ::testing::Test {
     options.micro_batch = 1;
     options.recompute = true;
     DryRun run = dry_run(options);
-    const train::MemoryPlan plan = train::plan_memory({.model = nn::read_hf_config(folder_.path()),
+    const train::MemoryPlan plan = train::plan_memory({.model = nn::read_hf_spec(folder_.path()),
                                                        .ranks = options.ranks,
                                                        .seq_len = options.seq_len,
                                                        .device = Device::cuda(),
