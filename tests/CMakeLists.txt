@@ -30,7 +30,7 @@ endif()
 
 # Each folder becomes FOLDER_test. With CUDA the same objects also become FOLDER_emu_test, which runs the
 # cases that are parametrised on the CUDA device against the emulated backend.
-foreach(folder core kernels autograd nn dist optim data train report cli examples)
+foreach(folder core kernels autograd nn dist optim text data run train jobs report cli examples stored manual)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(NOT sources)
     continue()
@@ -38,7 +38,7 @@ foreach(folder core kernels autograd nn dist optim data train report cli example
   add_library(${folder}_test_objects OBJECT ${sources})
   target_link_libraries(${folder}_test_objects PRIVATE widegrad_test_options)
   wg_test_program(${folder}_test ${folder}_test_objects widegrad_cli)
-  if(TARGET widegrad_emu AND NOT folder STREQUAL report)
+  if(TARGET widegrad_emu AND NOT folder MATCHES "^(text|report|stored)$")
     wg_test_program(${folder}_emu_test ${folder}_test_objects widegrad_emu --gtest_filter=*cuda*)
   endif()
   include(${folder}/extra.cmake OPTIONAL)
