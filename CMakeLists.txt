@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
-project(widegrad VERSION 0.1.0 LANGUAGES CXX
+project(widegrad VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "A small C++20/CUDA framework for training GPT-style models")
 
 set(WIDEGRAD_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
+option(WIDEGRAD_APPS "Build widegrad::widegrad, and not only widegrad::engine" ON)
 option(WIDEGRAD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(WIDEGRAD_PROGRAM "Build the widegrad command, and install it with the library" ${PROJECT_IS_TOP_LEVEL})
 option(WIDEGRAD_TABLES "Read CSV and Parquet, with Apache Arrow from pip" ${PROJECT_IS_TOP_LEVEL})
@@ -22,7 +23,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-if(WIDEGRAD_TESTS)
+if(NOT WIDEGRAD_APPS)
+  set(WIDEGRAD_TESTS OFF)
+  set(WIDEGRAD_PROGRAM OFF)
+elseif(WIDEGRAD_TESTS)
   set(WIDEGRAD_PROGRAM ON)
   enable_testing()
 endif()
@@ -30,10 +34,10 @@ endif()
 include(third_party/dependencies.cmake)
 
 # Headers sit beside their sources; these links let them be included as <widegrad/FOLDER/NAME.h>.
-set(WG_LAYERS core kernels autograd nn dist optim apps)
+set(WG_ENGINE_LAYERS core kernels autograd nn dist optim)
 set(WG_INCLUDE ${PROJECT_BINARY_DIR}/include)
 file(MAKE_DIRECTORY ${WG_INCLUDE}/widegrad)
-foreach(layer IN LISTS WG_LAYERS)
+foreach(layer IN LISTS WG_ENGINE_LAYERS ITEMS apps)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${layer} ${WG_INCLUDE}/widegrad/${layer} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/apps/widegrad.h ${WG_INCLUDE}/widegrad/widegrad.h SYMBOLIC)
@@ -57,12 +61,13 @@ set(wg_cuda_flags -std=c++20 --expt-relaxed-constexpr -Xcompiler=-Wno-stringop-o
 target_compile_options(widegrad_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${wg_cxx_flags}>"
                                                   "$<$<COMPILE_LANGUAGE:CUDA>:${wg_cuda_flags}>")
 
-# wg_layer(NAME [PART_OF CLI] [FOLDERS ...] [LIBRARIES ...]) makes the object library widegrad_NAME, for libwidegrad
-# or libwidegrad_cli, from the .cpp files of this folder and FOLDERS, and those in cuda/ when that backend is built.
+# wg_layer(NAME [PART_OF CLI] [FOLDERS ...] [LIBRARIES ...]) makes the object library widegrad_NAME from the .cpp files
+# of this folder and FOLDERS, and those in cuda/ when that backend is built. It is part of the ENGINE, or under apps/
+# of APPS.
 # A .cu file beside them serves both devices and is plain C++ in a CPU-only build. With CUDA, every .cu file
 # goes to widegrad_device instead, which is the part that tests/emu compiles a second time.
 function(wg_layer name)
-  cmake_parse_arguments(arg "" PART_OF "FOLDERS;LIBRARIES" PART_OF HOST ${ARGN})
+  cmake_parse_arguments(arg "" PART_OF "FOLDERS;LIBRARIES" PART_OF ${WG_PART} ${ARGN})
   list(TRANSFORM arg_FOLDERS APPEND /*.cpp)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp ${arg_FOLDERS})
   file(GLOB portable CONFIGURE_DEPENDS *.cu)
@@ -87,32 +92,55 @@ function(wg_layer name)
   endif()
 endfunction()
 
-add_library(widegrad SHARED)
-add_library(widegrad::widegrad ALIAS widegrad)
-foreach(layer IN LISTS WG_LAYERS)
+# wg_link_parts(TARGET PART...) gives a shared library the layers of those parts, and what they link.
+function(wg_link_parts target)
+  foreach(part IN LISTS ARGN)
+    get_property(objects GLOBAL PROPERTY WG_${part}_OBJECTS)
+    get_property(libraries GLOBAL PROPERTY WG_${part}_LIBRARIES)
+    target_sources(${target} PRIVATE ${objects})
+    target_link_libraries(${target} PRIVATE ${libraries})
+  endforeach()
+  target_link_libraries(${target} PUBLIC fmt::fmt)
+  target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  target_include_directories(${target} INTERFACE $<BUILD_INTERFACE:${WG_INCLUDE}>)
+  target_compile_features(${target} INTERFACE cxx_std_20)
+  set_target_properties(${target} PROPERTIES LINKER_LANGUAGE CXX)
+endfunction()
+
+# wg_library(TARGET NAME PART) makes a shared library the one that users link as widegrad::NAME.
+function(wg_library target name part)
+  add_library(widegrad::${name} ALIAS ${target})
+  wg_link_parts(${target} ${part})
+  # Programs are rebuilt for each release, so each has a soname of its own.
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} VERSION ${widegrad_VERSION}
+                                             SOVERSION ${widegrad_VERSION_MAJOR}.${widegrad_VERSION_MINOR})
+  if(NOT PROJECT_IS_TOP_LEVEL)
+    set_target_properties(${target} PROPERTIES SYSTEM ON)
+  endif()
+endfunction()
+
+# wg_joined_source(FILE SOURCE...) writes a file that includes all of the sources. Most of the time that a .cu file
+# takes goes into the headers that they share, and CMake's unity build leaves such files out.
+function(wg_joined_source file)
+  list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE includes)
+  string(CONCAT includes ${includes})
+  file(CONFIGURE OUTPUT ${file} CONTENT "${includes}")
+endfunction()
+
+set(WG_PART ENGINE)
+foreach(layer IN LISTS WG_ENGINE_LAYERS)
   add_subdirectory(${layer})
 endforeach()
+add_library(widegrad_engine SHARED)
+wg_library(widegrad_engine engine ENGINE)
 
-get_property(WG_HOST_OBJECTS GLOBAL PROPERTY WG_HOST_OBJECTS)
-get_property(WG_HOST_LIBRARIES GLOBAL PROPERTY WG_HOST_LIBRARIES)
 get_property(WG_DEVICE_SOURCES GLOBAL PROPERTY WG_DEVICE_SOURCES)
-target_sources(widegrad PRIVATE ${WG_HOST_OBJECTS})
-target_link_libraries(widegrad PUBLIC fmt::fmt PRIVATE ${WG_HOST_LIBRARIES})
-target_include_directories(widegrad INTERFACE $<BUILD_INTERFACE:${WG_INCLUDE}>)
-if(NOT PROJECT_IS_TOP_LEVEL)
-  set_target_properties(widegrad PROPERTIES SYSTEM ON)
-endif()
-target_compile_features(widegrad INTERFACE cxx_std_20)
-set_target_properties(widegrad PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINKER_LANGUAGE CXX)
 if(WG_WITH_CUDA)
   set(device_sources ${WG_DEVICE_SOURCES})
   if(CMAKE_BUILD_TYPE STREQUAL None)
-    # The sanitizer presets run the emulated kernels, and need these only to link. Most of nvcc's time goes into
-    # the headers that they share.
-    list(TRANSFORM device_sources REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE includes)
-    string(CONCAT includes ${includes})
+    # The sanitizer presets run the emulated kernels, and need these only to link.
     set(device_sources ${PROJECT_BINARY_DIR}/all_kernels.cu)
-    file(CONFIGURE OUTPUT ${device_sources} CONTENT "${includes}")
+    wg_joined_source(${device_sources} ${WG_DEVICE_SOURCES})
   endif()
   add_library(widegrad_device OBJECT ${device_sources})
   target_link_libraries(widegrad_device PRIVATE widegrad_options)
@@ -122,12 +150,15 @@ if(WG_WITH_CUDA)
     set_source_files_properties(${WG_DEVICE_SOURCES} PROPERTIES COMPILE_OPTIONS "${WG_CUDA_CODE_FLAGS}")
     set_source_files_properties(kernels/cuda/fp8.cu PROPERTIES COMPILE_OPTIONS "${WG_CUDA_FP8_CODE_FLAGS}")
   endif()
-  target_sources(widegrad PRIVATE $<TARGET_OBJECTS:widegrad_device>)
+  target_sources(widegrad_engine PRIVATE $<TARGET_OBJECTS:widegrad_device>)
   # Last, so that the linker prefers everyone else's optimised copies of shared templates.
-  target_sources(widegrad PRIVATE $<TARGET_OBJECTS:widegrad_cudnn>)
-  target_link_libraries(widegrad PRIVATE ${WG_CUDA_LIBRARIES})
+  target_sources(widegrad_engine PRIVATE $<TARGET_OBJECTS:widegrad_cudnn>)
+  target_link_libraries(widegrad_engine PRIVATE ${WG_CUDA_LIBRARIES})
 endif()
 
+if(WIDEGRAD_APPS)
+  add_subdirectory(apps)
+endif()
 add_subdirectory(apps/package)
 if(WIDEGRAD_TESTS)
   add_subdirectory(apps/examples)

@@ -22,8 +22,13 @@ function(wg_test_program name objects library)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
+# The sanitizer presets leave out what they would not run: the checks of NVIDIA's tools, and the peers' drivers.
+string(REGEX MATCH "-fsanitize=[a-z]+" sanitizer "${CMAKE_CXX_FLAGS}")
+
 if(WG_WITH_CUDA)
   add_subdirectory(emu)
+endif()
+if(WG_WITH_CUDA AND NOT sanitizer)
   add_subdirectory(cudnn)
   add_subdirectory(ptx)
 endif()
@@ -38,7 +43,9 @@ foreach(folder core kernels autograd nn dist optim text data run train jobs repo
   add_library(${folder}_test_objects OBJECT ${sources})
   target_link_libraries(${folder}_test_objects PRIVATE widegrad_test_options)
   wg_test_program(${folder}_test ${folder}_test_objects widegrad_cli)
-  if(TARGET widegrad_emu AND NOT folder MATCHES "^(text|report|stored)$")
+  if(TARGET widegrad_emu AND folder MATCHES "^(core|kernels|optim)$")
+    wg_test_program(${folder}_emu_test ${folder}_test_objects widegrad_emu_engine --gtest_filter=*cuda*)
+  elseif(TARGET widegrad_emu AND NOT folder MATCHES "^(text|report|stored)$")
     wg_test_program(${folder}_emu_test ${folder}_test_objects widegrad_emu --gtest_filter=*cuda*)
   endif()
   include(${folder}/extra.cmake OPTIONAL)
@@ -46,6 +53,18 @@ endforeach()
 
 # The longest go first, so that none runs alone at the end.
 set_tests_properties(cli_test dist_test PROPERTIES COST 100)
+
+# TSan runs the threads and the emulated kernels, for which it builds neither apps nor anything with nvcc.
+if(TARGET widegrad_emu AND sanitizer STREQUAL -fsanitize=thread)
+  add_custom_target(races DEPENDS core_emu_test kernels_emu_test optim_emu_test)
+  add_test(NAME core_threads_test COMMAND core_emu_test --gtest_brief=1)
+  set_tests_properties(core_threads_test kernels_emu_test optim_emu_test PROPERTIES LABELS races TIMEOUT 900)
+endif()
+
+add_subdirectory(package)
+if(sanitizer)
+  return()
+endif()
 
 # The library's side of peers/test_models.py and peers/test_examples.py.
 add_executable(gpt_driver peers/gpt_driver.cpp)
@@ -57,5 +76,3 @@ set_target_properties(gpt_driver example_driver PROPERTIES RUNTIME_OUTPUT_DIRECT
 add_executable(attention-bench bench/attention.cpp)
 target_link_libraries(attention-bench PRIVATE widegrad widegrad_options)
 target_compile_options(attention-bench PRIVATE -O0)
-
-add_subdirectory(package)

@@ -3,7 +3,7 @@
 # compiled as C++ and serve the CPU only. It is a macro because it may enable a language: call it outside any
 # function.
 macro(widegrad_kernel_sources target)
-  get_target_property(_wg_architectures widegrad::widegrad WIDEGRAD_CUDA_ARCHITECTURES)
+  get_target_property(_wg_architectures widegrad::engine WIDEGRAD_CUDA_ARCHITECTURES)
   if(_wg_architectures)
     include(CheckLanguage)
     check_language(CUDA)

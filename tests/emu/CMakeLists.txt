@@ -1,29 +1,30 @@
-# widegrad_emu is both libraries with its .cu files compiled as C++, and with the doubles in this folder in
-# place of NVIDIA's libraries. docs/gpu-testing.md explains it.
+# widegrad_emu_engine is the engine with its .cu files compiled as C++, and with the doubles in this folder in place of
+# NVIDIA's libraries. widegrad_emu is apps and the command on top of it. docs/gpu-testing.md explains them.
 
 add_library(widegrad_emu_options INTERFACE)
 target_include_directories(widegrad_emu_options INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(widegrad_emu_options INTERFACE ${WG_CUDA_INCLUDE_FLAGS} -fno-strict-aliasing)
 target_link_libraries(widegrad_emu_options INTERFACE widegrad_options)
 
-# wg_emulated_sources(TARGET FILE...) adds .cu files to TARGET, compiled for emulation. Each one is included
-# from a generated .cpp file, so that another target can still give the same file to nvcc.
+# wg_emulated_sources(TARGET FILE...) adds .cu files to TARGET, compiled for emulation. They are included
+# from one generated .cpp file, so that another target can still give the same files to nvcc.
 function(wg_emulated_sources target)
-  set(flags -O1 -Wno-unknown-pragmas -fno-strict-aliasing ${WG_CUDA_INCLUDE_FLAGS} -I${PROJECT_SOURCE_DIR})
+  set(flags -DWG_EMULATED_CUDA -O1 -Wno-unknown-pragmas -fno-strict-aliasing ${WG_CUDA_INCLUDE_FLAGS} -I${PROJECT_SOURCE_DIR})
   if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
     # A GPU faults on a misaligned access, where a CPU mostly does not.
     list(APPEND flags -fsanitize=alignment -fsanitize-undefined-trap-on-error)
   endif()
+  set(files tests/emu/shim.h)
   foreach(file IN LISTS ARGN)
     cmake_path(ABSOLUTE_PATH file NORMALIZE)
     cmake_path(RELATIVE_PATH file BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
-    set(wrapper ${PROJECT_BINARY_DIR}/emulated/${file}.cpp)
-    file(CONFIGURE OUTPUT ${wrapper} CONTENT
-         "#define WG_EMULATED_CUDA\n#include \"tests/emu/shim.h\"\n#include \"${file}\"\n")
-    target_sources(${target} PRIVATE ${wrapper})
-    set_source_files_properties(${wrapper} TARGET_DIRECTORY ${target}
-                                PROPERTIES COMPILE_OPTIONS "${flags}" SKIP_UNITY_BUILD_INCLUSION ON)
+    list(APPEND files ${file})
   endforeach()
+  set(wrapper ${PROJECT_BINARY_DIR}/emulated/${target}.cpp)
+  wg_joined_source(${wrapper} ${files})
+  target_sources(${target} PRIVATE ${wrapper})
+  set_source_files_properties(${wrapper} TARGET_DIRECTORY ${target}
+                              PROPERTIES COMPILE_OPTIONS "${flags}" SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()
 
 file(GLOB doubles CONFIGURE_DEPENDS *.cpp)
@@ -34,13 +35,14 @@ set_source_files_properties(gemm.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_UNITY_B
 set_source_files_properties(executor.cpp fiber.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all"
                                                               SKIP_UNITY_BUILD_INCLUSION ON)
 
-get_property(cli_objects GLOBAL PROPERTY WG_CLI_OBJECTS)
-get_property(cli_libraries GLOBAL PROPERTY WG_CLI_LIBRARIES)
-add_library(widegrad_emu SHARED ${WG_HOST_OBJECTS} ${cli_objects} $<TARGET_OBJECTS:widegrad_emu_doubles>)
-wg_emulated_sources(widegrad_emu ${WG_DEVICE_SOURCES})
-target_link_libraries(widegrad_emu PUBLIC fmt::fmt PRIVATE widegrad_options ${WG_HOST_LIBRARIES} ${cli_libraries})
-target_include_directories(widegrad_emu PUBLIC ${WG_INCLUDE})
-target_compile_features(widegrad_emu INTERFACE cxx_std_20)
+add_library(widegrad_emu_engine SHARED $<TARGET_OBJECTS:widegrad_emu_doubles>)
+wg_link_parts(widegrad_emu_engine ENGINE)
+wg_emulated_sources(widegrad_emu_engine ${WG_DEVICE_SOURCES})
+target_link_libraries(widegrad_emu_engine PRIVATE widegrad_options)
+
+add_library(widegrad_emu SHARED)
+wg_link_parts(widegrad_emu APPS CLI)
+target_link_libraries(widegrad_emu PUBLIC widegrad_emu_engine)
 
 # The `widegrad` command on emulated GPUs.
 add_executable(widegrad-emu ${PROJECT_SOURCE_DIR}/apps/cli/program/widegrad.cpp)

@@ -11,16 +11,29 @@ fail() {
   exit 1
 }
 
-# Builds the project in a folder with warnings as errors, and runs the program of that name.
-build_and_run() {
+# Builds the project in a folder with warnings as errors.
+build_project() {
   local name=$1
   shift
   cmake -S "$name" -B "$name/build" -G Ninja -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
     -DCMAKE_CXX_FLAGS="-Wall -Werror" "$@"
   cmake --build "$name/build" -j 2
-  "$name/build/$name"
   if grep '"command".*main\.cpp' "$name/build/compile_commands.json" | grep -E -- '-Wshadow|-fopenmp|-fno-| -w |cuda'; then
     fail "Widegrad's flags reached $name"
+  fi
+}
+
+# Runs a build of engine/main.cpp on one rank and on two.
+check_engine() {
+  local ranks
+  for ranks in 1 2; do
+    LD_DEBUG=files LD_DEBUG_OUTPUT=$work/loaded "$1" "$ranks" > "losses-$ranks"
+  done
+  paste losses-1 losses-2 | awk '{ print } NR == 1 { first = $1 } NF != 2 || !(($1 - $2) ^ 2 < 1e-6) { apart = 1 }
+    END { exit apart || NR != 20 || !($1 < first / 2) }' || fail "the engine's losses do not fall, or do not agree"
+  grep -q 'file=libwidegrad_engine' loaded.* || fail "the loader did not list the engine"
+  if grep -E 'file=[^ ]*lib(icu|pcre2|archive|arrow|parquet|widegrad\.)' loaded.*; then
+    fail "the engine loads libraries for text or data"
   fi
 }
 
@@ -49,6 +62,9 @@ installed() {
       fail "the installed command did not read a table from a pipe"
   fi
 
+  if nm -DC prefix/lib*/libwidegrad_engine.so | grep -E 'wg::(data|train)::'; then
+    fail "libwidegrad_engine.so holds or needs parts of apps"
+  fi
   if nm -DC prefix/lib*/libwidegrad.so | grep -E 'wg::(cli|check|report|study)::'; then
     fail "libwidegrad.so holds parts of the command"
   fi
@@ -65,8 +81,16 @@ installed() {
     # One example keeps nvcc, if there is one. The others show that users can do without it.
     local nvcc=(-DCMAKE_CUDA_COMPILER=NOTFOUND)
     if [[ $example == */custom_op/ ]] || nvidia-smi > /dev/null 2>&1; then nvcc=(); fi
-    build_and_run "$(basename "$example")" -DCMAKE_PREFIX_PATH="$work/prefix" --no-warn-unused-cli "${nvcc[@]}"
+    local name
+    name=$(basename "$example")
+    build_project "$name" -DCMAKE_PREFIX_PATH="$work/prefix" --no-warn-unused-cli "${nvcc[@]}"
+    # Two need a model and data, and tests/examples runs them.
+    [[ $name == fine_tune || $name == distill ]] || "$name/build/$name"
   done
+
+  cp -r "$source/tests/package/engine" .
+  build_project engine -DCMAKE_PREFIX_PATH="$work/prefix" -DCMAKE_CUDA_COMPILER=NOTFOUND --no-warn-unused-cli
+  check_engine engine/build/engine
 
   local modern=(custom_model/build/custom_model train --model modern-tiny --data text.txt --out modern --seq-len 16
     --steps 6 --device cpu)
@@ -83,11 +107,21 @@ fetched() {
   git -C origin add .
   git -C origin -c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false commit -qm sources
 
-  mkdir app
-  cp "$source/apps/examples/custom_layer/main.cpp" "$source/tests/package/fetch/CMakeLists.txt" app
   # This is also the test of a build with no CUDA toolkit. It is barely optimised, only to be quick.
-  build_and_run app -DWIDEGRAD_URL="file://$work/origin" -DCMAKE_CUDA_COMPILER=NOTFOUND -DCMAKE_UNITY_BUILD=ON \
-    -DCMAKE_UNITY_BUILD_BATCH_SIZE=32 -DCMAKE_BUILD_TYPE=None
+  local options=(-DWIDEGRAD_URL="file://$work/origin" -DCMAKE_CUDA_COMPILER=NOTFOUND -DCMAKE_UNITY_BUILD=ON
+    -DCMAKE_UNITY_BUILD_BATCH_SIZE=32 -DCMAKE_BUILD_TYPE=None)
+  cp -r "$source/tests/package/engine" app
+  build_project app "${options[@]}"
+  check_engine app/build/engine
+  if grep -iE '^[^/#=]*(icu|pcre2|archive_|rapidjson|arrow|cli11|toml)[^=]*=' app/build/CMakeCache.txt; then
+    fail "a project that links only the engine looked for libraries for text or data"
+  fi
+  if grep '"file".*/apps/' app/build/compile_commands.json; then fail "apps reached the engine's build"; fi
+
+  # The same folder becomes a project that links all of Widegrad, so that the engine is compiled only once.
+  cp "$source/apps/examples/custom_layer/main.cpp" "$source/tests/package/fetch/CMakeLists.txt" app
+  build_project app "${options[@]}"
+  app/build/app
   if ninja -C app/build -t targets all | grep -E '_test|widegrad_program|train_gpt'; then
     fail "Widegrad's tests or programs reached the user's build"
   fi

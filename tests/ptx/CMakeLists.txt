@@ -2,7 +2,8 @@
 # most of a step's bytes once more, to PTX, assembles them for an H100, and looks closer.
 set(files activation norm reduce softmax)
 list(TRANSFORM files REPLACE ".+" "${PROJECT_SOURCE_DIR}/kernels/cuda/\\0.cu")
-add_library(widegrad_ptx OBJECT ${files} ${PROJECT_SOURCE_DIR}/optim/adamw.cu)
+wg_joined_source(${CMAKE_CURRENT_BINARY_DIR}/hot_kernels.cu ${files} ${PROJECT_SOURCE_DIR}/optim/adamw.cu)
+add_library(widegrad_ptx OBJECT ${CMAKE_CURRENT_BINARY_DIR}/hot_kernels.cu)
 target_link_libraries(widegrad_ptx PRIVATE widegrad_options)
 set_target_properties(widegrad_ptx PROPERTIES CUDA_PTX_COMPILATION ON CUDA_ARCHITECTURES 80-virtual
                                               UNITY_BUILD OFF)
