@@ -16,4 +16,5 @@ foreach(way installed fetched)
                                        ${PROJECT_BINARY_DIR})
   set_tests_properties(package_${way} PROPERTIES LABELS package TIMEOUT 1200 COST 1000)
 endforeach()
-add_test(NAME docs COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/check_docs.py ${PROJECT_SOURCE_DIR})
+add_test(NAME docs COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/check_docs.py ${PROJECT_SOURCE_DIR}
+                           ${PROJECT_BINARY_DIR})

@@ -1,19 +1,47 @@
 """Checks that the manual's links lead somewhere and that its quoted code is in the file that it names.
 
-A code block after the line `<!-- from PATH -->` has to appear in PATH, apart from white space.
+A code block after the line `<!-- from PATH -->` has to appear in PATH, apart from white space. A C++ block
+with no such line has to be in a file of tests/manual/, and the build has to compile the file of every C++ block.
 """
+import json
 import re
 import sys
 from pathlib import Path
 
-root = Path(sys.argv[1])
+root, build = Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve()
+
+
+def sources_in(unit):
+    """The file itself, or those that a generated file includes."""
+    if build not in unit.parents:
+        return {unit}
+    names = re.findall(r'#include "(.+\.(?:cpp|cu))"', unit.read_text(encoding="utf-8"))
+    return set().union(*(sources_in((root / name).resolve()) for name in names))
+
+
+def holds(path, code):
+    """Whether the code is in the file, and not just inside one of its comments."""
+    text = path.read_text(encoding="utf-8")
+    forms = [(code, text), [re.sub(r"//.*", "", each) for each in (code, text)]]
+    return all("".join(part.split()) in "".join(whole.split()) for part, whole in forms)
+
+
+units = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
+compiled = set().union(*(sources_in(Path(unit["file"]).resolve()) for unit in units))
+manual = [path for path in compiled if root / "tests/manual" in path.parents]
+
 problems, quotes = [], 0
-for page in [*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("third_party/*.md")]:
+for page in [*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("third_party/*.md")]:
     text = page.read_text(encoding="utf-8")
-    for path, code in re.findall(r"<!-- from (\S+) -->\n```\w*\n(.*?)```", text, re.S):
+    for path, language, code in re.findall(r"(?:<!-- from (\S+) -->\s*)?```(\S*)\n(.*?)```", text, re.S):
+        is_cpp = language in ("cpp", "c++", "cuda")
+        if not path and not is_cpp:
+            continue
         quotes += 1
-        if "".join(code.split()) not in "".join((root / path).read_text(encoding="utf-8").split()):
-            problems.append(f"{page.name}: this is not in {path}:\n{code}")
+        if not any(file.exists() and holds(file, code) for file in ([root / path] if path else manual)):
+            problems.append(f"{page.name}: this is not in {path or 'a compiled file of tests/manual/'}:\n{code}")
+        elif path and is_cpp and root / path not in compiled:
+            problems.append(f"{page.name}: the build does not compile {path}")
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.S)
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
         if not (page.parent / target).exists():
