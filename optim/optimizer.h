@@ -46,7 +46,7 @@ struct Options {
   double initial_loss_scale = 65536;
   int64_t loss_scale_interval = 2000;  ///< Clean steps after which a dynamic loss scale doubles.
   Sharding sharding = {};
-  bool save_frozen = true;  ///< Whether save() and load() cover frozen parameters.
+  bool save_frozen = true;             ///< Whether save() and load() cover frozen parameters.
   std::set<std::string> unsaved = {};  ///< Frozen parameters that they leave out in any case.
 };
 

@@ -1,9 +1,9 @@
 // Measuring a plan. plan_advice.cpp shows it.
 #include <algorithm>
 
-#include <widegrad/autograd/metrics.h>
 #include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/jobs/plan.h>
+#include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/nn/fp8.h>

@@ -2,7 +2,6 @@
 #include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/run/checkpoints.h>
 #include <widegrad/apps/train/model_facts.h>
-#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/core/file.h>

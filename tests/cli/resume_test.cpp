@@ -176,25 +176,5 @@ TEST(Resume, ARunMayLieInsideTheFolderOfItsData) {
   EXPECT_TRUE(exited(shop.run(command), 0, {"resumed"}));
 }
 
-TEST(Resume, VersionOneRunsStillResume) {
-  namespace fs = std::filesystem;
-  const Workshop shop;
-  // Another processor sums in another order, which in the first run can tip a bf16 rounding.
-  for (const auto& [name, tolerance] :
-       {std::pair{"text", 2e-3}, {"completions", 1e-4}, {"documents", 1e-4}, {"two_paths", 1e-4}}) {
-    SCOPED_TRACE(name);
-    fs::copy(fs::canonical(test_program_folder() / "version1" / name), shop / name,
-             fs::copy_options::recursive);
-    const std::vector<train::StepMetrics> expected = train::read_metrics(shop / name / "unbroken.jsonl");
-    const Exit exit = Process(shop / name, {"train", "--config", "run.toml"}).wait();
-    ASSERT_TRUE(exited(exit, 0, {"at step 3"}));
-    EXPECT_EQ(exit.err.find("warning"), std::string::npos) << exit.err;
-    const std::vector<train::StepMetrics> got = train::read_metrics(shop / name / "run");
-    ASSERT_EQ(got.size(), 6);
-    for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i].loss, expected[i].loss, tolerance) << i + 1;
-    EXPECT_NEAR(got[5].val_loss.value_or(0), expected[5].val_loss.value_or(-1), tolerance);
-  }
-}
-
 }  // namespace
 }  // namespace wg::testing

@@ -205,25 +205,8 @@ TEST(Tokens, AnInterruptionAKillOrAFullDiskLeavesNothingInTheWay) {
                      0, {"nothing to do"}));
 }
 
-TEST(Rules, ARunOfTheFirstRulesKeepsThemThroughEveryResume) {
-  namespace fs = std::filesystem;
+TEST(Rules, ARunOfLaterRulesIsRefused) {
   const Workshop shop;
-  fs::copy(fs::canonical(test_program_folder() / "version1/two_paths"), shop / "old",
-           fs::copy_options::recursive);
-  const auto resume = [&](const Words& flags) {
-    return Process(shop / "old", Words{"train", "--config", "run.toml"} + flags).wait();
-  };
-  EXPECT_TRUE(exited(resume({"--mix", "1", "1"}), 2, {"--mix", "new run"}));
-  for (const std::string step : {"4", "5", "6"}) {
-    const Exit exit = resume({"--stop-after", step});
-    ASSERT_TRUE(exited(exit, 0, {"resumed"}));
-    EXPECT_EQ(tokenized(exit), step == "4");
-  }
-  const std::vector<train::StepMetrics> got = shop.metrics("old/run"),
-                                        expected = train::read_metrics(shop / "old/unbroken.jsonl");
-  ASSERT_EQ(got.size(), 6);
-  for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i].loss, expected[i].loss, 1e-4) << i + 1;
-
   ASSERT_TRUE(exited(shop.train("run", {"--stop-after", "1", "--format", "text"}), 0));
   train::Checkpoint checkpoint = train::open_newest_checkpoint(shop / "run");
   EXPECT_EQ(checkpoint.manifest.settings["format"], "text");

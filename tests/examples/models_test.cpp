@@ -4,7 +4,6 @@
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/core/profile.h>
-#include <widegrad/nn/cost.h>
 
 #include "tests/emu/control.h"
 #include "tests/examples/architectures.h"
@@ -106,7 +105,12 @@ TEST(ExamplePlans, AreWithinATenthOfTheMeasuredPeak) {
     for (const bool recompute : {false, true}) {
       const nn::ModelSpec spec = example_preset(preset);
       const train::MemoryPlan plan =
-          train::plan_memory({.model = spec, .micro_batch = 16, .seq_len = 64, .recompute = recompute});
+          train::Job{.model = spec,
+                     .seq_len = 64,
+                     .micro_batch = 16,
+                     .machine = {.device = "cpu"},
+                     .recompute = recompute ? train::Recompute::blocks : train::Recompute::none}
+              .plan();
       const Tensor tokens = random_tokens({16, 64}, {}, 1);
       const data::TensorDataset data(tokens, tokens);
       const int64_t before = memory_stats({}).live_bytes;
@@ -130,7 +134,8 @@ TEST(ExamplePlans, CoverAValidationThatTakesMoreThanTraining) {
   const int64_t before = memory_stats({}).live_bytes;
   reset_peak_memory({});
   model->loss(tokens, tokens);
-  const double planned = nn::measure_cost(spec, {.micro_batch = 2, .seq_len = 64}).activation_bytes;
+  const double planned = train::measure_activations(
+      {.job = {.model = spec, .seq_len = 64, .micro_batch = 2, .precision = optim::parse_recipe("fp32")}});
   EXPECT_NEAR(planned / double(memory_stats({}).peak_bytes - before), 1, 0.1);
 }
 

@@ -1,4 +1,5 @@
 // Models of one's own: the interface, the registry, shapes-only builds and Hugging Face mappings.
+#include <widegrad/apps/jobs/plan.h>
 #include <widegrad/autograd/metrics.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/record.h>
@@ -8,7 +9,6 @@
 #include <widegrad/kernels/copy.h>
 #include <widegrad/nn/architecture.h>
 #include <widegrad/nn/auxiliary_loss.h>
-#include <widegrad/nn/cost.h>
 #include <widegrad/nn/generate.h>
 #include <widegrad/nn/hugging_face.h>
 
@@ -167,7 +167,10 @@ TEST(ShapesOnly, TakesNoMemoryAndLeavesTheRandomSequenceAlone) {
   const int64_t before = memory_stats({}).peak_bytes;
   const nn::ModelSpec huge = nn::GptConfig{.layers = 96, .width = 12288, .heads = 96};
   EXPECT_EQ(huge.outline()->parameter_count(), 174'591'676'416);
-  EXPECT_GT(nn::measure_cost(huge, {.micro_batch = 1 << 24, .seq_len = 1024}).activation_bytes,
+  EXPECT_GT(train::measure_activations({.job = {.model = huge,
+                                                .seq_len = 1024,
+                                                .micro_batch = 1 << 24,
+                                                .precision = optim::parse_recipe("fp32")}}),
             int64_t{1} << 59);
   EXPECT_EQ(memory_stats({}).peak_bytes, before);
   EXPECT_EQ(randn({4}).to_vector(), first);
@@ -276,7 +279,7 @@ TEST(LanguageModel, GeneratingAddsToNoLossAndNoMetric) {
     return x;
   };
   const nn::AuxiliaryLoss auxiliary;
-  detail::MetricSums metrics({});
+  detail::MetricSums metrics;
   metrics.collect([&] {
     nn::generate(model, std::vector{1}, {.max_tokens = 2});
     EXPECT_TRUE(metrics.sums().empty() && !auxiliary.sum().defined());

@@ -1,9 +1,9 @@
 #include <cmath>
 
+#include <widegrad/apps/jobs/plan.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/architecture.h>
-#include <widegrad/nn/cost.h>
 
 #include "tests/nn/models.h"
 
@@ -101,7 +101,7 @@ TEST(GptCost, ShapesAreThoseOfTheBuiltModel) {
 
 TEST(GptCost, FlopsFollowTheUsualFormula) {
   const double matrices = 12 * 12 * 768 * 768 + 50257 * 768;
-  EXPECT_EQ(nn::measure_cost(nn::GptConfig(), {.seq_len = 1024}).flops_per_token,
+  EXPECT_EQ(train::measure_pass({.job = {.model = nn::GptConfig(), .seq_len = 1024}}).flops_per_token,
             6 * matrices + 6 * 12 * 768 * 1024);
 }
 
@@ -117,8 +117,12 @@ void expect_activation_estimates(const nn::GptConfig& config, int64_t micro_batc
       reset_peak_memory(device);
       model.loss(tokens, tokens).backward();
       const double peak = memory_stats(device).peak_bytes - resting;
-      const nn::Workload work{micro_batch, config.context_length, dtype, device, recompute};
-      EXPECT_NEAR(nn::measure_cost(config, work).activation_bytes / peak, 1, 0.1)
+      const train::Job job{.model = config,
+                           .seq_len = config.context_length,
+                           .micro_batch = micro_batch,
+                           .precision = optim::parse_recipe(dtype == DType::fp32 ? "fp32" : "bf16-master"),
+                           .recompute = recompute ? train::Recompute::blocks : train::Recompute::none};
+      EXPECT_NEAR(train::measure_activations({.job = job, .device = device}) / peak, 1, 0.1)
           << describe(config) << ", " << dtype << ", recompute " << recompute;
     }
   }

@@ -125,20 +125,20 @@ TEST(Plan, MatchesTheAllocator) {
         Case{"llama-tiny", "bf16-master", 128, 8, false, false}}) {
     nn::GptConfig config = nn::GptConfig::preset(c.preset);
     config.context_length = c.seq_len;
-    const MemoryPlan plan = plan_memory({.model = config,
-                                         .recipe = optim::parse_recipe(c.recipe),
-                                         .micro_batch = c.micro_batch,
-                                         .seq_len = c.seq_len,
-                                         .recompute = c.recompute});
+    const MemoryPlan plan = Job{.model = config,
+                                .seq_len = c.seq_len,
+                                .micro_batch = c.micro_batch,
+                                .precision = optim::parse_recipe(c.recipe),
+                                .machine = {.device = "cpu"},
+                                .recompute = c.recompute ? Recompute::blocks : Recompute::none}
+                                .plan();
     const data::TensorDataset data = counting_tokens(config, c.micro_batch);
     const int64_t before = memory_stats({}).live_bytes;
     reset_peak_memory({});
     nn::Gpt model(config, {.dropout = c.dropout ? 0.1F : 0, .recompute = c.recompute});
-    Trainer trainer(model, summed_loss(model), data, nullptr,
-                    {.schedule = {.steps = 1},
-                     .batch = c.micro_batch,
-                     .optimizer = {plan.request.recipe},
-                     .verbose = false});
+    Trainer trainer(
+        model, summed_loss(model), data, nullptr,
+        {.schedule = {.steps = 1}, .batch = c.micro_batch, .optimizer = {plan.recipe()}, .verbose = false});
     EXPECT_EQ(plan.parameters, model.parameter_count());
     EXPECT_NEAR(double(plan.state.total()) / double(memory_stats({}).live_bytes - before), 1, 0.01)
         << to_string(plan);
@@ -153,11 +153,12 @@ TEST(Plan, AgreesWithTheAllocatorUnderLora) {
   const nn::LoraConfig lora{.rank = 16};
   const data::TensorDataset data = counting_tokens(config, 2);
   for (const bool recompute : {false, true}) {
-    const MemoryPlan plan = plan_memory({.model = config,
-                                         .micro_batch = 2,
-                                         .seq_len = config.context_length,
-                                         .recompute = recompute,
-                                         .lora = lora});
+    const MemoryPlan plan = Job{.model = config,
+                                .lora = {.rank = lora.rank},
+                                .micro_batch = 2,
+                                .machine = {.device = "cpu"},
+                                .recompute = recompute ? Recompute::blocks : Recompute::none}
+                                .plan();
     const int64_t before = memory_stats({}).live_bytes;
     reset_peak_memory({});
     nn::Gpt model(config, {.dtype = DType::bf16, .recompute = recompute});
@@ -179,11 +180,11 @@ TEST(Plan, HoldsOnSeveralRanksFromTheStartOfALazyModel) {
     config.context_length = 8;
     const data::TensorDataset data = counting_tokens(config, 4);
     for (const auto& [recipe, zero] : {std::pair{"bf16-pure", 1}, {"bf16-master", 2}, {"bf16-master", 3}}) {
-      const MemoryPlan plan = plan_memory({.model = config,
-                                           .recipe = optim::parse_recipe(recipe),
-                                           .ranks = 4,
-                                           .seq_len = 8,
-                                           .sharding = {zero}});
+      const MemoryPlan plan = Job{
+          .model = config,
+          .precision = optim::parse_recipe(recipe),
+          .machine = {.device = "cpu", .ranks = 4},
+          .sharding = {zero}}.plan();
       const int64_t before = memory_stats({}).live_bytes;
       reset_peak_memory({});
       const nn::LazyWeights lazy;
@@ -191,7 +192,7 @@ TEST(Plan, HoldsOnSeveralRanksFromTheStartOfALazyModel) {
       Trainer(model, summed_loss(model), data, nullptr,
               {.schedule = {.kind = optim::ScheduleKind::constant, .steps = 1},
                .batch = 4,
-               .optimizer = {.recipe = plan.request.recipe, .sharding = {zero}},
+               .optimizer = {.recipe = plan.recipe(), .sharding = {zero}},
                .verbose = false},
               ranks)
           .run();
@@ -220,13 +221,13 @@ TEST(LazyWeights, RanksThatDifferInOneElementAreRefused) {
 }
 
 TEST(Plan, TheDefaultMicroBatchFitsAndDividesTheWorkEvenly) {
-  PlanRequest request{.model = nn::GptConfig::preset("gpt2"), .seq_len = 1024, .device = Device::cuda()};
+  MemoryPlan request = Job{.model = "gpt2", .machine = {.device = "cuda"}}.plan();
   EXPECT_EQ(choose_micro_batch(request, 512, int64_t{80} << 30), 64);
   EXPECT_EQ(choose_micro_batch(request, 65, int64_t{80} << 30), 33);
   EXPECT_EQ(choose_micro_batch(request, 512, 1), 1);
-  request.micro_batch = choose_micro_batch(request, 512, int64_t{8} << 30);
-  EXPECT_GT(request.micro_batch, 1);
-  EXPECT_LT(plan_memory(request).total(), int64_t{7} << 30);
+  request.job.micro_batch = choose_micro_batch(request, 512, int64_t{8} << 30);
+  EXPECT_GT(request.micro_batch(), 1);
+  EXPECT_LT(measured(request).total(), int64_t{7} << 30);
 }
 
 }  // namespace

@@ -243,28 +243,6 @@ TEST_P(Training, DataThatFailsOnOneRankCostsNoFinishedStepOnAny) {
   });
 }
 
-TEST(Trainer, WarnsOnceOfALossThatTakesAMean) {
-  const data::TensorDataset data = losses_of({{1, 2, 3}, {4}, {5, 6}});
-  const auto warnings = [&](const std::function<Variable(const Variable&, const Tensor&)>& total) {
-    Scaler model;
-    const auto loss = [&](const data::Batch& batch) {
-      return total(Variable(batch.inputs) * model.w, batch.targets);
-    };
-    const CapturedLog log;
-    Trainer(model, loss, data, &data, plain_sgd(3, 3, 2)).run();
-    return log.count("takes a mean");
-  };
-  const auto entropy = [](Reduction reduction) {
-    return [=](const Variable& x, const Tensor& targets) {
-      return cross_entropy(reshape(x, {-1, 3, 1}), targets, reduction);
-    };
-  };
-  EXPECT_EQ(warnings(entropy(Reduction::sum)), 0);
-  EXPECT_EQ(warnings(entropy(Reduction::mean)), 1);
-  EXPECT_EQ(warnings([](const Variable& x, const Tensor&) { return mean(x) + sum(x); }), 1);
-  EXPECT_EQ(warnings([](const Variable& x, const Tensor&) { return mean(mean(x, 1), 0); }), 1);
-}
-
 TEST(Trainer, OnOneRankDataMayWaitForTheStepBefore) {
   struct Waiting : FailingData {
     Waiting() : FailingData(100) {}

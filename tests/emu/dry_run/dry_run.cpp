@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
+#include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/train/step_runner.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/architecture.h>
-#include <widegrad/nn/cost.h>
 #include <widegrad/nn/fp8.h>
 #include <widegrad/nn/gpt.h>
 #include <widegrad/nn/hugging_face.h>
@@ -116,14 +116,13 @@ DryRun dry_run(const DryRunOptions& options) {
   }
   optim::Optimizer optimizer(model.parameters(), training.rule, training.optimizer, communicator);
   nn::use_fp8(model, training.optimizer.recipe.products == optim::Products::fp8);
-  const train::LossFunction loss = [&](const data::Batch& batch) {
-    return model.loss(batch.inputs, batch.targets, Reduction::sum);
-  };
+  const train::Objective objective = {.sum = train::token_loss(model)};
   const Tensor tokens = Tensor::zeros({1, options.seq_len}, DType::int32);
   const data::TensorDataset examples(tokens, tokens);
 
   // The trainer's loop: it reads a step's results once the next step is queued.
-  train::StepRunner runner(optimizer, loss, examples, training, *communicator, 0, kWarmUpSteps + 1);
+  train::StepRunner runner(model, optimizer, objective, examples, training, *communicator, 0,
+                           kWarmUpSteps + 1);
   std::optional<train::StepRunner::Queued> unread;
   const auto take_step = [&](int64_t step) {
     train::StepRunner::Queued queued = runner.launch(step, [] { return false; });
@@ -142,9 +141,9 @@ DryRun dry_run(const DryRunOptions& options) {
   const MemoryStats memory = memory_stats(gpu);
   const auto share =
       static_cast<double>(train::share_of(options.batch, *communicator).size() * options.seq_len);
-  const double flops_per_token =
-      nn::measure_cost(config, {.seq_len = options.seq_len, .lora = lora ? &adapter : nullptr})
-          .flops_per_token;
+  const double flops_per_token = train::measure_pass({.job = {.model = config, .seq_len = options.seq_len},
+                                                      .lora = lora ? std::optional(adapter) : std::nullopt})
+                                     .flops_per_token;
   DryRun result = {.counters = take_counters(),
                    .parameters = nn::ModelSpec(config).outline()->parameter_count(),
                    .peak_bytes = memory.peak_bytes,

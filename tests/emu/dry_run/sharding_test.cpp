@@ -26,12 +26,12 @@ class ShardedBudget : public ::testing::Test {
     options.micro_batch = 1;
     options.recompute = true;
     DryRun run = dry_run(options);
-    const train::MemoryPlan plan = train::plan_memory({.model = nn::read_hf_spec(folder_.path()),
-                                                       .ranks = options.ranks,
-                                                       .seq_len = options.seq_len,
-                                                       .device = Device::cuda(),
-                                                       .recompute = true,
-                                                       .sharding = options.sharding});
+    const train::MemoryPlan plan = train::Job{.model = folder_.path(),
+                                              .seq_len = options.seq_len,
+                                              .machine = {.device = "cuda", .ranks = options.ranks},
+                                              .sharding = options.sharding,
+                                              .recompute = train::Recompute::blocks}
+                                       .plan();
     EXPECT_LT(std::max(run.reserved_bytes, plan.total()), gib << 30);
     EXPECT_LE(run.peak_bytes, plan.total());
     EXPECT_GT(double(run.peak_bytes), 0.75 * double(plan.total()));

@@ -1,0 +1,5 @@
+target_sources(jobs_test_objects PRIVATE cli/program.cpp)
+add_dependencies(jobs_test widegrad_program fine_tune distill)
+if(TARGET jobs_emu_test)
+  add_dependencies(jobs_emu_test widegrad-emu)
+endif()
