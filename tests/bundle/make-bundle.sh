@@ -29,7 +29,7 @@ mkdir -p "$bundle"/{bin,bench,licenses} "$stage"/lib/{glibc,bin,tests}
 strip -o "$bundle/bin/widegrad" "$build/bin/widegrad"
 cp "$bundle/bin/widegrad" "$stage/lib/bin/" # where the tests look for it
 programs=("$build/bin/widegrad")
-for suite in kernels core autograd nn optim dist train cli examples; do
+for suite in kernels core autograd nn optim dist run train jobs cli examples manual; do
   program=$build/tests/${suite}_test
   if [[ -x $program ]]; then
     strip -o "$stage/lib/tests/${suite}_test" "$program"

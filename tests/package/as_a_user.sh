@@ -84,7 +84,7 @@ installed() {
     local name
     name=$(basename "$example")
     build_project "$name" -DCMAKE_PREFIX_PATH="$work/prefix" --no-warn-unused-cli "${nvcc[@]}"
-    # Two need a model and data, and tests/examples runs them.
+    # Two need a model and data, and the tests of the build run them.
     [[ $name == fine_tune || $name == distill ]] || "$name/build/$name"
   done
 
@@ -109,7 +109,7 @@ fetched() {
 
   # This is also the test of a build with no CUDA toolkit. It is barely optimised, only to be quick.
   local options=(-DWIDEGRAD_URL="file://$work/origin" -DCMAKE_CUDA_COMPILER=NOTFOUND -DCMAKE_UNITY_BUILD=ON
-    -DCMAKE_UNITY_BUILD_BATCH_SIZE=32 -DCMAKE_BUILD_TYPE=None)
+    -DCMAKE_UNITY_BUILD_BATCH_SIZE=32 -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS_NONE=-Og)
   cp -r "$source/tests/package/engine" app
   build_project app "${options[@]}"
   check_engine app/build/engine
