@@ -71,8 +71,6 @@ sort -u "$stage/libraries" | while read -r library; do
     fi
   fi
 done
-cp -L /usr/share/misc/magic.mgc "$stage/lib/" 2>/dev/null || cp -L "${CONDA_PREFIX:-}/share/misc/magic.mgc" "$stage/lib/"
-# Unpacked, OpenBLAS alone would take most of the room.
 tar -czf "$bundle/lib.tar.gz" -C "$stage" lib
 
 cp "$source_dir/tests/bundle/run.sh" "$bundle/"

@@ -63,7 +63,6 @@ find_libraries() {
     "Set CUDA_HOME to a toolkit, PYTHON to an interpreter that has NVIDIA's wheels, or LD_LIBRARY_PATH."
 
   path+=${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
-  export MAGIC=$libraries/magic.mgc
   loader=(env "LD_LIBRARY_PATH=$path")
   "${loader[@]}" "$here/bin/widegrad" --version &>/dev/null && return
   # The host's C library is older than the build's.

@@ -8,6 +8,6 @@ add_test(NAME bundle COMMAND bash -ec [[
   mv "$scratch/made" "$scratch/moved here"
   XDG_CACHE_HOME=$scratch CUDA_HOME=$2 LD_DEBUG=libs LD_DEBUG_OUTPUT=$scratch/loaded \
     "$scratch/moved here/run.sh" widegrad doctor --device cpu --only matmul collectives
-  grep -q "init: $scratch/widegrad/.*/libopenblas" "$scratch"/loaded.*
+  grep -q "init: $scratch/widegrad/.*/libhwy" "$scratch"/loaded.*
   ]] ${PROJECT_SOURCE_DIR}/tests/bundle/make-bundle.sh ${PROJECT_BINARY_DIR} "${CUDAToolkit_LIBRARY_ROOT}")
 set_tests_properties(bundle PROPERTIES LABELS toolchain TIMEOUT 300)
