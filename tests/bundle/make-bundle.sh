@@ -29,7 +29,7 @@ mkdir -p "$bundle"/{bin,bench,licenses} "$stage"/lib/{glibc,bin,tests}
 strip -o "$bundle/bin/widegrad" "$build/bin/widegrad"
 cp "$bundle/bin/widegrad" "$stage/lib/bin/" # where the tests look for it
 programs=("$build/bin/widegrad")
-for suite in kernels core autograd nn optim dist train cli examples; do
+for suite in kernels core autograd nn optim dist run train jobs cli examples manual; do
   program=$build/tests/${suite}_test
   if [[ -x $program ]]; then
     strip -o "$stage/lib/tests/${suite}_test" "$program"
@@ -71,8 +71,6 @@ sort -u "$stage/libraries" | while read -r library; do
     fi
   fi
 done
-cp -L /usr/share/misc/magic.mgc "$stage/lib/" 2>/dev/null || cp -L "${CONDA_PREFIX:-}/share/misc/magic.mgc" "$stage/lib/"
-# Unpacked, OpenBLAS alone would take most of the room.
 tar -czf "$bundle/lib.tar.gz" -C "$stage" lib
 
 cp "$source_dir/tests/bundle/run.sh" "$bundle/"
