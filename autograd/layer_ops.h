@@ -14,13 +14,13 @@ using kernels::NormKind;
 /// x [..., in] @ weight [out, in] transposed, plus an optional bias [out].
 Variable linear(const Variable& x, const Variable& weight, const Variable& bias = {});
 
+namespace detail {
 /// low [..., rank] @ b [columns, rank] transposed, for the columns of a product from `first_column` on.
 struct LowRankTerm {
   Variable low, b;
   int64_t first_column = 0;
 };
 
-namespace detail {
 /// The product plus the terms, which are added in its own memory so that no second result of its size is
 /// made. It has to come straight from an op whose backward function does not read it, and has no other use.
 Variable add_terms(const Variable& product, const std::vector<LowRankTerm>& terms);

@@ -114,7 +114,7 @@ void Linear::add_term(const TermOptions& options) {
 }
 
 Variable Linear::forward(const Variable& x) {
-  std::vector<LowRankTerm> terms;
+  std::vector<wg::detail::LowRankTerm> terms;
   for (const auto& [options, a, b] : terms_) {
     const Variable low =
         linear(dropout(x, is_training() ? options.dropout : 0), cast(a, x.dtype())) * options.scale;

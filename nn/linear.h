@@ -28,6 +28,7 @@ class Product {
  public:
   virtual ~Product() = default;
 
+  /// Terms are added to the result in place, so it has to be new, and the backward pass must not read it.
   virtual Variable forward(const Linear& layer, const Variable& x);
   virtual Variable forward_activate(const Linear& layer, Activation kind, const Variable& x);
   virtual Variable forward_cross_entropy(const Linear& layer, const Variable& x, const Tensor& targets,

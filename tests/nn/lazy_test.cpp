@@ -36,6 +36,18 @@ TEST_P(LazyModel, DrawsTheSameValuesAndTakesNoMemoryUntilThen) {
   expect_same_parts(model, ordinary);
 }
 
+TEST(LazyOption, FollowsTheScopeUnlessItIsGiven) {
+  const auto is_lazy = [](const nn::ModelOptions& options) {
+    return kernels::is_lazy(nn::ModelSpec(tiny_gpt2()).build(options)->head().weight().value());
+  };
+  const nn::ModelOptions earlier;
+  EXPECT_FALSE(is_lazy(earlier));
+  EXPECT_TRUE(is_lazy({.lazy = true}));
+  const nn::LazyWeights lazy;
+  EXPECT_TRUE(is_lazy(earlier));
+  EXPECT_FALSE(is_lazy({.lazy = false}));
+}
+
 TEST_P(LazyModel, ReadsPackedAndTransposedWeightsAndExportsThemOneAtATime) {
   for (const nn::GptConfig& config : {tiny_gpt2(), tiny_llama()}) {
     const ScratchDir folder;

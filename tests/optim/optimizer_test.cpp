@@ -180,6 +180,30 @@ TEST_P(OneRank, AReplacedOptimizerCannotStepOnStaleGradients) {
   EXPECT_TRUE(refuses([&] { older.step(1); }, {"moved from"}));
 }
 
+TEST_P(OneRank, AnotherOptimizersPassCountsUnlessItIsScaledOrLate) {
+  const auto with_recipes = [&](const char* first, const char* second, const auto& body) {
+    const Parameters both = {filled("a", {1}, 0, device()), filled("b", {1}, 0, device())};
+    Optimizer a({both[0]}, sgd(), {.recipe = parse_recipe(first)}),
+        b({both[1]}, sgd(), {.recipe = parse_recipe(second)});
+    a.backward(flat_loss(both, {0.25, 0.5}), 0.5, true);
+    a.step(1);
+    body(both, a, b);
+  };
+  with_recipes("fp32", "fp32", [](const Parameters& both, Optimizer& a, Optimizer& b) {
+    b.backward(flat_loss(both, {1, 1}), 1.0, true);
+    EXPECT_EQ(b.step(0).get().grad_norm, 1.25);
+    a.zero_grad();
+    b.backward(flat_loss(both, {1, 1}), 1.0, true);
+    a.backward(flat_loss(both, {1, 1}), 1.0, true);
+    EXPECT_TRUE(refuses([&] { b.step(0); }, {"another optimizer", "last micro-batch"}));
+  });
+  const auto refused = [](const Parameters& /*both*/, Optimizer& /*a*/, Optimizer& b) {
+    EXPECT_TRUE(refuses([&] { b.step(0); }, {"another optimizer", "loss scale"}));
+  };
+  with_recipes("fp16-master", "fp32", refused);
+  with_recipes("fp32", "fp16-master", refused);
+}
+
 TEST_P(OneRank, TearingDownReleasesAParameterWhoseWeightsWereReplaced) {
   const Parameters parameters = {filled("w", {2}, 0, device())};
   const Variable& w = parameters[0].variable;
