@@ -25,7 +25,7 @@ ln -sfn ../lib/widegrad widegrad
 make --silent --jobs="$(nproc)" --file=- <<'MAKEFILE'
 sources := $(wildcard $(addprefix source/,core/*.cpp apps/text/*.cpp apps/data/*.cpp apps/data/*/*.cpp)) \
            $(addprefix source/,tests/fuzz/targets.cpp apps/run/manifest.cpp optim/saved_state.cpp optim/recipe.cpp \
-             dist/buckets.cpp nn/gpt_config.cpp nn/hf_config.cpp nn/hf_import.cpp)
+             dist/buckets.cpp dist/launch.cpp nn/gpt_config.cpp nn/hf_config.cpp nn/hf_import.cpp)
 objects := $(sources:source/%.cpp=objects/%.o)
 flags := -O1 -gline-tables-only -fopenmp -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all
 fuzz: $(objects)

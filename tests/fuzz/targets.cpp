@@ -4,8 +4,8 @@
 #include <cstdlib>
 #include <fstream>
 
+#include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/data/text_files.h>
-#include <widegrad/apps/data/token_dataset.h>
 #include <widegrad/apps/run/manifest.h>
 #include <widegrad/apps/text/chat_templates.h>
 #include <widegrad/core/json.h>
@@ -110,10 +110,12 @@ void fuzz_state(std::string_view input) {
   state.header().layout();
 }
 
-void read_windows(const std::filesystem::path& path) {
+void read_windows(const std::filesystem::path& path, const data::SourceOptions& options = {}) {
   static const data::Tokenizer tokenizer =
       data::Tokenizer::load(as_file("bytes.json", tokenizer_json({{"a", "b"}})));
-  const data::TokenDataset set({path}, {.seq_len = 3, .vocab_size = 50000, .tokenizer = tokenizer});
+  const data::Sources sources({path}, {}, {.seq_len = 3, .vocab_size = 50000, .tokenizer = tokenizer},
+                              options);
+  const data::Dataset& set = sources.train();
   for (const int64_t index : {int64_t{0}, set.size() / 2, set.size() - 1}) {
     const auto targets = read_batch(set, {&index, 1}).targets.to_vector<int32_t>();
     const auto counted = std::count_if(targets.begin(), targets.end(), [](int32_t id) { return id >= 0; });
@@ -146,7 +148,7 @@ Seeds text_seeds() {
 }
 
 void fuzz_text(std::string_view input) {
-  read_windows(as_file("text.txt", input));
+  read_windows(as_file("text.txt", input), {.reading = {.format = "text"}});
   read_windows(as_file("text.jsonl", input));
 }
 
