@@ -20,6 +20,7 @@
 #include <widegrad/apps/text/tokenizer_source.h>
 #include <widegrad/apps/tools/audit/audit.h>
 #include <widegrad/apps/train/evaluate.h>
+#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/objective.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/apps/train/trainer.h>

@@ -12,7 +12,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -46,8 +45,8 @@ struct Options {
   double initial_loss_scale = 65536;
   int64_t loss_scale_interval = 2000;  ///< Clean steps after which a dynamic loss scale doubles.
   Sharding sharding = {};
-  bool save_frozen = true;             ///< Whether save() and load() cover frozen parameters.
-  std::set<std::string> unsaved = {};  ///< Frozen parameters that they leave out in any case.
+  bool save_frozen = true;                ///< Whether save() and load() cover frozen parameters.
+  std::vector<std::string> unsaved = {};  ///< Frozen parameters that they leave out in any case.
 };
 
 /// What a layout needs to know of `parameters` under `recipe`. A tied parameter appears once, by its first

@@ -159,7 +159,7 @@ StateHeader Setup::header() const {
                         .zero = options.sharding.zero};
   for (size_t r = 1; r < rules.size(); ++r) header.group_rules.push_back({rules[r].name, rules[r].moments});
   std::erase_if(header.parameters, [&](const dist::ParameterSpec& spec) {
-    return spec.frozen && (!options.save_frozen || options.unsaved.contains(spec.name));
+    return spec.frozen && (!options.save_frozen || std::ranges::count(options.unsaved, spec.name) > 0);
   });
   return header;
 }

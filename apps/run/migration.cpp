@@ -13,9 +13,10 @@ void copy_fact(Facts& to, const Facts& from, const char* key) {
 
 /// Whether these may be the same files, first as one stream of tokens and now as today's rules read them.
 bool may_be_read_anew(const Facts& first, const Facts& now) {
-  const bool was_stream = first.size() == 3 && first.contains("tokens") && first.contains("seq_len");
-  const bool is_stream = now.contains("tokens") && now.contains("seq_len");
-  return was_stream && (is_stream ? now.at("seq_len") == first.at("seq_len") : now.contains("records"));
+  if (!first.contains("tokens") || !first.contains("seq_len")) return false;
+  // A stream with more facts than these and its checksum was cut as streams are today.
+  return now.contains("records") || (first.size() == 3 && now.contains("tokens") && now.contains("seq_len") &&
+                                     now.at("seq_len") == first.at("seq_len"));
 }
 
 }  // namespace
@@ -41,13 +42,17 @@ std::string carry_over(Manifest& saved, const Manifest& now) {
   if (saved.settings.at(kDataRulesSetting) != kFirstDataRules) return "";
   for (const char* key : {kDataRulesSetting, "packing", "chat-format", "chat-date"})
     copy_fact(saved.settings, now.settings, key);
-  if (!may_be_read_anew(saved.data, now.data)) return "";
+  const bool read_anew = may_be_read_anew(saved.data, now.data);
+  const bool validation_anew = saved.validation.empty() || now.validation.empty() ||
+                               may_be_read_anew(saved.validation, now.validation);
+  // Of a large text, only a sample was checked.
+  copy_fact(saved.data, now.data, "text_checksum");
+  if (!saved.validation.empty()) copy_fact(saved.validation, now.validation, "text_checksum");
+  if (!read_anew) return "";
 
   const Manifest first = saved;
   saved.data = now.data;
-  if (saved.validation.empty() || now.validation.empty() ||
-      may_be_read_anew(saved.validation, now.validation))
-    saved.validation = now.validation;
+  if (validation_anew) saved.validation = now.validation;
   // A tokenizer's other files may add tokens now. Plain bytes have none.
   const std::string bytes = data::Tokenizer().fingerprint();
   const auto has_tokenizer = [&](const Facts& model) {

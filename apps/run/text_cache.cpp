@@ -1,8 +1,8 @@
 #include <cstdio>
 
-#include <fcntl.h>
 #include <unistd.h>
 
+#include <widegrad/apps/data/unnamed_file.h>
 #include <widegrad/apps/run/progress.h>
 #include <widegrad/apps/run/signals.h>
 #include <widegrad/apps/run/text_cache.h>
@@ -43,32 +43,10 @@ std::string cache_key_of(const std::string& name) {
   return std::string_view(key).size() == 16 && (extension == "ids" || extension == "index") ? key : "";
 }
 
-class UnnamedFile {
- public:
-  UnnamedFile() {
-    const char* folder = std::getenv("TMPDIR");
-    name_ = fs::path(folder != nullptr && *folder != '\0' ? folder : "/tmp") / "widegrad-tokens-XXXXXX";
-    file_ = Descriptor(mkostemp(name_.data(), O_CLOEXEC));
-    if (!file_.is_open()) fail_to_write(errno);
-    unlink(name_.c_str());
-  }
-
-  void operator()(std::span<const std::byte> bytes) {
-    if (const int error = write_all_at(file_.descriptor(), size_, bytes)) fail_to_write(error);
-    size_ += std::ssize(bytes);
-  }
-  fs::path path() const { return file_.path(); }
-
- private:
-  [[noreturn]] void fail_to_write(int error) const {
-    fail("{}: the tokens cannot be written: {}; set TMPDIR to a folder with room", name_,
-         std::generic_category().message(error));
-  }
-
-  std::string name_;
-  Descriptor file_;
-  int64_t size_ = 0;
-};
+fs::path temporary_folder() {
+  const char* const folder = std::getenv("TMPDIR");
+  return folder != nullptr && *folder != '\0' ? folder : "/tmp";
+}
 
 }  // namespace
 
@@ -160,9 +138,11 @@ data::TokenizedText TextCache::tokens_of(const data::TextJob& job) {
 data::TokenizedText TemporaryText::tokens_of(const data::TextJob& job) {
   std::optional<data::TokenizedText> text;
   together_without_timeout(communicator_, "tokenizing", [&](const std::function<bool()>& stop) {
-    UnnamedFile ids, index;
+    data::UnnamedFile ids(temporary_folder()), index(temporary_folder());
     TextProgress progress("tokenize", job, stop, communicator_.rank() == 0);
-    data::write_tokenized_text(job, std::ref(ids), std::ref(index), std::ref(progress));
+    data::write_tokenized_text(
+        job, [&](auto bytes) { ids.append(bytes); }, [&](auto bytes) { index.append(bytes); },
+        std::ref(progress));
     text.emplace(job, ids.path(), index.path());
     return std::string();
   });

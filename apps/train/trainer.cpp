@@ -160,7 +160,7 @@ void Trainer::Loop::describe() {
 void Trainer::Loop::take_in_companions() {
   for (const auto& [name, variable] : detail::companion_parameters(objective_, model_)) {
     variable.set_requires_grad(false);
-    options_.optimizer.unsaved.insert(name);
+    options_.optimizer.unsaved.push_back(name);
   }
   for (nn::Module* companion : objective_.companions) {
     companion->to(communicator_->device());
@@ -175,7 +175,7 @@ void Trainer::Loop::make_optimizer(const std::optional<Checkpoint>& checkpoint) 
     options.save_frozen = false;
     std::erase_if(parameters, [&](const NamedParameter& each) {
       return options.sharding.zero < 3 && !each.variable.requires_grad() &&
-             !options.unsaved.contains(each.name);
+             std::ranges::count(options.unsaved, each.name) == 0;
     });
   } else if (nn::has_lora(model_)) {
     // A run that has its base in its checkpoints goes on that way, since the program may have no other copy.

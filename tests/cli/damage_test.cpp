@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include <widegrad/apps/run/checkpoints.h>
+#include <widegrad/apps/run/run_folder.h>
 #include <widegrad/core/file.h>
 
 #include "tests/cli/program.h"

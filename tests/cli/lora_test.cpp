@@ -1,5 +1,6 @@
 // LoRA through the commands.
 #include <widegrad/apps/jobs/model_source.h>
+#include <widegrad/apps/run/run_folder.h>
 #include <widegrad/core/file.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/peft.h>

@@ -39,6 +39,26 @@ TEST_F(ManualTrainer, BatchFields) {
   EXPECT_NEAR(steps.at(0).loss, 3 * 2 * 2 / 2.0, 1e-5);
 }
 
+TEST_F(ManualTrainer, AnObjective) {
+  nn::Linear model(1, 1, {.init = nn::Init::constant(0)}), teacher(1, 1, {.init = nn::Init::constant(2)});
+  const Tensor inputs = Tensor::from_vector<float>({1, 2}, {2, 1});
+  const data::TensorDataset dataset(inputs, inputs,
+                                    {{"weights", Tensor::from_vector<float>({3, 1}, {2, 1})}});
+
+  const train::Objective objective{
+      .sum =
+          [&](const data::Batch& batch) {
+            const Variable error = model(batch.inputs) - teacher(batch.inputs);
+            return sum(error * error * Variable(batch.field("weights")));
+          },
+      .count = [](const data::Batch& batch) { return sum(Variable(batch.field("weights"))); },
+      .companions = {&teacher}};
+  train::Trainer(model, objective, dataset, nullptr, options).run();
+
+  EXPECT_NEAR(steps.at(0).loss, (3 * 2 * 2 + 4 * 4) / 4.0, 1e-5);
+  EXPECT_EQ(teacher.weight().value().item(), 2);
+}
+
 TEST_F(ManualTrainer, NamedMetrics) {
   nn::Gpt model = small_gpt();
   const auto penalty = [](const data::Batch& batch) {
@@ -155,6 +175,27 @@ TEST_F(ManualTrainer, Chats) {
   ASSERT_NE(sources.validation(), nullptr);
   EXPECT_EQ(sources.train().target_count(0) + sources.validation()->target_count(0), 53);
   EXPECT_LT(steps.at(1).loss, steps.at(0).loss);
+}
+
+TEST_F(ManualTrainer, AJobOnChatsWithABaseModel) {
+  const nn::GptConfig config{.vocab_size = 256, .context_length = 96, .layers = 1, .width = 4, .heads = 1};
+  nn::export_hf_model(nn::Gpt(config), config, "base");
+  folder.take("chats/chats.jsonl", "chats.jsonl");
+
+  train::Job job{.model = "base/", .data = {"chats.jsonl"}, .out = "run", .chat_format = "chatml"};
+
+  job.steps = 1;
+  job.batch = 1;
+  job.train();
+  EXPECT_EQ(train::load_model("run")->vocab_size(), 256 + 2);
+
+  const double loss = job.evaluate({"chats.jsonl"}).loss;
+  train::Chat chat = job.chat({.generate = {.max_tokens = 8}});
+  const std::string answer = chat.answer("1+2").text;
+  job.export_to("tuned");
+
+  EXPECT_EQ(chat.messages().back().content, answer);
+  EXPECT_NEAR(train::Job{.model = "tuned"}.evaluate({"chats.jsonl"}).loss, loss, 0.02);
 }
 
 }  // namespace

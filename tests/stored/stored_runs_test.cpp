@@ -141,7 +141,11 @@ TEST_P(RunOf57764e8, OpensWithEveryNumberIntact) {
 }
 
 TEST_P(RunOf57764e8, GoesOn) {
-  ASSERT_TRUE(exited(shop.resume(), 0, {"at step 3"}));
+  const Exit exit = shop.resume();
+  ASSERT_TRUE(exited(exit, 0, {"at step 3"}));
+  // Plain text in one file is read as it was.
+  EXPECT_EQ(exit.err.find("goes on under today's") != std::string::npos, GetParam() != std::string("text"))
+      << exit.err;
   expect_stored_metrics();
   const auto got = shop.metrics("stored/run"), unbroken = shop.metrics("stored/unbroken.jsonl");
   ASSERT_EQ(got.size(), 6);

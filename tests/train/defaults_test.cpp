@@ -1,5 +1,4 @@
 // The most natural way to write a program gives the command's results, or is refused.
-#include <widegrad/apps/train/model_facts.h>
 #include <widegrad/widegrad.h>
 
 #include "tests/support/ranks.h"

@@ -198,8 +198,7 @@ TEST(NamedMetrics, ReachTheLogAndTensorBoard) {
   EXPECT_EQ(log.count(", count 2.5, val_count 2.5"), 1);
   const std::string events = read_file(*std::filesystem::directory_iterator(dir / "tensorboard"));
   EXPECT_NE(events.find("val_count"), std::string::npos);
-  const auto [mean_loss, targets] = evaluate(model, loss, data, *dist::Communicator::alone());
-  EXPECT_EQ(targets, 2);
+  EXPECT_EQ(evaluate(model, loss, data, *dist::Communicator::alone()).targets, 2);
 }
 
 TEST_P(Extras, RefusesMetricsThatItCannotKeep) {

@@ -147,7 +147,8 @@ TEST(Trainer, RefusesWhatItCannotTrain) {
   EXPECT_TRUE(
       refuses([&] { Trainer(model, unsummed, data, nullptr, plain_sgd(1, 1)).run(); }, {"[1, 3]", "sum"}));
   EXPECT_TRUE(refuses([&] { Trainer(model, model.loss, data, nullptr, plain_sgd(1, 0)).run(); }, {"batch"}));
-  EXPECT_TRUE(refuses([&] { Trainer(model, {}, data, nullptr, plain_sgd(1, 1)).run(); }, {"loss function"}));
+  EXPECT_TRUE(refuses([&] { Trainer(model, LossFunction(), data, nullptr, plain_sgd(1, 1)).run(); },
+                      {"loss function"}));
 }
 
 TEST(Evaluate, ACapTakesEvenlySpacedExamples) {
