@@ -112,14 +112,14 @@ TEST(Job, TakesAProgramsOwnModelAndData) {
       .out = shop / "run",
       .dataset = rows,
       .val_dataset = rows,
-      .epochs = 40,
+      .epochs = 150,
       .batch = 3,
-      .lr = 0.02,
+      .lr = 0.01,
       .machine = shop.machine,
       .on_step = [&](const StepMetrics& /*step*/) { ++steps_seen; }};
   Training training(job);
   const double val_loss = training.run().last.value().val_loss.value();
-  EXPECT_EQ(steps_seen, 40);
+  EXPECT_EQ(steps_seen, 150);
   EXPECT_EQ(training.model().vocab_size(), 256);
   EXPECT_NEAR(job.evaluate(*rows).loss, val_loss, 1e-6);
   EXPECT_EQ(

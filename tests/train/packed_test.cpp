@@ -82,7 +82,7 @@ TEST_P(PackedRecords, ScoreAsEachDoesAloneAtAnyLengthAndOnAnyRanks) {
         EXPECT_EQ(result.targets, targets);
         EXPECT_NEAR(result.loss, sum / double(targets), 1e-5);
       }
-      EXPECT_GT(std::abs(packed(32, {}).loss - sum / double(targets)), 0.01);
+      EXPECT_GT(std::abs(packed(32, {.packing = data::Packing::stream}).loss - sum / double(targets)), 0.01);
     }
   });
 }
