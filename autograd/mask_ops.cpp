@@ -86,6 +86,10 @@ Variable where(const Variable& mask, const VariableOrNumber& a, const VariableOr
   if (!is_float(dtype)) {
     WG_REQUIRE(dtype != DType::fp64, "where: does not take fp64; cast it to fp32");
     kernels::exact_into("where", y, Exact::where, mask.value(), operand(a), operand(b));
+    // Tokens of which some are masked stay in their documents.
+    for (const VariableOrNumber* x : {&b, &a}) {
+      if (!x->number && x->value().labels().defined()) y.set_labels(kernels::clone(x->value().labels()));
+    }
   } else {
     kernels::where_into(y, mask.value(), operand(a), operand(b));
   }

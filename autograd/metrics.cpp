@@ -15,6 +15,7 @@ void log_metric(std::string name, const Variable& value) {
   const Device device = sums->device_.value_or(value.device());
   WG_REQUIRE(value.device() == device, "log_metric: '{}' is on {}, but the model is on {}", name,
              value.device(), device);
+  if (sums->subject_ != nullptr && detail::modes().reports.subject == nullptr) sums->of_layers_.insert(name);
   const detail::VariableState& state = detail::VariableAccess::state(value);
   if (!state.deferred) return sums->add(name, value);
   // Reading it now would repeat the work of the backward pass. What is kept has none of the value's graph.

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -15,8 +16,8 @@ namespace wg {
 
 /// Reports a scalar on the model's device that is, like the loss, summed over the micro-batch's targets. The
 /// trainer adds up the calls, micro-batches and ranks, and divides as it divides the loss. The host never
-/// waits. In one of the trainer's hooks the value is recorded as it is. Anywhere else, and in another model
-/// than the trained one, this does nothing.
+/// waits. In one of the trainer's hooks the value is recorded as it is. Anywhere else this does nothing, and
+/// so it does in a language model, or a Layer called as layer(x), that is not the trained one's.
 void log_metric(std::string name, const Variable& value);
 
 namespace detail {
@@ -52,6 +53,8 @@ class MetricSums {
   /// Adds the values that a backward pass fills in. Call it after that pass, or when there will be none.
   void settle();
   const std::map<std::string, Tensor>& sums() const { return sums_; }
+  /// The names that the subject's own layers have logged, and not the code around them.
+  const std::set<std::string>& of_layers() const { return of_layers_; }
   void clear() { sums_.clear(); }
 
  private:
@@ -61,6 +64,7 @@ class MetricSums {
   std::optional<Device> device_;
   const VariableSet* subject_;
   std::map<std::string, Tensor> sums_;
+  std::set<std::string> of_layers_;
   std::vector<std::pair<std::string, Variable>> deferred_;
 };
 

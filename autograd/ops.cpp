@@ -101,7 +101,9 @@ Variable operator-(const Variable& a, const Variable& b) {
 Variable operator*(const Variable& a, const Variable& b) {
   return detail::as_mean(binary_op("multiply", Binary::multiply, a, b), false);
 }
-Variable operator/(const Variable& a, const Variable& b) { return binary_op("divide", Binary::divide, a, b); }
+Variable operator/(const Variable& a, const Variable& b) {
+  return detail::as_mean(binary_op("divide", Binary::divide, a, b), detail::holds_mean(a));
+}
 Variable maximum(const Variable& a, const Variable& b) { return binary_op("maximum", Binary::maximum, a, b); }
 Variable minimum(const Variable& a, const Variable& b) { return binary_op("minimum", Binary::minimum, a, b); }
 
@@ -109,7 +111,7 @@ Variable operator-(const Variable& x) { return affine_op("negate", x, -1, 0); }
 Variable operator+(const Variable& a, float b) { return affine_op("add", a, 1, b); }
 Variable operator-(const Variable& a, float b) { return affine_op("subtract", a, 1, -b); }
 Variable operator*(const Variable& a, float b) {
-  return detail::as_mean(affine_op("multiply", a, b, 0), detail::holds_mean(a) && std::abs(b) < 1);
+  return detail::as_mean(affine_op("multiply", a, b, 0), detail::holds_mean(a) && b != 0 && std::abs(b) < 1);
 }
 Variable operator+(float a, const Variable& b) { return b + a; }
 Variable operator-(float a, const Variable& b) { return affine_op("subtract", b, -1, a); }

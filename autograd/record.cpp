@@ -49,7 +49,7 @@ Variable record(const char* op, const Tensor& value, const std::vector<Variable>
   }
   end_loans(inputs);
   return detail::as_mean(VariableAccess::make(value, std::move(node)),
-                         std::ranges::any_of(inputs, detail::holds_mean));
+                         value.rank() == 0 && std::ranges::any_of(inputs, detail::holds_mean));
 }
 
 bool detail::holds_mean(const Variable& x) {
@@ -57,7 +57,7 @@ bool detail::holds_mean(const Variable& x) {
 }
 
 Variable detail::as_mean(Variable result, bool is_mean) {
-  VariableAccess::state(result).is_mean = is_mean && result.numel() == 1;
+  VariableAccess::state(result).is_mean = is_mean;
   return result;
 }
 

@@ -76,6 +76,11 @@ Variable concat(const std::vector<Variable>& parts, int dim) {
   for (size_t i = 0; i < parts.size(); ++i) {
     kernels::copy_into(y.slice(dim, edges[i], edges[i + 1]), parts[i].value());
   }
+  std::vector<Variable> labels;
+  for (const Variable& part : parts) {
+    if (part.value().labels().defined()) labels.emplace_back(part.value().labels());
+  }
+  if (labels.size() == parts.size()) y.set_labels(concat(labels, dim).value());
   return record_copy("concat", y, parts, [dim, edges](const Tensor& dy, Sinks& grad) {
     for (size_t i = 0; i + 1 < edges.size(); ++i) grad.pass(i, dy.slice(dim, edges[i], edges[i + 1]));
   });

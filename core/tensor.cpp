@@ -168,7 +168,8 @@ void Tensor::set_labels(const Tensor& ids) const {
     return x.defined() && x.is_contiguous() && x.nbytes() == x.storage_->bytes();
   };
   if (is_whole(*this) && is_whole(ids) && ids.shape_ == shape_ && ids.dtype_ == dtype_ &&
-      ids.device_ == device_ && ids.storage_ != storage_) {
+      ids.device_ == device_ && ids.storage_ != storage_ && !ids.storage_->labels &&
+      storage_->labels != ids.storage_) {
     storage_->labels = ids.storage_;
   }
 }

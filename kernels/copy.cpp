@@ -22,6 +22,7 @@ void fill(const Tensor& out, double value) {
 Tensor clone(const Tensor& x) {
   Tensor out = Tensor::empty_like(x);
   copy_into(out, x);
+  if (const Tensor labels = x.labels(); labels.defined()) out.set_labels(clone(labels));
   return out;
 }
 

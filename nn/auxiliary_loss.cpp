@@ -36,8 +36,10 @@ void add_auxiliary_loss(const Variable& term) {
   WG_REQUIRE(term.defined() && term.numel() == 1 && is_float(term.dtype()),
              "add_auxiliary_loss: needs one float, got {}",
              describe(term.defined() ? term.value() : Tensor()));
-  Variable* const sum = wg::detail::modes().reports.auxiliary_loss;
-  if (sum == nullptr) return;
+  const Reports& reports = wg::detail::modes().reports;
+  Variable* const sum = reports.auxiliary_loss;
+  // Where it is not known whose layer this is, a term that trains nothing is a teacher's.
+  if (sum == nullptr || (reports.subject != nullptr && !term.requires_grad())) return;
   const Variable wide = cast(reshape(term, {}), DType::fp32);
   *sum = sum->defined() ? *sum + wide : wide;
 }
@@ -54,6 +56,7 @@ wg::detail::VariableSet detail::reporting_parameters(const Module& model) {
 Reports detail::reports_within(const Module& module) {
   Reports reports = wg::detail::modes().reports;
   if (reports.subject == nullptr) return reports;
+  if (!grad_enabled()) reports.auxiliary_loss = nullptr;
   const std::vector<NamedParameter> parameters = module.parameters();
   const auto is_subjects = [&](const NamedParameter& each) {
     return reports.subject->contains(each.variable);

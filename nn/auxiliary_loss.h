@@ -11,7 +11,7 @@ namespace wg::nn {
 void add_auxiliary_loss(const Variable& term);
 
 /// Collects those terms for a scope. A Trainer has one, and so has LanguageModel::loss() for a sum or a mean.
-/// A loop of your own that takes another loss needs its own, or the model's backward pass is refused.
+/// A loop of your own that takes another loss needs its own, or a language model's backward pass is refused.
 class [[nodiscard]] AuxiliaryLoss {
  public:
   AuxiliaryLoss();
@@ -20,7 +20,7 @@ class [[nodiscard]] AuxiliaryLoss {
   const Variable& sum() const { return sum_; }
 
  private:
-  Variable sum_;
+  mutable Variable sum_;  // a const scope collects too
   wg::detail::ReportScope collecting_;
 };
 

@@ -25,6 +25,12 @@ class ProductInFp8 final : public Product {
   Fp8Weight kept_;
 };
 
+/// The model's projections, or the model if it is one itself.
+std::vector<std::pair<std::string, Linear*>> linears_of(Module& model) {
+  if (auto* const linear = dynamic_cast<Linear*>(&model)) return {{"the model", linear}};
+  return projections(model);
+}
+
 }  // namespace
 
 std::vector<std::string> use_fp8(Module& model, bool on) {
@@ -33,22 +39,25 @@ std::vector<std::string> use_fp8(Module& model, bool on) {
     WG_REQUIRE(!on || kernels::has_fp8(device),
                "{} (sm_{}) has no fp8, which needs sm_89 or later; use the recipe bf16-master",
                device_info(device).name, device_info(device).compute_capability);
-    using wg::detail::Fp8Use;
-    if (Fp8Use& use = wg::detail::fp8_use(parameter); use != Fp8Use::none)
-      use = on ? Fp8Use::on : Fp8Use::off;
   }
+  using wg::detail::Fp8Use, wg::detail::fp8_use;
+  for (const NamedParameter& each : model.parameters()) fp8_use(each.variable) = Fp8Use::none;
   std::vector<std::string> left;
-  for (const auto& [name, linear] : projections(model)) {
+  for (const auto& [name, linear] : linears_of(model)) {
     if (!linear->suits_fp8()) {
       left.push_back(name);
-    } else if (on != linear->product().is_fp8()) {
-      linear->set_product(on ? std::make_unique<ProductInFp8>() : std::make_unique<Product>());
+      continue;
     }
+    for (const NamedParameter& each : linear->parameters())
+      fp8_use(each.variable) = on ? Fp8Use::on : Fp8Use::off;
+    if (on != linear->product().is_fp8())
+      linear->set_product(on ? std::make_unique<ProductInFp8>() : std::make_unique<Product>());
   }
   return left;
 }
 
 bool uses_fp8(const Module& model) {
+  if (const auto* const linear = dynamic_cast<const Linear*>(&model)) return linear->product().is_fp8();
   return std::ranges::any_of(projections(model),
                              [](const auto& each) { return each.second->product().is_fp8(); });
 }

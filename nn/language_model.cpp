@@ -153,7 +153,7 @@ void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,
 }
 
 Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Documents& documents) {
-  const bool labelled = !documents.defined() && cache == nullptr && tokens.labels().defined();
+  const bool labelled = !documents.defined() && tokens.labels().defined();
   const Documents packed = labelled ? Documents(tokens.labels()) : documents;
   check_input(tokens, cache, packed);
   const wg::detail::ReportScope reports(detail::reports_within(*this));

@@ -99,8 +99,6 @@ void Linear::set_product(std::unique_ptr<Product> product) {
 }
 
 void Linear::add_term(const TermOptions& options) {
-  WG_REQUIRE(0 <= options.begin && options.begin < options.end && options.end <= weight_.size(0),
-             "LoRA: a weight of shape {} has no rows {} to {}", weight_.shape(), options.begin, options.end);
   // An optimizer's masters then start unrounded, whatever the weight's dtype.
   const BuildScope wide({.dtype = DType::fp32, .device = weight_.device(), .initialize = true});
   const int64_t in = weight_.size(1);

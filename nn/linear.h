@@ -23,7 +23,7 @@ struct LinearOptions {
 using LinearFactory = std::function<std::unique_ptr<Linear>(const std::string&, const Linear&)>;
 
 /// How a Linear multiplies by its weight and adds its bias, in each of the ways in which it is run. This
-/// class is the plain product.
+/// class is the plain product. Internal: a program's own projection is a subclass of Linear.
 class Product {
  public:
   virtual ~Product() = default;
@@ -70,6 +70,7 @@ class Linear : public Layer {
   /// Undefined if there is none.
   const Variable& bias() const { return bias_; }
 
+  // Internal, for use_fp8() and add_lora().
   const Product& product() const { return *product_; }
   void set_product(std::unique_ptr<Product> product);
   /// A [rank, in] and B [rows, rank] start in fp32, with A uniform within 1 / sqrt(in) and B zero, and

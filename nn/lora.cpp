@@ -106,10 +106,13 @@ void add_lora(Module& model, const LoraConfig& config, const std::vector<LoraSit
   const std::map<std::string, Linear*> by_name(linears.begin(), linears.end());
   std::map<std::string, std::vector<TermOptions>> terms;
   for (const LoraSite& site : select_sites(sites.empty() ? lora_sites(model) : sites, config.targets)) {
-    WG_REQUIRE(
-        by_name.contains(site.linear) && by_name.at(site.linear)->is_plain(),
-        "LoRA cannot adapt '{}': it needs a projection that is no subclass of Linear, and has no adapter yet",
-        site.linear);
+    WG_REQUIRE(by_name.contains(site.linear) && by_name.at(site.linear)->is_plain(),
+               "LoRA cannot adapt '{}': it needs a projection that is neither the head nor a subclass of "
+               "Linear, and has no adapter yet",
+               site.linear);
+    const Shape& shape = by_name.at(site.linear)->weight().shape();
+    WG_REQUIRE(0 <= site.begin && site.begin < site.end && site.end <= shape[0],
+               "LoRA: a weight of shape {} has no rows {} to {}", shape, site.begin, site.end);
     terms[site.linear].push_back({site.part.empty() ? "" : site.part + ".", site.begin, site.end, config.rank,
                                   config.scale(), config.dropout});
   }

@@ -201,12 +201,12 @@ std::string to_string(const Module& module) {
 
 std::ostream& operator<<(std::ostream& out, const Module& module) { return out << to_string(module); }
 
-// A mode is written only when it changes, because other threads in such scopes are reading it.
 Variable Layer::operator()(const Variable& x) {
   const wg::detail::ReportScope reports(detail::reports_within(*this));
   return forward(x);
 }
 
+// A mode is written only when it changes, because other threads in such scopes are reading it.
 EvalScope::EvalScope(Module& module) : modules_{&module} {
   const std::lock_guard lock(eval_scope_mutex);
   for (size_t i = 0; i < modules_.size(); ++i) {

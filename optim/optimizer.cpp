@@ -214,12 +214,14 @@ StateFile Optimizer::save(const std::filesystem::path& folder) const {
   return {state_file_name(rank), write_state_file(folder, header, rank, impl().shards.pieces(header))};
 }
 
-void Optimizer::load(const std::filesystem::path& folder) {
-  const SavedState saved(folder);
+void Optimizer::load(const std::filesystem::path& folder) { load(SavedState(folder)); }
+
+void Optimizer::load(const SavedState& saved) {
   saved.require_like(impl().header());
   zero_grad();
   impl().shards.load(saved, impl().header());
   impl().set_progress(saved.header());
+  impl().has_stepped = saved.header().updates > 0;
 }
 
 Tensor Optimizer::precise_weight(std::string_view parameter) const {

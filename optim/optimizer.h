@@ -24,6 +24,8 @@
 
 namespace wg::optim {
 
+class SavedState;
+
 /// Other settings for some of the optimizer's parameters.
 struct ParameterGroup {
   std::vector<NamedParameter> parameters;
@@ -121,6 +123,7 @@ class Optimizer {
   /// Loads what any number of ranks saved. Other parameters, another recipe or another rule are refused
   /// before anything changes. Collective.
   void load(const std::filesystem::path& folder);
+  void load(const SavedState& saved);
 
   // For inspection. These wait for the device and are collective.
 

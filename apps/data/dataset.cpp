@@ -40,6 +40,7 @@ Tensor Batch::field(const std::string& name) const {
 }
 
 Batch Batch::slice(int64_t begin, int64_t end) const {
+  with_documents_on_inputs(*this);  // a part cannot be given any
   return map([&](const Tensor& rows) { return rows.slice(0, begin, end); });
 }
 

@@ -33,6 +33,7 @@ Evaluation evaluate(nn::Module& model, const Objective& objective, const data::D
 
   double sum = 0, targets = 0, counted = 0;
   NamedValues own;
+  std::set<std::string> of_layers;
   const auto run_share = [&] {
     if (batches == 0) return;
     const NoGrad no_grad;
@@ -48,6 +49,7 @@ Evaluation evaluate(nn::Module& model, const Objective& objective, const data::D
       wg::detail::MetricSums logged(communicator.device(), &subject);
       sum += logged.collect([&] { return detail::sum_of(objective, batch); }).item();
       logged.settle();
+      of_layers.insert(logged.of_layers().begin(), logged.of_layers().end());
       for (const auto& [name, value] : logged.sums()) own[name] += value.item();
       targets += static_cast<double>(data::count_targets(data, examples(number)));
       counted = objective.count ? counted + detail::count_of(objective, batch).item() : targets;
@@ -55,7 +57,7 @@ Evaluation evaluate(nn::Module& model, const Objective& objective, const data::D
     }
   };
   // A fault in one rank's share is every rank's, so that they can still save together.
-  NamedValues named = sum_over_ranks(communicator, "validation", [&] {
+  const NamedValues named = sum_over_ranks(communicator, "validation", [&] {
     optim::with_weights(parameters, communicator, run_share);
     return own;
   });
@@ -67,7 +69,7 @@ Evaluation evaluate(nn::Module& model, const Objective& objective, const data::D
   const std::vector<double> total = totals.to_vector<double>();
   return {.loss = total[2] > 0 ? total[0] / total[2] : 0,
           .targets = static_cast<int64_t>(total[1]),
-          .named = means_of(std::move(named), total[2]),
+          .named = means_of(named, total[2], of_layers, total[1]),
           .count = total[2]};
 }
 

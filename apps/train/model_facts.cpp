@@ -16,12 +16,18 @@ Facts model_facts(const nn::ModelSpec& spec, const data::Tokenizer& tokenizer) {
   return facts;
 }
 
-std::string weights_fingerprint(const std::vector<NamedParameter>& parameters, DType dtype) {
+std::string weights_fingerprint(const std::vector<NamedParameter>& parameters, DType dtype,
+                                int64_t stretches) {
   Checksum sum;
   for (const auto& [name, variable] : parameters) {
-    const Tensor start = variable.value().view({-1}).slice(0, 0, std::min<int64_t>(variable.numel(), 1024));
-    const std::vector<float> values = kernels::cast(kernels::values_of(start), dtype).to_vector();
-    sum.add(std::as_bytes(std::span(values)));
+    const int64_t count = variable.numel(), length = std::min<int64_t>(count, 1024);
+    const int64_t parts = std::min(stretches, ceil_div(count, 1024));
+    for (int64_t i = 0; i < parts; ++i) {
+      const int64_t first = (count - length) * i / std::max<int64_t>(parts - 1, 1);
+      const Tensor part = variable.value().view({-1}).slice(0, first, first + length);
+      const std::vector<float> values = kernels::cast(kernels::values_of(part), dtype).to_vector();
+      sum.add(std::as_bytes(std::span(values)));
+    }
   }
   return sum.hex();
 }

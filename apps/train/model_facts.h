@@ -15,8 +15,10 @@ inline Facts gpt_facts(const nn::GptConfig& config, const data::Tokenizer& token
   return model_facts(config, tokenizer);
 }
 
-/// Tells trained weights from others of the same shape, by the start of each parameter, rounded to `dtype`.
-std::string weights_fingerprint(const std::vector<NamedParameter>& parameters, DType dtype = DType::fp32);
+/// Tells trained weights from others of the same shape, by some evenly spread stretches of each parameter,
+/// rounded to `dtype`.
+std::string weights_fingerprint(const std::vector<NamedParameter>& parameters, DType dtype = DType::fp32,
+                                int64_t stretches = 1);
 
 namespace detail {
 /// Where `facts` describe a model, adds the fact of which layers of `model` differ from it.

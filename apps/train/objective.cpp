@@ -18,15 +18,18 @@ LossFunction token_loss(nn::LanguageModel& model) {
   };
 }
 
-Variable detail::sum_of(const Objective& objective, const data::Batch& batch) {
+Variable detail::sum_of(const Objective& objective, const data::Batch& batch,
+                        const Tensor& count_per_target) {
   const nn::AuxiliaryLoss auxiliary;
   Variable loss = objective.sum(batch);
   WG_REQUIRE(loss.defined(), "the loss function returned an undefined variable");
   WG_REQUIRE(loss.numel() == 1, "the loss function returned shape {}; return its sum()", loss.shape());
-  if (grad_enabled() && auxiliary.sum().defined()) loss = loss + auxiliary.sum();
+  if (grad_enabled() && auxiliary.sum().defined())
+    loss =
+        loss + (count_per_target.defined() ? auxiliary.sum() * Variable(count_per_target) : auxiliary.sum());
   WG_REQUIRE(!wg::detail::holds_mean(loss),
              "the loss holds a mean, and would be divided by the number of targets a second time; use "
-             "Reduction::sum or sum(), or multiply the mean by its count");
+             "Reduction::sum or sum(). Where a mean is meant, write it as sum(x) / n");
   return loss;
 }
 

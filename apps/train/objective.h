@@ -28,8 +28,9 @@ struct Objective {
 LossFunction token_loss(nn::LanguageModel& model);
 
 namespace detail {
-/// objective.sum(batch), with the auxiliary terms if gradients are on. Refuses anything but one sum.
-Variable sum_of(const Objective& objective, const data::Batch& batch);
+/// objective.sum(batch), with the auxiliary terms if gradients are on. Refuses anything but one sum. Those
+/// terms are sums over targets, so for another count they are multiplied by `count_per_target`.
+Variable sum_of(const Objective& objective, const data::Batch& batch, const Tensor& count_per_target = {});
 /// objective.count(batch), as an fp32 scalar.
 Tensor count_of(const Objective& objective, const data::Batch& batch);
 /// Those that `model` does not share, with names that none of its own has.

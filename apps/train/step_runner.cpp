@@ -75,7 +75,7 @@ StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>&
   const data::Batch batch = input_ ? input_->next() : data::Batch();
   const int64_t targets = targets_.front();
   if (objective_.count) {
-    weigh_by_count(batch);
+    weigh_by_count(batch, targets);
   } else {
     kernels::fill(weight_, targets > 0 ? 1 / static_cast<double>(targets) : 0);
   }
@@ -93,11 +93,13 @@ StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>&
 }
 
 /// The host does not wait for a GPU, and learns the count with the loss.
-void StepRunner::weigh_by_count(const data::Batch& batch) {
+void StepRunner::weigh_by_count(const data::Batch& batch, int64_t targets) {
   count_ = share_.size() > 0 ? detail::count_of(objective_, batch) : Tensor::zeros({}, DType::fp32, device_);
   const Variable total = kernels::clone(count_);
   communicator_.all_reduce(total.value().view({1}), "the objective's count").wait();
   kernels::copy_into(weight_, where(gt(total, 0), 1 / total, 0).value());
+  if (!count_per_target_.defined()) count_per_target_ = Tensor::empty_like(weight_);
+  kernels::copy_into(count_per_target_, (total / float(std::max<int64_t>(targets, 1))).value());
 }
 
 void StepRunner::run_micro_batches(const data::Batch& batch, int64_t step) {
@@ -108,8 +110,8 @@ void StepRunner::run_micro_batches(const data::Batch& batch, int64_t step) {
   for (int64_t first = 0; first < rows; first += most) {
     const int64_t end = std::min(rows, first + most);
     const RandomScope random({options_.seed, step, share_.begin + first, step_number_});
-    const Variable loss =
-        logged_.collect([&] { return detail::sum_of(objective_, batch.slice(first, end)); });
+    const Variable loss = logged_.collect(
+        [&] { return detail::sum_of(objective_, batch.slice(first, end), count_per_target_); });
     optimizer_.backward(loss, weight_, end == rows);
     // Only now: a fused loss gets its value from the backward pass.
     kernels::copy_into({loss_sum_, first > 0}, loss.value().view({}));
@@ -170,7 +172,7 @@ StepRunner::Outcome StepRunner::collect(const Queued& queued) {
                       .lr = queued.lr,
                       .tokens_per_s = tokens / std::chrono::duration<double>(duration).count(),
                       .skipped = report.skipped,
-                      .named = means_of(std::move(totals.metrics), count)};
+                      .named = means_of(totals.metrics, count, logged_.of_layers(), double(queued.targets))};
   if (optimizer_.recipe().loss_scaling != optim::LossScaling::none) metrics.loss_scale = report.loss_scale;
   if (report.quality) {
     metrics.lost_updates = report.quality->lost_updates();

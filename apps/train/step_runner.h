@@ -64,7 +64,7 @@ class StepRunner {
  private:
   /// The examples at `count` positions of the run's order, from `first` on.
   std::vector<int64_t> examples(int64_t first, int64_t count) const;
-  void weigh_by_count(const data::Batch& batch);
+  void weigh_by_count(const data::Batch& batch, int64_t targets);
   void run_micro_batches(const data::Batch& batch, int64_t step);
   optim::PendingStep run_step(const data::Batch& batch, int64_t step, double lr);
   optim::PendingStep replay_graph(const data::Batch& batch, int64_t step, double lr);
@@ -86,7 +86,7 @@ class StepRunner {
 
   // What changes from step to step lives on the device, where a captured graph sees it.
   Tensor weight_, step_number_, loss_sum_;
-  Tensor count_;  // of this rank's share, if the objective has its own
+  Tensor count_, count_per_target_;  // of this rank's share and of the step, if the objective has its own
   const wg::detail::VariableSet subject_;
   wg::detail::MetricSums logged_;
   std::optional<Graph> graph_;

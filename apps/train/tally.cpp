@@ -42,10 +42,14 @@ NamedValues sum_over_ranks(dist::Communicator& communicator, std::string_view la
   return sums;
 }
 
-NamedValues means_of(NamedValues sums, double count) {
-  if (count == 0) return {};
-  for (auto& metric : sums) metric.second /= count;
-  return sums;
+NamedValues means_of(const NamedValues& sums, double count, const std::set<std::string>& of_layers,
+                     double targets) {
+  NamedValues means;
+  for (const auto& [name, sum] : sums) {
+    if (const double divisor = of_layers.contains(name) ? targets : count; divisor > 0)
+      means[name] = sum / divisor;
+  }
+  return means;
 }
 
 Tally::Tally(dist::Communicator& communicator)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <set>
 
 #include <widegrad/apps/run/metrics.h>
 #include <widegrad/core/stream.h>
@@ -15,8 +16,9 @@ namespace wg::train {
 NamedValues sum_over_ranks(dist::Communicator& communicator, std::string_view label,
                            const std::function<NamedValues()>& compute);
 
-/// `sums` divided by `count`. If that is 0 there is no mean.
-NamedValues means_of(NamedValues sums, double count);
+/// `sums` divided by `count`. Those `of_layers` are divided by `targets`. Over 0 there is no mean.
+NamedValues means_of(const NamedValues& sums, double count, const std::set<std::string>& of_layers,
+                     double targets);
 
 /// A metric gets a place in the collective once all ranks know its name. Until then its value goes to the
 /// host alone, and collect() exchanges it there. So every rank calls start() and collect() in the same order.

@@ -142,7 +142,7 @@ Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset&
 /// Weights that checkpoints leave out have to be the same on a resume, so the run keeps their fingerprint.
 void Trainer::Loop::describe() {
   const auto fingerprint = [&](const std::vector<NamedParameter>& parameters) {
-    const std::string own = weights_fingerprint(parameters, options_.optimizer.recipe.param_dtype);
+    const std::string own = weights_fingerprint(parameters, options_.optimizer.recipe.param_dtype, 16);
     return communicator_->all_gather_text(own, "frozen weights")[0];  // the optimizer takes rank 0's
   };
   Facts& facts = options_.model_facts;

@@ -62,6 +62,9 @@ TEST_P(Defaults, AModelKeepsPackedRecordsApartWithoutBeingTold) {
   const Tensor inputs = batch.inputs.to(device()), targets = batch.targets.to(device());
   EXPECT_NEAR(model.loss(inputs, targets, Reduction::sum).item(), expected, 1e-4);
   EXPECT_NEAR(cross_entropy(model(inputs), targets, Reduction::sum).item(), expected, 1e-4);
+  for (const Tensor& copy : {kernels::clone(inputs), where(lt(inputs, 0), 0, inputs).value(),
+                             concat({inputs, inputs}, 0).value().slice(0, 1, 2)})
+    EXPECT_NEAR(model.loss(copy, targets, Reduction::sum).item(), expected, 1e-4);
   const auto loss = [&](const data::Batch& b) { return model.loss(b.inputs, b.targets, Reduction::sum); };
   EXPECT_NEAR(first_step(model, loss, sources.train()).loss, expected / 5, 1e-5);
 }
@@ -80,14 +83,17 @@ TEST_P(Defaults, AMeanInALossIsRefusedUnlessItIsMultipliedBack) {
   const Loss averaged = [](auto& model, auto& b) { return model.loss(b.inputs, b.targets); };
   const Loss each = [](auto& model, auto& b) { return model.loss(b.inputs, b.targets, Reduction::none); };
   const std::vector<Loss> wrong = {
-      averaged, [&](auto& model, auto& b) { return 0.5F * averaged(model, b) + summed(model, b); },
+      averaged,
+      [&](auto& model, auto& b) { return 0.5F * averaged(model, b) + summed(model, b); },
       [&](auto& model, auto& b) { return cross_entropy(model(b.inputs), b.targets); },
       [&](auto& model, auto& b) { return reshape(mean(each(model, b)), {1}); },
+      [&](auto& model, auto& b) { return sum(mean(each(model, b), 0)); },
       [&](auto& model, auto& b) { return mean(mean(each(model, b), 1), 0); }};
   for (const Loss& loss : wrong) EXPECT_TRUE(refuses([&] { train_on(loss); }, {"mean", "Reduction::sum"}));
   const std::vector<Loss> right = {
       [&](auto& model, auto& b) { return averaged(model, b) * float(b.targets.numel()); },
       [&](auto& model, auto& b) { return averaged(model, b) * sum(cast(ge(b.targets, 0), DType::fp32)); },
+      [&](auto& model, auto& b) { return summed(model, b) / mean(0 * each(model, b) + 1); },
       [&](auto& model, auto& b) { return summed(model, b) + mean(cast(lt(b.targets, 0), DType::fp32)); }};
   for (const Loss& loss : right) EXPECT_NEAR(train_on(loss), train_on(summed), 1e-5);
 
@@ -142,6 +148,18 @@ TEST_P(Defaults, AuxiliaryLossesCountInAnyLossFunction) {
     EXPECT_NEAR(got.val_loss.value(), expected.val_loss.value(), 1e-4);
   }
 
+  // A layer's terms and metrics are sums over targets, whatever the objective counts.
+  nn::Gpt by_rows = reporting_gpt(device());
+  const Objective per_row{
+      .sum =
+          [&](const data::Batch& b) { return sum(by_rows.loss(b.inputs, b.targets, Reduction::none)) / 8; },
+      .count =
+          [&](const data::Batch& b) { return Variable(Tensor::full({}, b.size(), DType::fp32, device())); }};
+  const StepMetrics got = Trainer(by_rows, per_row, data, &data, plain_sgd(1, data.size())).run().value();
+  EXPECT_NEAR(got.loss, expected.loss, 1e-5);
+  for (const char* name : {"squares", "val_squares"})
+    EXPECT_NEAR(got.named.at(name) / expected.named.at(name), 1, 1e-4);
+
   // In a loop of one's own there is nobody to add them.
   nn::Gpt model = reporting_gpt(device());
   const data::Batch b = data::read_batch(data, std::vector<int64_t>{0}, device());
@@ -179,6 +197,28 @@ TEST_P(Defaults, ATeacherAddsToNoMetricAndNoLoss) {
     EXPECT_EQ(got.named.at("squares"), expected.named.at("squares"));
     EXPECT_NEAR(got.named.at("val_squares") / expected.named.at("val_squares"), 1, 1e-5);
   }
+}
+
+TEST(DefaultLosses, APassThatTrainsNothingAddsNoTerm) {
+  const data::TokenDataset data = some_text();
+  nn::Gpt alone = reporting_gpt({}), model = reporting_gpt({});
+  Reporting teacher;
+  for (const NamedParameter& each : teacher.parameters()) each.variable.set_requires_grad(false);
+  const auto loss = [&](const data::Batch& b) {
+    teacher.forward(Tensor::full({1, 16}, 100));
+    if (const NoGrad no_grad; model.is_training()) model.forward(b.inputs);
+    return model.loss(b.inputs, b.targets, Reduction::sum);
+  };
+  EXPECT_EQ(first_step(model, loss, data).loss, first_step(alone, token_loss(alone), data).loss);
+}
+
+TEST(DefaultPrecision, ALoneProjectionTakesFp8Too) {
+  nn::Linear layer(16, 16);
+  const Tensor x = randn({16, 16});
+  const std::vector<float> plain = layer(x).value().to_vector();
+  EXPECT_TRUE(nn::use_fp8(layer).empty());
+  EXPECT_TRUE(nn::uses_fp8(layer));
+  EXPECT_NE(layer(x).value().to_vector(), plain);
 }
 
 TEST(DefaultHooks, ACheckpointHasWhatItsStepsHookDid) {
