@@ -87,6 +87,8 @@ std::string checksum(std::span<const std::byte> bytes) {
   return sum.hex();
 }
 
+uint64_t hash_of(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
 std::string file_checksum(const MappedFile& file) {
   Checksum sum;
   for (auto rest = file.bytes(); !rest.empty();) {

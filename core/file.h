@@ -102,7 +102,10 @@ std::string read_file(const std::filesystem::path& path, int64_t limit = INT64_M
 /// A missing or read-only folder throws InputError; a full disk or a failed device throws Error.
 class AtomicFile : wg::detail::Scoped {
  public:
-  explicit AtomicFile(std::filesystem::path path);
+  /// Who may read it: whoever the umask allows, or its owner alone.
+  enum class Access { usual, owner };
+
+  explicit AtomicFile(std::filesystem::path path, Access access = Access::usual);
   /// Another file in the folder of `first`, which stays open until all are written. The next writer of
   /// `first` removes what a killed process left of the whole set.
   AtomicFile(std::filesystem::path path, const AtomicFile& first);
@@ -124,6 +127,7 @@ class AtomicFile : wg::detail::Scoped {
   void create(const std::string& prefix, std::string_view suffix);
 
   std::filesystem::path path_, temporary_;
+  Access access_;
   Descriptor file_;
   int64_t size_ = 0;
 };
@@ -176,6 +180,8 @@ class Checksum {
 };
 
 std::string checksum(std::span<const std::byte> bytes);
+/// The same as a number.
+uint64_t hash_of(std::span<const std::byte> bytes);
 std::string file_checksum(const MappedFile& file);
 std::string file_checksum(const std::filesystem::path& path);
 

@@ -72,13 +72,14 @@ void throw_write_error(const std::filesystem::path& path, int error) {
   }
 }
 
-AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
+AtomicFile::AtomicFile(std::filesystem::path path, Access access) : path_(std::move(path)), access_(access) {
   const std::string prefix = fmt::format(".{}.", path_.filename().string().substr(0, 200));
   remove_abandoned(folder_of(path_), prefix);
   create(prefix, ".tmp");
 }
 
-AtomicFile::AtomicFile(std::filesystem::path path, const AtomicFile& first) : path_(std::move(path)) {
+AtomicFile::AtomicFile(std::filesystem::path path, const AtomicFile& first)
+    : path_(std::move(path)), access_(first.access_) {
   create(first.temporary_.filename().string() + ".", "");
 }
 
@@ -91,7 +92,8 @@ void AtomicFile::create(const std::string& prefix, std::string_view suffix) {
   // Until the new file is locked, another writer may take it for abandoned.
   do {
     temporary_ = folder_of(path_) / fmt::format("{}{}-{}{}", prefix, getpid(), serial++, suffix);
-    file_ = Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    file_ = Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                            access_ == Access::owner ? 0600 : 0666));
     if (!file_.is_open() && errno != EEXIST) throw_write_error(path_, errno);
   } while (!file_.is_open() || (flock(file_.descriptor(), LOCK_EX) == 0 && !path_exists(temporary_)));
 }

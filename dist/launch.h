@@ -44,9 +44,9 @@ inline constexpr int kMaxLocalRanks = 256;
 
 /// Runs `command` (a program and its arguments) as `ranks` processes on this machine, and returns the status
 /// to exit with: 0 if all succeed, 2 if one reports bad input, otherwise 1. Once a rank fails the others are
-/// ended, and once one finishes they have WIDEGRAD_TIMEOUT to do so too. None outlives this process, however
-/// it dies. Meanwhile stop_signals() go to the ranks, and to `on_signal`, in place of this program's
-/// handlers.
+/// ended, and once one finishes all but rank 0 have WIDEGRAD_TIMEOUT to do so too. None outlives this
+/// process, however it dies. Meanwhile stop_signals() go to the ranks, and to `on_signal`, in place of this
+/// program's handlers.
 ///
 ///     if (ranks > 1 && !dist::launched()) return dist::supervise(ranks, dist::own_command());
 ///     auto communicator = dist::join();

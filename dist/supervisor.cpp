@@ -63,7 +63,7 @@ class LocalRanks : wg::detail::Scoped {
   }
 
   bool empty() const { return processes_.empty(); }
-  int first() const { return processes_.begin()->first; }
+  int last() const { return processes_.rbegin()->first; }
 
   void start(int rank, std::vector<std::string> command, std::vector<std::string> variables) {
     variables.push_back(fmt::format("WIDEGRAD_RANK={}", rank));
@@ -152,7 +152,9 @@ int supervise(int ranks, const std::vector<std::string>& command, const std::fun
 
   int result = 0;
   auto deadline = std::chrono::steady_clock::time_point::max();
-  while (!running.empty() && std::chrono::steady_clock::now() < deadline) {
+  // Rank 0 may go on alone for as long as it likes.
+  while (!running.empty() &&
+         (std::chrono::steady_clock::now() < deadline || (result == 0 && running.last() == 0))) {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     for (const auto& [rank, status] : running.reap()) {
       if (status != 0) result = std::max(result, judge_failure(rank, status, command[0]));
@@ -168,7 +170,7 @@ int supervise(int ranks, const std::vector<std::string>& command, const std::fun
   if (result != 0 || running.empty()) return result;
   logging::error(
       "rank {} was still running {:g} s after another had finished; WIDEGRAD_TIMEOUT sets how long it may",
-      running.first(), timeout);
+      running.last(), timeout);
   return 1;
 }
 

@@ -140,6 +140,19 @@ ModelSpec ModelSpec::with(const std::string& key, const Json& value) const {
   return {architecture_->name, config, config_.source()};
 }
 
+ModelSpec ModelSpec::changed(const Json::Members& changes, const std::string& source) const {
+  Json::Members config = config_.members();
+  for (const auto& [key, unset] : architecture_->defaults) {
+    try {
+      if (with(key, unset).config_.dump() == config_.dump()) config.emplace_back(key, unset);
+    } catch (const InputError&) {
+      // Its default does not go with the rest, so it did not follow from them.
+    }
+  }
+  config.insert(config.end(), changes.begin(), changes.end());
+  return {architecture_->name, config, source};
+}
+
 std::unique_ptr<LanguageModel> ModelSpec::build(const ModelOptions& options) const {
   const BuildScope scope(options);
   const int64_t ids = vocab_size(), context = context_length();

@@ -62,6 +62,8 @@ class ModelSpec {
   }
   /// A copy with one value changed.
   ModelSpec with(const std::string& key, const Json& value) const;
+  /// A copy with several changed. Values that followed from others, as an MLP's width may, follow again.
+  ModelSpec changed(const Json::Members& changes, const std::string& source = "model config") const;
 
   std::unique_ptr<LanguageModel> build(const ModelOptions& options = {}) const;
   /// The model with shapes and no values. It takes no memory and leaves the random sequence alone.

@@ -32,6 +32,8 @@ struct Optimizer::Impl : detail::Setup {
   void show_gradients(const GradientHook& hook);
   void reduce_and_update(const GradientHook& hook = {});
   void set_progress(const StateHeader& progress) const;
+  /// With the counters, once the device has finished.
+  StateHeader settled_header();
   PendingStep read_back(double lr) const { return monitor->read_back(updater.control, updater.tally, lr); }
 
   Device device = communicator->device();
@@ -199,19 +201,35 @@ void Optimizer::adopt_weights() {
   impl().shards.adopt();
 }
 
-StateFile Optimizer::save(const std::filesystem::path& folder) const {
-  impl().shards.require_unchanged();
-  impl().communicator->synchronize("saving optimizer state");
-  StateHeader header = impl().header();
-  const Tensor bytes = impl().updater.control.to(Device::cpu());
+StateHeader Optimizer::Impl::settled_header() {
+  shards.require_unchanged();
+  communicator->synchronize("saving optimizer state");
+  StateHeader settled = header();
+  const Tensor bytes = updater.control.to(Device::cpu());
   const auto& control = *reinterpret_cast<const kernels::Control*>(bytes.bytes());
-  header.updates = control.steps;
-  header.skipped_steps = control.skipped_steps;
-  header.skipped_in_row = control.skipped_in_row;
-  header.steps_at_scale = control.steps_at_scale;
-  header.loss_scale = impl().updater.loss_scale.item();
+  settled.updates = control.steps;
+  settled.skipped_steps = control.skipped_steps;
+  settled.skipped_in_row = control.skipped_in_row;
+  settled.steps_at_scale = control.steps_at_scale;
+  settled.loss_scale = updater.loss_scale.item();
+  return settled;
+}
+
+StateFile Optimizer::save(const std::filesystem::path& folder) const {
+  const StateHeader header = impl().settled_header();
   const int rank = impl().communicator->rank();
   return {state_file_name(rank), write_state_file(folder, header, rank, impl().shards.pieces(header))};
+}
+
+void Optimizer::copy_state(StateCopy& copy) const {
+  copy.header = impl().settled_header();
+  copy_pieces(impl().shards.pieces(copy.header), copy.pieces);
+}
+
+int64_t Optimizer::saved_bytes() const {
+  int64_t bytes = 0;
+  for (const StatePiece& piece : impl().shards.pieces(impl().header())) bytes += piece.values.nbytes();
+  return bytes;
 }
 
 void Optimizer::load(const std::filesystem::path& folder) { load(SavedState(folder)); }

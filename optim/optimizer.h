@@ -25,6 +25,7 @@
 namespace wg::optim {
 
 class SavedState;
+struct StateCopy;
 
 /// Other settings for some of the optimizer's parameters.
 struct ParameterGroup {
@@ -120,6 +121,10 @@ class Optimizer {
 
   /// Writes this rank's file into `folder`, atomically. Every rank calls it, and none waits for another.
   StateFile save(const std::filesystem::path& folder) const;
+  /// Copies what save() would write, for write_state_file(). The memory of an earlier copy is used again.
+  void copy_state(StateCopy& copy) const;
+  /// How much that takes.
+  int64_t saved_bytes() const;
   /// Loads what any number of ranks saved. Other parameters, another recipe or another rule are refused
   /// before anything changes. Collective.
   void load(const std::filesystem::path& folder);

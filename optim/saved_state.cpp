@@ -6,6 +6,7 @@
 
 #include <widegrad/core/json.h>
 #include <widegrad/core/text.h>
+#include <widegrad/core/threads.h>
 #include <widegrad/kernels/update.h>
 #include <widegrad/optim/saved_state.h>
 
@@ -163,6 +164,25 @@ std::string to_json(const StateHeader& header) {
 }
 
 std::string state_file_name(int rank) { return fmt::format("rank-{:05}.safetensors", rank); }
+
+void copy_pieces(const std::vector<StatePiece>& pieces, std::vector<StatePiece>& copies) {
+  constexpr int64_t kPart = 4 << 20;
+  std::vector<std::pair<std::byte*, std::span<const std::byte>>> parts;
+  copies.resize(pieces.size());
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const Tensor &from = pieces[i].values, earlier = copies[i].values;
+    const bool fits = earlier.defined() && earlier.shape() == from.shape() && earlier.dtype() == from.dtype();
+    copies[i] = pieces[i];
+    const Tensor& to = copies[i].values =
+        fits ? earlier : Tensor::empty(from.shape(), from.dtype(), Device::cpu());
+    if (from.device().is_cuda()) to.copy_from(from);
+    for (int64_t at = 0; from.device().is_cpu() && at < from.nbytes(); at += kPart)
+      parts.emplace_back(to.mutable_bytes() + at,
+                         std::span(from.bytes() + at, std::min(kPart, from.nbytes() - at)));
+  }
+  wg::detail::run_parts(std::ssize(parts),
+                        [&](int64_t i) { std::ranges::copy(parts[i].second, parts[i].first); });
+}
 
 std::string write_state_file(const std::filesystem::path& folder, const StateHeader& header, int rank,
                              const std::vector<StatePiece>& pieces) {

@@ -57,6 +57,15 @@ struct StatePiece {
   Tensor values;  ///< Flat, and not empty.
 };
 
+/// One rank's state in host memory, which any thread may write while training goes on.
+struct StateCopy {
+  StateHeader header;
+  std::vector<StatePiece> pieces;
+};
+
+/// Makes `copies` copies of `pieces` on the CPU, in the memory that they have if it fits.
+void copy_pieces(const std::vector<StatePiece>& pieces, std::vector<StatePiece>& copies);
+
 /// Writes the file of one rank atomically, and returns its checksum.
 std::string write_state_file(const std::filesystem::path& folder, const StateHeader& header, int rank,
                              const std::vector<StatePiece>& pieces);

@@ -81,7 +81,7 @@ int run_audit(Flags& flags) {
   if (out) {
     write_file(*out, study::to_html(
                          audit, fmt::format("{} ({}): one step of {} x {} tokens, {} at a time, on {}.",
-                                            std::get<std::string>(job.model), describe(subject.model.spec),
+                                            std::get<std::string>(*job.model), describe(subject.model.spec),
                                             batch, subject.seq_len, rows, device_info(device).name)));
     logging::info("the page is {}", out->string());
   }

@@ -74,13 +74,17 @@ int run_chat(Flags& flags) {
             "The system message (default: the chat format's, if it has one)");
   shared.add_chat_format();
   shared.add_tokenizer();
-  shared.add_generation(options.generate);
+  nn::GenerateOptions generate = {.max_tokens = options.max_tokens,
+                                  .sampling = {.temperature = options.temperature}};
+  shared.add_generation(generate);
   shared.add_device();
   flags.add("--json", json, "Print each answer as a line of JSON, once it is whole");
   shared.parse({"widegrad chat --model runs/chat",
                 R"(echo "Who are you?" | widegrad chat --model SmolLM2-135M-Instruct/ --temperature 0)"});
 
-  train::Chat chat = shared.job.chat(options);
+  train::Chat chat =
+      shared.job.chat({options.system, generate.max_tokens, generate.sampling.temperature,
+                       generate.sampling.top_k, generate.sampling.top_p, generate.seed, generate.use_cache});
   TypedLines lines;
   while (std::optional<std::string> line = lines.next()) {
     try {

@@ -34,6 +34,7 @@ int run_eval(Flags& flags) {
   train::Paths paths;
   bool json = false;
   shared.add_trained_model();
+  shared.add_set();
   flags
       .add("--data PATH...", paths,
            "Text, records, token files, multiple-choice questions, or folders of them")
@@ -45,15 +46,14 @@ int run_eval(Flags& flags) {
   shared.add_weights_precision("the run's, else fp32");
   flags.add("--micro-batch N", job.micro_batch, "Windows per forward pass (default: what fits)", at_least(1));
   shared.add_ranks();
-  flags.add("--zero N", job.sharding.zero, "With 3, shard the weights over the ranks", between(1, 3));
-  flags.add("--offload", job.sharding.offload, "With --zero 3, keep those shards in pinned host memory");
+  flags.add("--zero N", job.zero, "With 3, shard the weights over the ranks", between(1, 3));
+  flags.add("--offload", job.offload, "With --zero 3, keep those shards in pinned host memory");
   flags.add("--json", json, "Print the result as JSON");
   shared.parse({"widegrad eval --model runs/book --data sequel.txt",
                 "widegrad eval --model gpt2/ --data hellaswag_val.jsonl",
                 "widegrad eval --model gpt2/ --data val.bin --seq-len 1024 --ranks 4 --json"});
 
-  WG_REQUIRE(!job.sharding.offload || job.sharding.zero == 3,
-             "--offload: eval has only weights, which take --zero 3");
+  WG_REQUIRE(!job.offload || job.zero == 3, "--offload: eval has only weights, which take --zero 3");
   if (job.machine.starts_ranks()) {
     const train::OpenJob refused_once(job, train::OpenJob::Purpose::evaluate);
     return supervise(job.machine);

@@ -17,6 +17,7 @@ int run_export(Flags& flags) {
   flags.add("--overwrite", choice.overwrite, "Also replace the export of another run");
   flags.add("--adapter-only", choice.adapter_only,
             "Write a LoRA adapter as PEFT's files, and not merged into its base");
+  shared.add_best();
   shared.add_adapter();
   shared.parse({"widegrad export runs/book --out book-model",
                 "widegrad export runs/book/checkpoints/step-00000750 --out book-750 --dtype bf16",

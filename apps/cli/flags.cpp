@@ -34,6 +34,44 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+std::string bare_name(std::string_view word) {
+  std::string name(word.substr(std::min(word.find_first_not_of('-'), word.size())));
+  std::ranges::replace(name, '_', '-');
+  return name;
+}
+
+/// Low for another trainer's name for it, then for a slip, then for a name with more words. SIZE_MAX for
+/// none.
+size_t remoteness(const std::string& typed, const std::string& name) {
+  constexpr std::pair<std::string_view, std::string_view> kOtherNames[] = {
+      {"learning-rate", "lr"},
+      {"output", "out"},
+      {"output-dir", "out"},
+      {"dataset", "data"},
+      {"max-length", "seq-len"},
+      {"max-seq-length", "seq-len"},
+      {"block-size", "seq-len"},
+      {"context-length", "seq-len"},
+      {"max-iters", "steps"},
+      {"lora-r", "lora-rank"},
+      {"max-grad-norm", "clip"},
+      {"max-new-tokens", "tokens"},
+      {"gradient-accumulation-steps", "micro-batch"},
+      {"gradient-checkpointing", "recompute"},
+      {"save-steps", "save-every"},
+      {"eval-steps", "val-every"},
+      {"logging-steps", "log-every"},
+      {"resume", "out"}};
+  if (std::ranges::count(kOtherNames, std::pair<std::string_view, std::string_view>(typed, name)) > 0)
+    return 0;
+  constexpr size_t kSlips = 3;
+  if (const size_t distance = edit_distance(typed, name); distance < std::min(kSlips, name.size()))
+    return distance + 1;
+  // The first of its words counts most, as in warmup-steps, and then the longest name.
+  const size_t at = ("-" + typed + "-").find("-" + name + "-");
+  return at == std::string::npos ? SIZE_MAX : (at + 1) * 100 - name.size();
+}
+
 /// CLI11 would take the next flag for the value, as when a shell variable is empty.
 void require_values(const CLI::App& command, const std::vector<std::string>& words) {
   const auto flag = [&](const std::string& word) {
@@ -52,10 +90,11 @@ void require_values(const CLI::App& command, const std::vector<std::string>& wor
 }  // namespace
 
 std::string suggestion(std::string_view word, const std::vector<std::string>& candidates) {
+  const std::string typed = bare_name(word);
   std::string best;
-  size_t nearest = 3;
+  size_t nearest = SIZE_MAX;
   for (const std::string& candidate : candidates) {
-    const size_t distance = edit_distance(word, candidate);
+    const size_t distance = remoteness(typed, bare_name(candidate));
     if (distance >= nearest) continue;
     nearest = distance;
     best = fmt::format(" Did you mean {}?", candidate);
@@ -103,15 +142,17 @@ void Flags::add_switch(std::string_view usage, const std::string& alone, std::st
       ->expected(0, 1)
       ->default_str(alone)
       ->take_last()
+      ->group(group_)
       ->option_text(std::string(usage.substr(space + 1)));
 }
 
 void Flags::parse(const std::vector<std::string_view>& examples) {
   CLI::App& program = command_.get_parent() != nullptr ? *command_.get_parent() : command_;
-  // Another program may have these commands, so its name goes in place of each example's first word.
+  // Another program may have these commands, so its name goes in place of ours.
   std::string footer = "Examples:";
   for (const std::string_view example : examples)
-    footer += fmt::format("\n  {}{}", program.get_name(), example.substr(example.find(' ')));
+    footer +=
+        "\n  " + CLI::detail::find_and_replace(std::string(example), "widegrad ", program.get_name() + " ");
   command_.footer(footer);
   // A required flag may yet come from the config file.
   const std::vector<CLI::Option*> required = command_.get_options(std::mem_fn(&CLI::Option::get_required));
@@ -140,6 +181,7 @@ void Flags::parse(const std::vector<std::string_view>& examples) {
                    : hint,
                usage);
   }
+  for (const std::function<void()>& take : after_parsing_) take();
 }
 
 }  // namespace wg::cli

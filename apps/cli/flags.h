@@ -9,6 +9,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include <widegrad/apps/jobs/setting.h>
 #include <widegrad/core/error.h>
 
 namespace wg::cli {
@@ -59,13 +60,14 @@ class Flags {
     using Element = decltype(element_of(value));
     const std::string name(usage.substr(0, usage.find_first_of(" .")));
     if constexpr (std::is_same_v<T, bool>) {
-      return command_.add_flag(name, value, help)->take_last();
+      return command_.add_flag(name, value, help)->take_last()->group(group_);
     } else {
       if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
         if (const std::string shown = fmt::to_string(value); !shown.empty())
           help += " (default: " + shown + ")";
       }
       CLI::Option* option = command_.add_option(name, value, help);
+      if (!option->get_positional()) option->group(group_);
       if constexpr (std::is_arithmetic_v<Element>)
         return finish(option, usage, {require_decimal<Element>, ""}, check);
       const auto require_path = [](const std::string& word) {
@@ -74,6 +76,29 @@ class Flags {
       return finish(option, usage, {require_path, ""}, check);
     }
   }
+
+  /// The same for a value that knows whether it was given.
+  template <class T>
+  CLI::Option* add(std::string_view usage, train::Setting<T>& setting, std::string help,
+                   const CLI::Validator& check = {}) {
+    return add_converted(usage, *setting, std::move(help), check,
+                         [&setting](const T& value) { setting = value; });
+  }
+
+  /// A flag whose value goes to `take`, if it is given. --help shows `usual`.
+  template <class T, class Take>
+  CLI::Option* add_converted(std::string_view usage, T usual, std::string help, const CLI::Validator& check,
+                             Take take) {
+    const auto value = std::make_shared<T>(std::move(usual));
+    CLI::Option* option = add(usage, *value, std::move(help), check);
+    after_parsing_.emplace_back([=] {
+      if (option->count() > 0) take(*value);
+    });
+    return option;
+  }
+
+  /// The heading under which --help lists the flags that are added from here on.
+  void group(std::string heading) { group_ = std::move(heading); }
 
   /// A switch that may be followed by a word, as in "--recompute [LEVEL]". `set` gets that word, or `alone`.
   void add_switch(std::string_view usage, const std::string& alone, std::string help,
@@ -95,6 +120,8 @@ class Flags {
   CLI::App& command_;
   std::optional<std::filesystem::path> config_;
   std::vector<std::string> words_;
+  std::string group_ = "Options";
+  std::vector<std::function<void()>> after_parsing_;
 };
 
 /// " Did you mean X?" for the candidate that `word` most resembles, or nothing if none is close.

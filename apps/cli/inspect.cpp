@@ -76,6 +76,7 @@ void print_run(const std::filesystem::path& path, bool json) {
     members.emplace_back(name, manifest.*facts);
     text += facts_as_lines(name, manifest.*facts);
   }
+  members.emplace_back("job", manifest.job);
   members.emplace_back("tensors", tensors);
   json ? print_json(members) : print(text + "\n" + table);
 }

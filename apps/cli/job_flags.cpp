@@ -10,16 +10,42 @@
 namespace wg::cli {
 
 void JobFlags::add_model(bool required) {
-  if (!required) model_ = std::get<std::string>(job.model);
   flags_
-      .add("--model PRESET|DIR", model_,
-           fmt::format("{}, a Hugging Face folder or a run", fmt::join(nn::ModelSpec::preset_names(), ", ")))
+      .add_converted("--model PRESET|DIR", required ? "" : std::get<std::string>(*job.model),
+                     fmt::format("{}, with random weights; a Hugging Face folder; or a run",
+                                 fmt::join(nn::ModelSpec::preset_names(), ", ")),
+                     {}, [this](const std::string& name) { job.model = name; })
       ->required(required);
+  add_set();
+}
+
+void JobFlags::add_set() {
+  const auto take = [this](const std::vector<std::string>& words) {
+    for (const std::string& word : words) {
+      const size_t equals = word.find('=');
+      WG_REQUIRE(equals != std::string::npos, "--set {}: write KEY=VALUE, such as layers=6", excerpt(word));
+      const std::string value = word.substr(equals + 1);
+      const bool is_word = !value.empty() && std::isalpha(static_cast<unsigned char>(value[0])) != 0 &&
+                           value != "true" && value != "false" && value != "null";
+      job.set.emplace_back(word.substr(0, equals),
+                           is_word ? Json(value) : Json::parse(value, "--set " + excerpt(word)));
+    }
+  };
+  flags_.add_converted("--set KEY=VALUE...", std::vector<std::string>(),
+                       "Other values for keys of the model's config, such as layers=6", {}, take);
 }
 
 void JobFlags::add_trained_model() {
-  flags_.add("--model DIR|RUN", trained_model_, "A Hugging Face folder or a run")->required();
+  flags_
+      .add_converted("--model DIR|RUN", std::filesystem::path(), "A Hugging Face folder or a run", {},
+                     [this](const std::filesystem::path& path) { job.model = path.string(); })
+      ->required();
+  add_best();
   add_adapter();
+}
+
+void JobFlags::add_best() {
+  flags_.add("--best", job.best, "Take the run's checkpoint with the lowest val_loss, and not its newest");
 }
 
 void JobFlags::add_adapter() {
@@ -67,14 +93,17 @@ void JobFlags::add_reading() {
 
 void JobFlags::add_packing() {
   add_reading();
-  flags_.add(
-      "--packing NAME", packing_,
+  flags_.add_converted(
+      "--packing NAME", std::string(),
       "Whole records in each row, or one stream cut into windows (default: records for prompts and chats)",
-      one_of({"records", "stream"}));
+      one_of({"records", "stream"}), [this](const std::string& name) {
+        job.packing = name == "records" ? data::Packing::records : data::Packing::stream;
+      });
 }
 
-void JobFlags::add_data() {
-  flags_.add("--data PATH...", job.data, "Text, records, token files, or folders of them")->required();
+void JobFlags::add_data(bool required) {
+  flags_.add("--data PATH...", job.data, "Text, records, token files, or folders of them")
+      ->required(required);
   flags_.add("--mix W...", job.mix,
              "One weight per --data path: its share of the examples (default: by size)");
   add_packing();
@@ -88,8 +117,8 @@ void JobFlags::add_recipe() {
   std::vector<std::string_view> names;
   for (const optim::NamedRecipe& preset : optim::recipe_presets()) names.push_back(preset.name);
   const std::vector<std::string> floats = {"fp32", "bf16", "fp16"};
-  precision_ = to_string(optim::Recipe());
-  flags_.add("--precision NAME", precision_, fmt::format("The recipe: {}", fmt::join(names, ", ")));
+  flags_.add("--precision NAME", precision_,
+             fmt::format("The recipe: {} (default: {})", fmt::join(names, ", "), optim::Recipe()));
   flags_.add("--param-dtype DTYPE", params_, "Changes the recipe's weights", one_of(floats));
   flags_.add("--grad-dtype DTYPE", grads_, "Changes its gradients", one_of(floats));
   flags_.add("--master KIND", master_, "Changes its master weights",
@@ -106,15 +135,18 @@ void JobFlags::add_weights_precision(const std::string& otherwise) {
 }
 
 void JobFlags::add_optimizer() {
-  flags_.add("--optimizer NAME", optimizer_,
-             "The update rule; muon is for the blocks' matrices, with adamw for the rest",
-             one_of({"adamw", "sgd", "muon"}));
+  using enum train::OptimizerKind;
+  flags_.add_converted("--optimizer NAME", std::string("adamw"),
+                       "The update rule; muon is for the blocks' matrices, with adamw for the rest",
+                       one_of({"adamw", "sgd", "muon"}), [this](const std::string& name) {
+                         job.optimizer = name == "sgd" ? sgd : name == "muon" ? muon : adamw;
+                       });
 }
 
 void JobFlags::add_memory() {
-  flags_.add("--zero N", job.sharding.zero,
-             "Shard the optimizer's state (1), gradients too (2), or weights too (3)", between(1, 3));
-  flags_.add("--offload", job.sharding.offload, "Keep what --zero shards in pinned host memory");
+  flags_.add("--zero N", job.zero, "Shard the optimizer's state (1), gradients too (2), or weights too (3)",
+             between(1, 3));
+  flags_.add("--offload", job.offload, "Keep what --zero shards in pinned host memory");
   const auto set_level = [this](const std::string& word) {
     bool blocks = word == "blocks";
     if (word != "activations" && !blocks && !CLI::detail::lexical_cast(word, blocks)) {
@@ -161,7 +193,7 @@ void JobFlags::add_generation(nn::GenerateOptions& options) {
 }
 
 std::optional<optim::Recipe> JobFlags::recipe() const {
-  std::string text = precision_;
+  std::string text;
   const std::pair<const char*, const std::string&> fields[] = {
       {"params", params_},     {"grads", grads_},     {"master", master_},
       {"rounding", rounding_}, {"moments", moments_}, {"loss-scaling", loss_scaling_},
@@ -169,7 +201,8 @@ std::optional<optim::Recipe> JobFlags::recipe() const {
   for (const auto& [field, value] : fields) {
     if (!value.empty()) text += fmt::format(",{}={}", field, value);
   }
-  if (text.empty()) return {};
+  if (text.empty() && !precision_) return {};
+  text.insert(0, precision_.value_or(to_string(optim::Recipe())));
   try {
     return optim::parse_recipe(text);
   } catch (const InputError& error) {
@@ -179,10 +212,6 @@ std::optional<optim::Recipe> JobFlags::recipe() const {
 
 void JobFlags::parse(const std::vector<std::string_view>& examples) {
   flags_.parse(examples);
-  job.model = trained_model_.empty() ? model_ : trained_model_.string();
-  if (!packing_.empty()) job.packing = packing_ == "records" ? data::Packing::records : data::Packing::stream;
-  using enum train::OptimizerKind;
-  job.optimizer = optimizer_ == "sgd" ? sgd : optimizer_ == "muon" ? muon : adamw;
   job.precision = recipe();
   if (generation_ != nullptr) generation_->use_cache = !no_cache_;
 }

@@ -14,10 +14,12 @@ class JobFlags {
  public:
   explicit JobFlags(Flags& flags) : flags_(flags) {}
 
-  /// --model, for a command that starts from any.
+  /// --model and --set, for a command that starts from any.
   void add_model(bool required = false);
-  /// --model with --adapter and --base, for a command that runs a trained one.
+  /// --model with --best, --adapter and --base, for a command that runs a trained one.
   void add_trained_model();
+  void add_best();
+  void add_set();
   /// --adapter and --base.
   void add_adapter();
   /// --lora-rank and its companions, with those two.
@@ -29,7 +31,7 @@ class JobFlags {
   /// Those, and --packing.
   void add_packing();
   /// Those, after --data and --mix.
-  void add_data();
+  void add_data(bool required = true);
   void add_seq_len(
       const std::string& help = "Tokens per sequence (default: the model's context, up to 1024)");
   /// --precision, and the recipe's fields one by one.
@@ -55,8 +57,7 @@ class JobFlags {
   std::optional<optim::Recipe> recipe() const;
 
   Flags& flags_;
-  std::string model_, packing_, optimizer_ = "adamw", precision_;
-  std::filesystem::path trained_model_;
+  std::optional<std::string> precision_;
   std::string params_, grads_, master_, rounding_, moments_, loss_scaling_, products_;
   nn::GenerateOptions* generation_ = nullptr;
   bool no_cache_ = false;

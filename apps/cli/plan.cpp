@@ -57,7 +57,7 @@ int run_plan(Flags& flags) {
 
   if (memory) {
     const int64_t room = parse_memory(*memory);
-    print(json ? to_json(job.plan(room), room) + "\n" : to_string(job.plan(room), room));
+    print(json ? to_json(job.plan(), room) + "\n" : to_string(job.plan(), room));
   } else {
     print(json ? to_json(job.plan()) + "\n" : to_string(job.plan()));
   }

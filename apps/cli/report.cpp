@@ -63,7 +63,7 @@ int run_report(Flags& flags) {
     runs.back().manifest = train::find_manifest(folder);
   }
   if (tokens > 0) {
-    select_device(shared.job.machine.device);  // a missing device is an error, and not a missing sample
+    select_device(*shared.job.machine.device);  // a missing device is an error, and not a missing sample
     for (size_t i = 0; i < runs.size(); ++i)
       runs[i].sample = sample(folders[i], text, tokens, shared.job.machine);
   }

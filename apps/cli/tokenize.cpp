@@ -6,8 +6,8 @@
 
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/job_flags.h>
+#include <widegrad/apps/data/shard_writer.h>
 #include <widegrad/apps/data/text_files.h>
-#include <widegrad/apps/data/token_files.h>
 #include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/run/progress.h>
 #include <widegrad/apps/run/signals.h>
@@ -41,9 +41,8 @@ struct Inputs {
   }
 };
 
-void encode(const Inputs& inputs, data::TextEncoder encoder,
+void encode(const std::vector<data::DataFile>& files, data::TextEncoder encoder,
             const std::function<void(const data::DataFile&, const data::TextChunk&)>& emit) {
-  const std::vector<data::DataFile> files = inputs.files();
   int64_t total = 0, done = 0;
   for (const data::DataFile& file : files) total += file.bytes;
   train::Progress progress("tokenize", total, 0, train::Progress::Unit::bytes);
@@ -60,7 +59,7 @@ void print_ids(const Inputs& inputs, const data::Tokenizer& tokenizer) {
     if (chunk.ids.empty()) return;
     print(fmt::format("{}{}", std::exchange(opened, true) ? "," : R"({"ids":[)", fmt::join(chunk.ids, ",")));
   };
-  encode(inputs, data::TextEncoder(tokenizer, inputs.options, false), emit);
+  encode(inputs.files(), data::TextEncoder(tokenizer, inputs.options, false), emit);
   print(opened ? "]}\n" : "{\"ids\":[]}\n");
 }
 
@@ -68,7 +67,9 @@ void write_shards(const Inputs& inputs, const data::Tokenizer& tokenizer, const 
                   int64_t shard_tokens) {
   if (out.has_parent_path()) make_folder(out.parent_path());
   const train::StopSignals signals("\n");  // so that unfinished shards are removed
-  data::ShardWriter writer(out, tokenizer.vocab_size(), shard_tokens);
+  const std::vector<data::DataFile> files = inputs.files();
+  data::ShardWriter writer(out, data::vocabulary_of(tokenizer, tokenizer.vocab_size()), shard_tokens,
+                           data::access_of_copy(files));
   int64_t tokens = 0, documents = 0;
   const auto emit = [&](const data::DataFile& file, const data::TextChunk& chunk) {
     WG_REQUIRE(chunk.prompts.empty(),
@@ -80,7 +81,7 @@ void write_shards(const Inputs& inputs, const data::Tokenizer& tokenizer, const 
     tokens += std::ssize(chunk.ids);
     documents += chunk.documents;
   };
-  encode(inputs, data::TextEncoder(tokenizer, inputs.options), emit);
+  encode(files, data::TextEncoder(tokenizer, inputs.options), emit);
   WG_REQUIRE(tokens > 0, "{}: is empty: it has no tokens", inputs.paths[0].string());
   const Paths shards = writer.finish();
   print(fmt::format("{} of {} in {}{}\n", format_count(tokens, "token"), format_count(documents, "document"),

@@ -46,10 +46,11 @@ Corpus::Corpus(const std::vector<DataFile>& files, const Tokenizer& tokenizer, i
         std::make_shared<TokenizedText>(store != nullptr ? store->tokens_of(job) : tokenize_in_memory(job));
   }
   int64_t text_files = 0, text_tokens = 0;
+  std::vector<TokenFile> token_files;
   for (const DataFile& file : files) {
     const int64_t first = size();
     if (file.holds_tokens()) {
-      const TokenFile tokens = open_token_file(file);
+      const TokenFile& tokens = token_files.emplace_back(open_token_file(file));
       const int64_t count = std::ssize(tokens.ids) / size_of(tokens.type);
       parts_.push_back({{first, first + count}, first, tokens.ids, tokens.type, tokens.file, false});
       tokens.file.release(tokens.file.bytes());
@@ -64,14 +65,15 @@ Corpus::Corpus(const std::vector<DataFile>& files, const Tokenizer& tokenizer, i
       text_tokens += count;
     }
   }
-  compute_checksums();
+  compute_checksums(token_files, store);
 }
 
 Corpus::Corpus(const Corpus& whole, std::span<const TokenRange> ranges)
     : vocab_size_(whole.vocab_size_),
       text_(whole.text_),
       checksum_(whole.checksum_),
-      text_checksum_(whole.text_checksum_) {
+      text_checksum_(whole.text_checksum_),
+      tokens_checksum_(whole.tokens_checksum_) {
   for (const TokenRange range : ranges) {
     for (Part part : whole.parts_in(range)) {
       const TokenRange kept = part.range.within(range);
@@ -83,7 +85,7 @@ Corpus::Corpus(const Corpus& whole, std::span<const TokenRange> ranges)
 }
 
 // The sample is also a first check of the ids, before a run has made anything. Saved runs depend on the rule.
-void Corpus::compute_checksums() {
+void Corpus::compute_checksums(const std::vector<TokenFile>& token_files, TextStore* store) {
   constexpr int64_t kSamples = 256, kSampleTokens = 4096;
   Checksum sum;
   std::vector<int32_t> ids;
@@ -99,9 +101,23 @@ void Corpus::compute_checksums() {
     for (int64_t i = 0; i < kSamples; ++i) add(size() / kSamples * i, kSampleTokens);
     add(size() - kSampleTokens, kSampleTokens);
     if (text_) text_checksum_ = text_->checksum();
+    if (!token_files.empty()) {
+      tokens_checksum_ = std::async(std::launch::deferred, [token_files, store] {
+        return store != nullptr ? store->checksum_of(token_files)
+                                : checksum_of_ids(token_files, [](int64_t /*bytes*/) {});
+      });
+      if (store != nullptr) tokens_checksum_.get();
+    }
   }
   visit(Mark::prompt, {0, size()}, [&](TokenRange prompt) { sum.add(std::as_bytes(std::span(&prompt, 1))); });
   checksum_ = sum.hex();
+}
+
+std::map<std::string, std::string> Corpus::checksums() const {
+  std::map<std::string, std::string> sums = {{"checksum", checksum_}};
+  if (!text_checksum_.empty()) sums["text_checksum"] = text_checksum_;
+  if (tokens_checksum_.valid()) sums["tokens_checksum"] = tokens_checksum_.get();
+  return sums;
 }
 
 std::span<const Corpus::Part> Corpus::parts_in(TokenRange range) const {

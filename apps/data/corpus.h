@@ -1,6 +1,8 @@
 // The tokens of several files as one sequence with random access. Internal.
 #pragma once
 
+#include <future>
+
 #include <widegrad/apps/data/tokenized_text.h>
 
 namespace wg::data {
@@ -24,10 +26,10 @@ class Corpus {
   /// How many tokens of `range` lie in prompts.
   int64_t prompt_tokens(TokenRange range) const;
 
-  /// Of the ids and prompts, whatever the files' formats. Large corpora are sampled.
-  const std::string& checksum() const { return checksum_; }
-  /// Of every id of the text, where checksum() is only of a sample. Otherwise empty.
-  const std::string& text_checksum() const { return text_checksum_; }
+  /// "checksum" is of the ids and prompts, whatever the files' formats. Of a large corpus that is only a
+  /// sample, so "text_checksum" and "tokens_checksum" then cover every id of its text and of its files of
+  /// tokens.
+  std::map<std::string, std::string> checksums() const;
 
  private:
   /// Some of the ids in a file of tokens, or in the tokenized text.
@@ -42,12 +44,13 @@ class Corpus {
 
   std::span<const Part> parts_in(TokenRange range) const;
   void read_part(const Part& part, int64_t first, std::span<int32_t> out) const;
-  void compute_checksums();
+  void compute_checksums(const std::vector<TokenFile>& token_files, TextStore* store);
 
   int64_t vocab_size_;
   std::vector<Part> parts_;
   std::shared_ptr<const TokenizedText> text_;
   std::string checksum_, text_checksum_;
+  std::shared_future<std::string> tokens_checksum_;  // without a store, read only if it is asked for
 };
 
 }  // namespace wg::data

@@ -35,6 +35,15 @@ DataFile named_file(fs::path path, const ReadOptions& options) {
 
 }  // namespace
 
+AtomicFile::Access access_of_copy(const std::vector<DataFile>& files) {
+  const auto is_public = [](const DataFile& file) {
+    std::error_code ignored;
+    return file.piped ||
+           (fs::status(file.path, ignored).permissions() & fs::perms::others_read) != fs::perms::none;
+  };
+  return std::ranges::all_of(files, is_public) ? AtomicFile::Access::usual : AtomicFile::Access::owner;
+}
+
 std::string lower_extension(const fs::path& path) {
   std::string extension = path.extension().string();
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));

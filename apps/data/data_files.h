@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <widegrad/apps/data/read_options.h>
+#include <widegrad/core/file.h>
 
 namespace wg::data {
 
@@ -32,6 +33,9 @@ std::string format_name(const DataFile& file);
 
 /// None for a binary file of no known format.
 std::optional<DataFile> classify_file(const std::filesystem::path& path, const ReadOptions& options);
+
+/// For what holds the files' text, as their tokens do. It is private unless everyone may read them all.
+AtomicFile::Access access_of_copy(const std::vector<DataFile>& files);
 
 /// In lower case.
 std::string lower_extension(const std::filesystem::path& path);

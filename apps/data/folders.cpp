@@ -43,14 +43,14 @@ bool is_among(const std::string& word, std::initializer_list<std::string_view> w
 bool is_token_file(const fs::path& path) { return is_among(lower_extension(path), {".bin", ".idx"}); }
 
 /// A folder of tokens often holds their source too, so it gives nothing but the tokens.
-std::vector<DataFile> token_files_among(const std::vector<fs::path>& paths, const std::set<fs::path>& taken,
-                                        const ReadOptions& options, std::vector<fs::path>& skipped) {
+std::vector<DataFile> token_files_among(const std::vector<fs::path>& paths, const ReadOptions& options,
+                                        std::vector<fs::path>& skipped) {
   std::vector<DataFile> files;
   for (const fs::path& path : paths) {
     if (path.extension() == ".idx") {
       WG_REQUIRE(path_exists(fs::path(path).replace_extension(".bin")), "{}: has no .bin beside it",
                  path.string());
-    } else if (taken.empty() || !taken.contains(resolved(path))) {
+    } else {
       const std::optional<DataFile> file = is_token_file(path) ? classify_file(path, options) : std::nullopt;
       file ? files.push_back(*file) : skipped.push_back(path);
     }
@@ -232,16 +232,17 @@ std::vector<DataFile> folder_files(const fs::path& folder, const std::set<fs::pa
   std::vector<fs::path> skipped;
   const std::vector<fs::path> paths = list_folder(folder, skipped);
   std::vector<DataFile> files;
-  if (std::ranges::any_of(paths, is_token_file)) {
-    files = token_files_among(paths, taken, options, skipped);
+  const bool tokens = std::ranges::any_of(paths, is_token_file);
+  if (tokens) {
+    files = token_files_among(paths, options, skipped);
   } else {
     files = data_among(folder, paths, options, skipped);
     drop_copies(files);
-    keep_split(folder, files, split);
-    std::erase_if(
-        files, [&](const DataFile& file) { return !taken.empty() && taken.contains(resolved(file.path)); });
-    warn_of_held_out_names(folder, files);
   }
+  if (!tokens || options.splits_token_folders) keep_split(folder, files, split);
+  std::erase_if(files,
+                [&](const DataFile& file) { return !taken.empty() && taken.contains(resolved(file.path)); });
+  warn_of_held_out_names(folder, files);
   WG_REQUIRE(!files.empty(), "{}: has no text, records or token files{}", folder.string(),
              taken.empty() ? "" : ", apart from any validation data");
   std::vector<std::string> names;

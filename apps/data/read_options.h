@@ -21,6 +21,8 @@ struct ReadOptions {
   bool prefers_chats = false;  ///< For a record that has a conversation as well as a text or a prompt.
   /// Internal: more keys whose values a RecordReader fills in.
   std::vector<std::string> extra_keys = {};
+  /// False takes all of a folder of token files, its test.bin too. It is for resuming a run that began so.
+  bool splits_token_folders = true;
 };
 
 /// Refuses options that contradict each other.

@@ -148,8 +148,7 @@ std::vector<Piece> Rows::pieces_of(int64_t row) const {
 Fingerprint Rows::fingerprint() const {
   Fingerprint facts = facts_;
   facts["seq_len"] = std::to_string(length_);
-  facts["checksum"] = corpus_->checksum();
-  if (!corpus_->text_checksum().empty()) facts["text_checksum"] = corpus_->text_checksum();
+  facts.merge(corpus_->checksums());
   return facts;
 }
 

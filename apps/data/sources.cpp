@@ -59,19 +59,28 @@ Sources::Sources(const Paths& train, const Paths& validation, const TokenOptions
   require_valid_mix(options, train.size());
   SourceFiles named = {name_paths(validation)};
   if (!validation.empty()) named.files = find_data_files(validation, {}, options.reading, Split::validation);
-  read_training(name_paths(train), find_sources(train, named.files, options.reading, !options.mix.empty()),
-                tokens, options, validation.empty());
+  const std::vector<SourceFiles> sources =
+      find_sources(train, named.files, options.reading, !options.mix.empty());
   if (!validation.empty()) {
-    validation_ = read_for_evaluation(named.name, named.files, tokens, options);
-    if (!validation_.records) require_enough_tokens(named.name, validation_.tokens, tokens.seq_len);
+    std::vector<DataFile> files = named.files;
+    for (const SourceFiles& source : sources)
+      files.insert(files.end(), source.files.begin(), source.files.end());
+    require_one_tokenizer(files, tokens.tokenizer, tokens.vocab_size);
+  }
+  TokenOptions fitted = tokens;
+  fitted.seq_len = seq_len_ = read_training(name_paths(train), sources, tokens, options, validation.empty());
+  if (!validation.empty()) {
+    validation_ = read_for_evaluation(named.name, named.files, fitted, options);
+    if (!validation_.records) require_enough_tokens(named.name, validation_.tokens, seq_len_);
     summaries_.push_back(summary_of(named, 0, validation_.tokens));
   }
   for (const std::string& warning : validation_.warnings) logging::warning("{}", warning);
   if (!validation_.data) {
-    logging::warning("the sources are too small to hold out a tenth, so there is no validation");
+    logging::warning(
+        "the sources are too small to hold out a tenth, or too much alike, so there is no validation");
   } else if (validation_.records) {
     notes_.push_back("validation: " + describe_rows(*validation_.records, options.shares_rows));
-  } else if (validation_.tokens <= tokens.seq_len) {
+  } else if (validation_.tokens <= seq_len_) {
     notes_.push_back(fmt::format("the validation data is short, so it is one window of {}",
                                  format_count(validation_.tokens - 1, "token")));
   }
@@ -84,13 +93,13 @@ TokenDataset Sources::all_of(const std::string& name, const std::vector<SourceFi
   return dynamic_cast<const TokenDataset&>(sources.train());
 }
 
-void Sources::read_training(const std::string& name, const std::vector<SourceFiles>& files,
-                            const TokenOptions& tokens, const SourceOptions& options, bool holds_out) {
+int64_t Sources::read_training(const std::string& name, const std::vector<SourceFiles>& files,
+                               const TokenOptions& tokens, const SourceOptions& options, bool holds_out) {
   const SplitCorpus split = split_sources(name, files, tokens, options, holds_out);
   summaries_ = split.summaries;
   validation_.tokens = tokens_in(split.held_out);
-  train_ = mix_rows(split.packs ? pack_records(name, split, tokens.seq_len, options.shares_rows)
-                                : cut_windows(split, tokens.seq_len),
+  train_ = mix_rows(split.packs ? pack_records(name, split, split.seq_len, options.shares_rows)
+                                : cut_windows(split, split.seq_len),
                     options.mix);
   const Tokenizer& tokenizer = tokens.tokenizer;
   if (!tokenizer.end_of_text() && split.corpus->prompt_tokens({0, split.corpus->size()}) > 0 &&
@@ -98,6 +107,7 @@ void Sources::read_training(const std::string& name, const std::vector<SourceFil
     logging::warning("{} no end token, so the model's answers will never stop; give a --tokenizer with one",
                      tokenizer.is_bytes() ? "bytes have" : "the tokenizer has");
   }
+  return split.packs ? tokens.seq_len : split.seq_len;
 }
 
 std::vector<Rows> Sources::cut_windows(const SplitCorpus& split, int64_t seq_len) {
@@ -114,15 +124,15 @@ std::vector<Rows> Sources::cut_windows(const SplitCorpus& split, int64_t seq_len
   std::vector<Rows> rows;
   Paths padded;
   for (const SplitCorpus::Part& part : split.parts) {
-    rows.push_back(Rows::stream(*split.corpus, part.portions, window, part.small_source.has_value()));
-    if (rows.back().size() * window >= rows.back().tokens()) padded.emplace_back(*part.small_source);
+    rows.push_back(Rows::stream(*split.corpus, part.portions, window, part.ends_small(seq_len)));
+    if (rows.back().size() * window >= rows.back().tokens()) padded.emplace_back(part.last_source.first);
   }
   if (!padded.empty())
     notes_.push_back(name_paths(padded) + ": is small, so its last window is padded and not left out");
   if (validation_.tokens > 1) {
-    validation_.data = std::make_shared<TokenDataset>(
-        Rows::stream(*split.corpus, split.held_out, std::min(seq_len, validation_.tokens - 1),
-                     split.parts.back().small_source.has_value()));
+    validation_.data = std::make_shared<TokenDataset>(Rows::stream(*split.corpus, split.held_out,
+                                                                   std::min(seq_len, validation_.tokens - 1),
+                                                                   split.parts.back().ends_small(seq_len)));
   }
   return rows;
 }

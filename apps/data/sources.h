@@ -15,6 +15,13 @@ struct DataFile;
 struct SourceFiles;
 struct SplitCorpus;
 
+/// What is held out where there are no validation paths: a tenth of each source, up to a limit.
+struct HeldOut {
+  int64_t most_tokens = 1 << 20;  ///< Of all the sources together; 0 for no limit.
+  /// Records are chosen by a hash of their tokens. False takes the end of each source, as it does for text.
+  bool by_content = true;
+};
+
 struct SourceOptions {
   /// One weight for each training path: its share of the examples. Without any, the paths are joined.
   std::vector<double> mix = {};
@@ -22,6 +29,9 @@ struct SourceOptions {
   TextStore* store = nullptr;  ///< Internal. Without one, tokenized text is kept in memory.
   Packing packing = Packing::by_kind;
   bool shares_rows = true;  ///< False gives each record a row, for a model that does not support documents.
+  HeldOut held_out = {};
+  /// For a small set: rows get shorter, though never than a record, until there are about this many.
+  int64_t least_rows = 0;
 };
 
 /// Data to evaluate on.
@@ -40,7 +50,7 @@ struct SourceSummary {
   int64_t files = 0, train_tokens = 0, validation_tokens = 0;
 };
 
-/// Each training path is a source. With no validation paths, each source's last tenth is held out. A file
+/// Each training path is a source. With no validation paths, a tenth of each is held out. A file
 /// counts once, however often it is named, and a small set is used to its last token. Data that is left out
 /// draws a warning.
 class Sources {
@@ -60,6 +70,10 @@ class Sources {
   const Dataset& train() const { return *train_; }
   /// Null if the sources are too small to hold anything out.
   const Dataset* validation() const { return validation_.data.get(); }
+  /// How many tokens that has.
+  int64_t validation_tokens() const { return validation_.tokens; }
+  /// The one that was asked for, unless `least_rows` has made a stream's windows shorter.
+  int64_t seq_len() const { return seq_len_; }
   /// What became of the training records. None for a stream.
   const std::optional<RecordCounts>& records() const { return records_; }
 
@@ -75,8 +89,9 @@ class Sources {
   /// The rows of these files under the default options, with nothing held out.
   static TokenDataset all_of(const std::string& name, const std::vector<SourceFiles>& files,
                              const TokenOptions& tokens);
-  void read_training(const std::string& name, const std::vector<SourceFiles>& files,
-                     const TokenOptions& tokens, const SourceOptions& options, bool holds_out);
+  /// Returns seq_len().
+  int64_t read_training(const std::string& name, const std::vector<SourceFiles>& files,
+                        const TokenOptions& tokens, const SourceOptions& options, bool holds_out);
   // These two return the training rows of each part, and set the validation data.
   std::vector<Rows> cut_windows(const SplitCorpus& split, int64_t seq_len);
   std::vector<Rows> pack_records(const std::string& name, const SplitCorpus& split, int64_t seq_len,
@@ -84,6 +99,7 @@ class Sources {
 
   std::shared_ptr<const Dataset> train_;
   EvaluationSet validation_;
+  int64_t seq_len_ = 0;
   std::optional<RecordCounts> records_;
   std::vector<SourceSummary> summaries_;
   std::vector<std::string> notes_;

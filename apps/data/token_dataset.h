@@ -30,7 +30,7 @@ class TokenDataset : public Dataset {
   TokenDataset(const std::vector<std::filesystem::path>& paths, const TokenOptions& options);
   /// As for a text file with these contents.
   static TokenDataset from_text(std::string_view text, const TokenOptions& options);
-  /// With no `validation` paths, the last tenth of each training path is held out.
+  /// With no `validation` paths, a tenth of each training path is held out, as by Sources.
   static TokenSplit split(const std::vector<std::filesystem::path>& train,
                           const std::vector<std::filesystem::path>& validation, const TokenOptions& options);
   /// Internal.

@@ -1,15 +1,16 @@
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <map>
 
 #include <widegrad/apps/data/token_files.h>
-#include <widegrad/core/log.h>
 
 namespace wg::data {
 namespace {
 
 constexpr int64_t kShardHeaderBytes = 1024;
+/// A Vocabulary follows it.
+constexpr std::string_view kShardMark = "widegrad";
+constexpr int64_t kShardMarkAt = 512;
 
 struct LlmcKind {
   int32_t magic, version;
@@ -63,7 +64,11 @@ TokenFile open_llmc(const MappedFile& file) {
   const int64_t needed = kShardHeaderBytes + tokens * size_of(*kind->type);
   WG_REQUIRE(file.size() == needed, "{}: {}: its header counts {} tokens, which take {} bytes, but it has {}",
              name, file.size() < needed ? "is truncated" : "is too long", tokens, needed, file.size());
-  return {file, *kind->type, bytes.subspan(kShardHeaderBytes), format_name("llm.c shard", *kind->type)};
+  TokenFile shard = {file, *kind->type, bytes.subspan(kShardHeaderBytes),
+                     format_name("llm.c shard", *kind->type)};
+  if (as_text(bytes.subspan(kShardMarkAt)).starts_with(kShardMark))
+    shard.vocabulary = value_at<Vocabulary>(bytes, kShardMarkAt + std::ssize(kShardMark));
+  return shard;
 }
 
 /// With no header to check, this looks for the two mix-ups that would otherwise train on nonsense.
@@ -162,70 +167,60 @@ TokenFile open_token_file(const DataFile& file) {
   return file.format == FileFormat::megatron ? open_megatron(map) : open_raw(map);
 }
 
-ShardWriter::ShardWriter(std::filesystem::path path, int64_t vocab_size, int64_t shard_tokens)
-    : path_(std::move(path)),
-      type_(vocab_size <= 65536 ? IdType(uint16_t{}) : IdType(uint32_t{})),
-      shard_tokens_(shard_tokens) {
-  WG_REQUIRE(shard_tokens > 0 && shard_tokens <= kMaxShardTokens, "a shard holds 1 to {} tokens, not {}",
-             kMaxShardTokens, shard_tokens);
-  start_shard();
+Vocabulary vocabulary_of(const Tokenizer& tokenizer, int64_t size) {
+  std::string tokens;
+  for (int64_t id = 0; id < std::min(size, tokenizer.vocab_size()); ++id)
+    tokens += fmt::format("{}:{}", tokenizer.token_bytes(id).size(), tokenizer.token_bytes(id));
+  return {size, hash_of(as_bytes(tokens))};
 }
 
-std::filesystem::path ShardWriter::path_of(int64_t shard) const {
-  if (shard == 0) return path_;
-  return path_.parent_path() /
-         fmt::format("{}_{:06}{}", path_.stem().string(), shard, path_.extension().string());
-}
-
-void ShardWriter::start_shard() {
-  const std::filesystem::path path = path_of(std::ssize(shards_));
-  std::error_code ignored;
-  if (std::filesystem::is_regular_file(path, ignored)) {
-    const std::string start = InputFile(path).read(4);
-    const LlmcKind* kind = find_llmc_kind(as_bytes(start));
-    WG_REQUIRE(start.empty() || (kind && kind->type),
-               "{}: exists and is not an llm.c shard; remove it or choose another name", path.string());
+void require_one_tokenizer(const std::vector<DataFile>& files, const Tokenizer& tokenizer,
+                           int64_t vocab_size) {
+  const bool known = !tokenizer.is_bytes() || vocab_size <= tokenizer.vocab_size() ||
+                     !std::ranges::all_of(files, &DataFile::holds_tokens);
+  std::optional<Vocabulary> expected;
+  std::string first;
+  for (const DataFile& file : files) {
+    const std::optional<Vocabulary> own =
+        file.format == FileFormat::llmc ? open_token_file(file).vocabulary : std::nullopt;
+    if (!own || own == expected) continue;
+    WG_REQUIRE(
+        !known || own == vocabulary_of(tokenizer, own->size),
+        "{}: was made with another tokenizer, of {} ids, than {}; make it again with `widegrad tokenize "
+        "--tokenizer`, or give that one as --tokenizer here",
+        file.name(), own->size,
+        tokenizer.is_bytes() ? "the bytes that are used here" : "the one that is used here");
+    WG_REQUIRE(known || !expected, "{} and {} were made with different tokenizers; make both with one", first,
+               file.name());
+    expected = own;
+    first = file.name();
   }
-  AtomicFile& shard =
-      shards_.empty() ? shards_.emplace_back(path) : shards_.emplace_back(path, shards_.front());
-  shard.write(std::array<std::byte, kShardHeaderBytes>());
-  tokens_in_shard_ = 0;
 }
 
-void ShardWriter::end_shard() {
-  const LlmcKind& kind = *std::ranges::find(kLlmcKinds, type_, &LlmcKind::type);
-  const int32_t header[] = {kind.magic, kind.version, static_cast<int32_t>(tokens_in_shard_)};
-  shards_.back().overwrite(0, std::as_bytes(std::span(header)));
-  if (shards_.size() > 1) shards_.back().close();
-}
-
-void ShardWriter::write(std::span<const int32_t> ids) {
-  while (!ids.empty()) {
-    if (tokens_in_shard_ == shard_tokens_) {
-      end_shard();
-      start_shard();
+std::string checksum_of_ids(const std::vector<TokenFile>& files,
+                            const std::function<void(int64_t)>& on_bytes) {
+  constexpr size_t kPiece = 16 << 20;
+  Checksum sum;
+  for (const TokenFile& each : files) {
+    for (size_t at = 0; at < each.ids.size(); at += kPiece) {
+      const auto piece = each.ids.subspan(at, std::min(kPiece, each.ids.size() - at));
+      sum.add(piece);
+      each.file.release(piece);
+      on_bytes(std::ssize(piece));
     }
-    const int64_t count = std::min<int64_t>(std::ssize(ids), shard_tokens_ - tokens_in_shard_);
-    shards_.back().write(pack_ids(ids.first(count), type_));
-    tokens_in_shard_ += count;
-    ids = ids.subspan(count);
+    each.file.require_unchanged();
   }
+  return sum.hex();
 }
 
-std::vector<std::filesystem::path> ShardWriter::finish() {
-  end_shard();
-  std::vector<std::filesystem::path> paths;
-  for (AtomicFile& shard : shards_) {
-    shard.commit();
-    paths.push_back(path_of(std::ssize(paths)));
-  }
-  const std::filesystem::path stale = path_of(std::ssize(shards_));
-  std::error_code ignored;
-  if (std::filesystem::exists(stale, ignored)) {
-    logging::warning("{}: is not part of this output; remove it before training on the folder",
-                     stale.string());
-  }
-  return paths;
+std::string shard_header(IdType type, int64_t tokens, const Vocabulary& vocabulary) {
+  const LlmcKind& kind = *std::ranges::find(kLlmcKinds, type, &LlmcKind::type);
+  const int32_t start[] = {kind.magic, kind.version, static_cast<int32_t>(tokens)};
+  std::string header(kShardHeaderBytes, '\0');
+  std::memcpy(header.data(), start, sizeof start);
+  kShardMark.copy(header.data() + kShardMarkAt, kShardMark.size());
+  std::memcpy(header.data() + kShardMarkAt + kShardMark.size(), &vocabulary, sizeof vocabulary);
+  return header;
 }
 
 }  // namespace wg::data

@@ -1,11 +1,12 @@
 // Files of token ids: llm.c shards, nanoGPT's bare uint16, and Megatron's .bin with .idx. Internal.
 #pragma once
 
-#include <deque>
+#include <functional>
 #include <optional>
 #include <variant>
 
 #include <widegrad/apps/data/data_files.h>
+#include <widegrad/apps/text/tokenizer.h>
 #include <widegrad/core/file.h>
 
 namespace wg::data {
@@ -20,44 +21,43 @@ inline int64_t size_of(IdType type) {
 /// `ids` as an array of `type`, which holds every one of them.
 std::vector<std::byte> pack_ids(std::span<const int32_t> ids, IdType type);
 
+/// What a tokenizer's first ids stand for. One that only adds tokens after those has the same.
+struct Vocabulary {
+  int64_t size;
+  uint64_t hash;
+
+  bool operator==(const Vocabulary&) const = default;
+};
+
+Vocabulary vocabulary_of(const Tokenizer& tokenizer, int64_t size);
+
 struct TokenFile {
   MappedFile file;
   IdType type;
   std::span<const std::byte> ids;
   std::string format;  ///< Such as "llm.c shard, uint16".
   std::optional<int64_t> documents;
+  std::optional<Vocabulary> vocabulary = {};  ///< A shard from ShardWriter says which made it.
 };
 
 /// Maps a file and checks its header and size, in a time that does not grow with it.
 TokenFile open_token_file(const DataFile& file);
+
+/// Refuses a shard that was made with another tokenizer. Bytes beside a larger `vocab_size` stand for one
+/// that is not known, and the files then only have to agree.
+void require_one_tokenizer(const std::vector<DataFile>& files, const Tokenizer& tokenizer,
+                           int64_t vocab_size);
+
+/// Of every byte of their ids. `on_bytes` is told of each further stretch.
+std::string checksum_of_ids(const std::vector<TokenFile>& files,
+                            const std::function<void(int64_t)>& on_bytes);
 
 /// True for any of llm.c's files, tokens or not.
 bool has_llmc_magic(std::span<const std::byte> bytes);
 
 std::filesystem::path megatron_index_of(const std::filesystem::path& bin);
 
-/// An llm.c header counts its tokens in an int32.
-inline constexpr int64_t kMaxShardTokens = INT32_MAX;
-
-/// Writes llm.c shards: first `path`, and whenever one is full the next of NAME_000001.bin, NAME_000002.bin
-/// and so on. None appears before finish(), and none replaces anything but another shard.
-class ShardWriter {
- public:
-  ShardWriter(std::filesystem::path path, int64_t vocab_size, int64_t shard_tokens = kMaxShardTokens);
-
-  void write(std::span<const int32_t> ids);
-  /// Returns the shards' paths.
-  std::vector<std::filesystem::path> finish();
-
- private:
-  std::filesystem::path path_of(int64_t shard) const;
-  void start_shard();
-  void end_shard();
-
-  std::filesystem::path path_;
-  IdType type_;
-  int64_t shard_tokens_, tokens_in_shard_ = 0;
-  std::deque<AtomicFile> shards_;
-};
+/// For shard_writer.h: the header of an llm.c shard, with the vocabulary in a part that llm.c does not read.
+std::string shard_header(IdType type, int64_t tokens, const Vocabulary& vocabulary);
 
 }  // namespace wg::data

@@ -66,6 +66,8 @@ class TextStore {
  public:
   virtual ~TextStore() = default;
   virtual TokenizedText tokens_of(const TextJob& job) = 0;
+  /// checksum_of_ids(), or nothing where no run has to know the files again.
+  virtual std::string checksum_of(const std::vector<TokenFile>& files) = 0;
 };
 
 [[noreturn]] void refuse_token_id(std::string_view name, int64_t number, std::string_view place, int64_t id,

@@ -9,14 +9,14 @@
 namespace wg::train {
 
 Chat::Chat(std::unique_ptr<nn::LanguageModel> model, data::Tokenizer tokenizer, data::ChatFormat format,
-           const ChatOptions& options)
+           const std::optional<std::string>& system, nn::GenerateOptions options)
     : model_(std::move(model)),
       generator_(*model_),
       tokenizer_(std::move(tokenizer)),
       format_(std::move(format)),
-      options_(options.generate),
+      options_(std::move(options)),
       window_(options_.window > 0 ? options_.window : model_->context_length()) {
-  if (options.system) messages_.push_back({data::Role::system, *options.system});
+  if (system) messages_.push_back({data::Role::system, *system});
 }
 
 Answer Chat::answer(std::string question, const ShowText& show) {

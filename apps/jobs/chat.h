@@ -24,7 +24,7 @@ class Chat {
  private:
   friend struct Job;
   Chat(std::unique_ptr<nn::LanguageModel> model, data::Tokenizer tokenizer, data::ChatFormat format,
-       const ChatOptions& options);
+       const std::optional<std::string>& system, nn::GenerateOptions options);
   std::vector<int32_t> fitting_prompt(std::vector<data::Message>& messages) const;
 
   std::unique_ptr<nn::LanguageModel> model_;

@@ -1,6 +1,7 @@
 // Job::evaluate()
 #include <cmath>
 
+#include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/apps/data/source_files.h>
 #include <widegrad/apps/jobs/multiple_choice.h>
 #include <widegrad/apps/jobs/open_job.h>
@@ -27,6 +28,23 @@ std::vector<data::Question> questions_of(const std::vector<data::DataFile>& file
   return questions;
 }
 
+/// False if there are files of records, and none begins with the keys that `options` name.
+bool has_fields(const std::vector<data::DataFile>& files, const data::ReadOptions& options) {
+  bool any_records = false;
+  for (const data::DataFile& file : files) {
+    if (file.holds_tokens() || file.format == data::FileFormat::text) continue;
+    any_records = true;
+    try {
+      data::ByteStream stream(file);
+      const std::optional<data::Record> first = data::read_records(file, stream, options)->next();
+      if (!first || !first->fault.empty() || data::names_a_document(first->fields, options)) return true;
+    } catch (const InputError& error) {
+      logging::debug("{}", error.what());  // a table's header lacks them
+    }
+  }
+  return !any_records;
+}
+
 /// A job's trained model, on its ranks.
 class Evaluator {
  public:
@@ -43,16 +61,17 @@ class Evaluator {
   JobModels build() const;
   bool first_rank() const { return communicator_->rank() == 0; }
 
+  std::shared_ptr<dist::Communicator> communicator_;
   OpenJob open_;
   optim::Recipe recipe_;
-  std::shared_ptr<dist::Communicator> communicator_;
 };
 
-Evaluator::Evaluator(const Job& job) : open_(job, OpenJob::Purpose::evaluate) {
+Evaluator::Evaluator(const Job& job)
+    : communicator_(job.machine.meet()), open_(job, OpenJob::Purpose::evaluate) {
   const std::optional<OpenCheckpoint>& checkpoint = open_.model.checkpoint;
   recipe_ =
       job.precision.value_or(checkpoint ? checkpoint->state.header().recipe : optim::parse_recipe("fp32"));
-  communicator_ = job.machine.join();
+  if (!communicator_) communicator_ = job.machine.join();
   open_.agree_on_checkpoints(*communicator_);
   if (first_rank()) warn_of_wrong_tokenizer(open_.model, open_.own_tokenizer);
   open_.job.mix.clear();
@@ -64,19 +83,20 @@ int64_t Evaluator::micro_batch(int64_t examples) const {
   const int64_t memory = job.machine.free_memory_per_rank(*communicator_);
   if (job.micro_batch) return *job.micro_batch;
   // Training with recomputation and no moments bounds what a forward pass takes.
-  const bool sharded = job.sharding.zero == 3;
+  const bool sharded = job.zero == 3;
   MemoryPlan bound = outline_plan(open_, communicator_->device(), sharded ? communicator_->size() : 1);
   bound.lora.reset();
   bound.job.precision = recipe_;
   bound.job.optimizer = OptimizerKind::sgd;
   bound.job.momentum = 0;
   bound.job.recompute = Recompute::blocks;
-  if (!sharded) bound.job.sharding = {};
+  if (!sharded) bound.job.zero = 1;
+  if (!sharded) bound.job.offload = false;
   return choose_micro_batch(bound, examples, memory);
 }
 
 JobModels Evaluator::build() const {
-  const optim::Sharding& sharding = open_.job.sharding;
+  const optim::Sharding sharding = open_.job.sharding();
   const nn::ModelOptions how = {.dtype = recipe_.param_dtype, .device = communicator_->device()};
   const nn::LazyWeights lazy(sharding.zero == 3);
   JobModels models(open_.job, open_.model.build(how), open_.companions, how.dtype, how.device);
@@ -98,11 +118,21 @@ void Evaluator::log(const data::EvaluationSet& set) const {
 }
 
 Score Evaluator::on_files(const Paths& paths) {
-  const Job& job = open_.job;
+  Job& job = open_.job;
+  const Job asked = job;
+  if (const auto& checkpoint = open_.model.checkpoint) recall_reading(job, checkpoint->manifest.job);
   const std::vector<data::DataFile> files =
       data::find_data_files(paths, {}, job.reading, data::Split::validation);
-  if (const auto questions = questions_of(files, job.reading); !questions.empty())
+  if (const auto questions = questions_of(files, asked.reading); !questions.empty())
     return on_questions(questions);
+  // The run's way is for data like the run's.
+  if (std::ranges::any_of(files, &data::DataFile::holds_tokens)) job.packing = asked.packing;
+  if (!data::has_field_flags(asked.reading) && data::has_field_flags(job.reading) &&
+      !has_fields(files, job.reading)) {
+    if (first_rank()) logging::info("these records lack the run's fields, so they are read by their own");
+    job.reading.text_field = job.reading.prompt_field = job.reading.completion_field =
+        job.reading.messages_field = "";
+  }
   TemporaryText store(*communicator_);
   const data::EvaluationSet set = data::Sources::read_for_evaluation(
       data::name_paths(paths), files, open_.token_options(), open_.source_options(&store));
@@ -114,10 +144,15 @@ Score Evaluator::on_files(const Paths& paths) {
 
 Score Evaluator::on_examples(const data::Dataset& examples) {
   WG_REQUIRE(examples.size() > 0, "evaluate: the data set has no examples");
+  // An objective may read their fields.
+  if (open_.job.objective) open_.job.dataset = {std::shared_ptr<void>(), &examples};
   const int64_t rows = micro_batch(examples.size());
   const JobModels models = build();
+  // Only a pass with gradients can tell a mean of the parameters from that of a constant.
+  Objective unchecked = models.objective;
+  unchecked.sum = [&](const data::Batch& batch) { return models.objective.sum(batch).detach(); };
   const Evaluation result =
-      train::evaluate(*models.model, models.objective, examples, *communicator_, {.micro_batch = rows});
+      train::evaluate(*models.model, unchecked, examples, *communicator_, {.micro_batch = rows});
   WG_REQUIRE(result.count > 0, "--data: every target in a whole window belongs to a prompt; lower --seq-len");
   WG_ENSURE(std::isfinite(result.loss),
             "the loss is not finite in {}; check the weights, or try --precision fp32", recipe_.param_dtype);

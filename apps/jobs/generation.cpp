@@ -84,8 +84,12 @@ Chat Job::chat(const ChatOptions& options) const {
   WG_REQUIRE(system != "" || !format->system_in_user_turn,
              "--system: the chat format {} cannot express an empty one; leave the flag out", format->name);
   require_utf8(system.value_or(""), "--system");
-  const ChatOptions fitted = {system, fit_generation(source, files, options.generate)};
-  return {build_to_generate(*this, source), files.tokenizer, *format, fitted};
+  const nn::GenerateOptions generate = {.max_tokens = options.max_tokens,
+                                        .sampling = {options.temperature, options.top_k, options.top_p},
+                                        .seed = options.seed,
+                                        .use_cache = options.use_cache};
+  return {build_to_generate(*this, source), files.tokenizer, *format, system,
+          fit_generation(source, files, generate)};
 }
 
 }  // namespace wg::train

@@ -1,5 +1,6 @@
 // Job: what `widegrad train`, `eval`, `export`, `plan`, `sample` and `chat` do, for a program. The command
-// only fills one in from its flags, so a field has the meaning and the default of the flag of its name.
+// only fills one in from its flags, so a field has the meaning and the default of the flag of its name. A
+// run remembers them: on a resume, a field that is left out keeps the run's value.
 //
 //   const train::Job job{.model = "SmolLM2-135M-Instruct/", .data = {"chats.jsonl"}, .out = "run"};
 //   job.train();
@@ -11,6 +12,7 @@
 #include <widegrad/apps/data/packing.h>
 #include <widegrad/apps/data/read_options.h>
 #include <widegrad/apps/jobs/machine.h>
+#include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/train/objective.h>
 #include <widegrad/apps/train/options.h>
 #include <widegrad/nn/architecture.h>
@@ -46,10 +48,12 @@ struct TrainResult {
   int64_t step = 0, steps = 0;   ///< It is finished once these are equal.
   bool trained = false;          ///< False if there was nothing left to do.
   std::optional<StepMetrics> last = {};
-  bool first_rank = true;  ///< Of several ranks, the one that should print this.
+  std::optional<BestCheckpoint> better = {};  ///< The best checkpoint, if the last validation was worse.
+  std::string blow_up = {};                   ///< As Trainer::blow_up().
+  bool first_rank = true;                     ///< Of several ranks, the one that should print this.
 
-  /// Throws if the last validation loss is not finite.
-  void require_finite() const;
+  /// Throws if the loss has blown up, or the last validation loss is not finite.
+  void require_sound() const;
 };
 
 struct Score {
@@ -79,7 +83,13 @@ struct Sample {
 
 struct ChatOptions {
   std::optional<std::string> system = {};  ///< By default the chat format's, if it has one.
-  nn::GenerateOptions generate = {.max_tokens = 1024, .sampling = {.temperature = 0.7}};
+  int64_t max_tokens = 1024;               ///< Of one answer.
+  double temperature = 0.7;
+  // As in nn::GenerateOptions.
+  int64_t top_k = 0;
+  double top_p = 1;
+  uint64_t seed = 0;
+  bool use_cache = true;
 };
 
 /// Gets text piece by piece, as it is generated.
@@ -90,22 +100,26 @@ struct MemoryPlan;
 
 /// Under a launcher, every rank calls train() and evaluate(). The rest are for one process.
 struct Job {
-  ModelChoice model = "tiny";
+  Setting<ModelChoice> model = Default<ModelChoice>{"tiny"};
   Paths data = {};
   std::filesystem::path out = {};  ///< The run's folder. If it holds a run, that run resumes.
   LoraChoice lora = {};
+  /// A checkpoint, or a run for its newest. A new run goes on from there, with its state and its settings.
+  std::filesystem::path from = {};
 
   // The model.
   std::optional<std::filesystem::path> adapter = {}, base = {}, tokenizer = {};
   std::string chat_format = {};
   std::optional<int64_t> vocab_size = {};
-  float dropout = 0;
+  Json::Members set = {};  ///< Other values for keys of its config, such as {{"layers", 6}}.
+  Setting<float> dropout = Default{0.0F};
+  bool best = false;  ///< For a trained run, takes the checkpoint with the lowest validation loss.
 
   // The data.
   Paths val = {};
   std::vector<double> mix = {};
   data::ReadOptions reading = {};
-  data::Packing packing = data::Packing::by_kind;
+  Setting<data::Packing> packing = Default{data::Packing::by_kind};
   std::optional<int64_t> seq_len = {};
   /// Data of your own, in place of `data` and `val`. Its inputs are tokens.
   std::shared_ptr<const data::Dataset> dataset = {}, val_dataset = {};
@@ -119,48 +133,56 @@ struct Job {
   std::function<Objective(nn::LanguageModel& model, const Companions& companions)> objective = {};
 
   // The steps.
-  std::optional<int64_t> steps = {};  ///< By default 1,000.
+  std::optional<int64_t> steps =
+      {};  ///< By default 1,000, or from trained weights three epochs if that is less.
   std::optional<double> epochs = {};  ///< In place of `steps`.
-  int64_t batch = 16;
+  Setting<int64_t> batch =
+      Default<int64_t>{16};                 ///< Without `steps`, a small set gets less, and shorter rows.
   std::optional<int64_t> micro_batch = {};  ///< By default what fits.
-  uint64_t seed = 0;
+  Setting<uint64_t> seed = Default<uint64_t>{0};
   /// By default 3e-4 with LoRA, 5e-5 from trained weights, and otherwise 0.4 / width, up to 0.003.
   std::optional<double> lr = {};
-  optim::ScheduleKind schedule = optim::ScheduleKind::cosine;
+  Setting<optim::ScheduleKind> schedule = Default{optim::ScheduleKind::cosine};
   std::optional<int64_t> warmup = {};  ///< By default a twentieth of the steps, up to 1,000.
-  double final_lr_fraction = 0.1, decay_fraction = 0.2;
-  double weight_decay = 0.1, clip = 1;
-  OptimizerKind optimizer = OptimizerKind::adamw;
-  double beta1 = 0.9, beta2 = 0.95;
+  Setting<double> final_lr_fraction = Default{0.1}, decay_fraction = Default{0.2};
+  Setting<double> weight_decay = Default{0.1}, clip = Default{1.0};
+  Setting<OptimizerKind> optimizer = Default{OptimizerKind::adamw};
+  Setting<double> beta1 = Default{0.9}, beta2 = Default{0.95};
   std::optional<double> momentum = {};  ///< By default 0.9 for SGD, and 0.95 for Muon.
   /// By default bf16-master in training, a run's own in evaluate(), and otherwise fp32.
   std::optional<optim::Recipe> precision = {};
 
   // Speed and memory.
   Machine machine = {};
-  optim::Sharding sharding = {};
-  Recompute recompute = Recompute::none;
-  bool deterministic = false, cuda_graph = false, autotune = false;
+  Setting<int> zero = Default{1};
+  Setting<bool> offload = Default{false};
+  Setting<Recompute> recompute = Default{Recompute::none};
+  Setting<bool> deterministic = Default{false}, cuda_graph = Default{false}, autotune = Default{false};
 
   // Checkpoints, validation and logs.
-  int64_t save_every = 250, keep = 2;
-  std::optional<int64_t> stop_after = {};
-  int64_t val_every = 250;
+  Setting<int64_t> save_every = Default<int64_t>{250}, keep = Default<int64_t>{2};
+  std::optional<int64_t> stop_after = {};  ///< For this call alone, as `profile` and `detect_anomalies` are.
+  Setting<int64_t> val_every = Default<int64_t>{250};  ///< A small set is validated in every epoch.
   std::optional<int64_t> val_tokens = {};  ///< 0 for no cap. By default 2^20, or 20 batches if that is more.
-  int64_t log_every = 0;
-  bool tensorboard = false, diagnostics = false, profile = false, detect_anomalies = false;
+  Setting<int64_t> log_every = Default<int64_t>{0};
+  Setting<bool> tensorboard = Default{false}, diagnostics = Default{false};
+  bool profile = false, detect_anomalies = false;
   std::optional<double> peak_tflops = {};
   // As in Options.
   std::function<void(const StepMetrics&)> on_step = {};
   std::function<void(int64_t step, const optim::Gradients&)> on_gradients = {};
 
+  optim::Sharding sharding() const { return {zero, offload}; }
+  /// A copy that has its run's values for the fields that are left out.
+  Job recalled() const;
+
   /// Trains until the last step, `stop_after` or a signal. Training gives more control.
   TrainResult train() const;
   /// What train() takes on each rank, at a micro-batch of 1 unless one is given. It reads no data, and the
-  /// GPU and the ranks need not exist. With `memory`, the device "auto" is a GPU if only offloading fits.
-  MemoryPlan plan(std::optional<int64_t> memory = {}) const;
+  /// GPU and the ranks need not exist.
+  MemoryPlan plan() const;
 
-  // These take the newest checkpoint of `out` or, for a job without one, `model`.
+  // These take the newest or the `best` checkpoint of `out` or, for a job without one, `model`.
 
   /// The loss on text, records or token files, or the accuracy on multiple-choice questions.
   Score evaluate(const Paths& paths) const;

@@ -18,8 +18,8 @@ void log_device(Device device, int ranks) {
 int ranks_on(Device own, const Machine& machine) {
   if (own.is_cpu()) return dist::ranks_on_this_machine();
   if (!machine.share_gpu) return 1;
-  return static_cast<int>(
-      ceil_div(dist::ranks_on_this_machine(), machine.device.starts_with("cuda:") ? 1 : cuda_device_count()));
+  return static_cast<int>(ceil_div(dist::ranks_on_this_machine(),
+                                   machine.device->starts_with("cuda:") ? 1 : cuda_device_count()));
 }
 
 }  // namespace
@@ -54,8 +54,15 @@ std::shared_ptr<dist::Communicator> Machine::join() const {
   return joined;
 }
 
+std::shared_ptr<dist::Communicator> Machine::meet() const {
+  if (!communicator && !dist::launched()) return nullptr;
+  std::shared_ptr<dist::Communicator> joined = join();
+  joined->all_gather_text("", "starting a job");
+  return joined;
+}
+
 Device Machine::select() const {
-  const Device selected = communicator ? communicator->device() : select_device(device);
+  const Device selected = communicator ? communicator->device() : select_device(*device);
   use_threads();
   log_device(selected, 1);
   return selected;

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include <widegrad/apps/jobs/setting.h>
 #include <widegrad/dist/communicator.h>
 
 namespace wg::train {
@@ -10,10 +11,10 @@ namespace wg::train {
 struct Machine {
   static constexpr int kMaxThreads = 1024;
 
-  std::string device = "auto";      ///< auto, cpu, cuda or cuda:N.
+  Setting<std::string> device = Default<std::string>{"auto"};  ///< auto, cpu, cuda or cuda:N.
   std::optional<int> threads = {};  ///< By default the process's share of the cores.
   std::optional<int> ranks = {};    ///< By default 1, or the launcher's. See supervise().
-  bool share_gpu = false;
+  Setting<bool> share_gpu = Default{false};
   /// For a program that has called dist::join() itself. It takes the place of `device`.
   std::shared_ptr<dist::Communicator> communicator = {};
 
@@ -28,6 +29,9 @@ struct Machine {
   void use_threads() const;
   /// Meets the other ranks, if any, and logs the device.
   std::shared_ptr<dist::Communicator> join() const;
+  /// The same among several ranks, and then all wait: what one of them wrote before is there for the others.
+  /// Null for a process that is alone.
+  std::shared_ptr<dist::Communicator> meet() const;
   /// Selects and logs the device, for work that one process does alone.
   Device select() const;
 

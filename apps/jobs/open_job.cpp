@@ -1,8 +1,13 @@
 #include <algorithm>
 
+#include <fmt/ranges.h>
+
+#include <widegrad/apps/data/token_files.h>
 #include <widegrad/apps/jobs/lora_choice.h>
 #include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 #include <widegrad/optim/muon.h>
 #include <widegrad/optim/sgd.h>
 
@@ -20,6 +25,41 @@ ModelSource open_choice(const ModelChoice& choice) {
   return name != nullptr ? ModelSource::open(*name) : ModelSource{std::get<nn::ModelSpec>(choice)};
 }
 
+/// Without weights to say otherwise, a size that is left out would be that of a model of billions.
+void require_sizes(const ModelSource& model) {
+  if (model.is_preset() || model.has_weights() || model.spec.architecture().name != "gpt") return;
+  const Json config = Json::read(model.folder / "config.json");
+  if (config.get<std::string>("model_type") == "gpt2") return;
+  std::vector<std::string> missing = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+                                      "num_attention_heads"};
+  const size_t given = std::erase_if(missing, [&](const std::string& key) { return config.has(key); });
+  WG_REQUIRE(
+      given == 0 || missing.empty(),
+      "{}: gives some sizes and not {}, for which transformers' defaults make a model of {} parameters; add "
+      "them, or change a preset, as in --model llama-tiny --set layers=4 width=128",
+      config.source(), fmt::to_string(fmt::join(missing, ", ")),
+      format_count(model.spec.outline()->parameter_count()));
+}
+
+void apply_set(const Json::Members& changes, ModelSource& model) {
+  if (changes.empty()) return;
+  const auto shapes = [&] {
+    Facts all;
+    for (const auto& [name, variable] : model.spec.outline()->parameters())
+      all[name] = fmt::to_string(variable.shape());
+    return all;
+  };
+  const Facts stored = model.has_weights() ? shapes() : Facts();
+  model.spec = model.spec.changed(changes, "--set");
+  WG_REQUIRE(stored.empty() || stored == shapes(), "--set: the weights of {} would no longer fit: {}",
+             model.folder.string(), excerpt(data::difference(stored, shapes())));
+}
+
+/// Such a model is resized to fit the job. A program's own config is not.
+bool names_preset(const OpenJob& open) {
+  return open.model.is_preset() && std::holds_alternative<std::string>(*open.job.model);
+}
+
 void apply_base(const Job& job, ModelSource& source) {
   if (!job.base) return;
   WG_REQUIRE(source.record.lora && !source.record.lora->base.seed(),
@@ -28,11 +68,15 @@ void apply_base(const Job& job, ModelSource& source) {
 }
 
 /// Its ids have to mean what the model's do, or the objective would compare the wrong tokens.
-void require_same_tokens(const ModelSource& companion, const TokenizerSource& tokenizer, size_t number) {
-  const TokenizerSource own = companion.tokenizer({});
-  WG_REQUIRE(own.tokenizer.is_bytes() || own.tokenizer.fingerprint() == tokenizer.tokenizer.fingerprint(),
-             "companion {}, {}, has another tokenizer than the job; give the job that one as its `tokenizer`",
-             number, companion.folder.string());
+void fit_companion(ModelSource& companion, const OpenJob& open) {
+  const data::Tokenizer own = companion.tokenizer({}).tokenizer;
+  const bool unknown = own.is_bytes() && companion.spec.vocab_size() > own.vocab_size();
+  WG_REQUIRE(unknown || own.fingerprint() == open.tokenizer.tokenizer.fingerprint() ||
+                 data::vocabulary_of(own, own.vocab_size()) ==
+                     data::vocabulary_of(open.own_tokenizer.tokenizer, own.vocab_size()),
+             "the companion {} has another tokenizer than the job; give the job that one as its `tokenizer`",
+             companion.folder.string());
+  if (!unknown) companion.grow_vocabulary(open.tokenizer.tokenizer.vocab_size());
 }
 
 /// By default the run's, or the context up to 1024. A preset's context grows to hold it, and any other model
@@ -48,6 +92,7 @@ int64_t fit_seq_len(OpenJob& open, bool is_trained) {
         shape);
     asked = shape[0];
   }
+  open.fits_rows = !asked;
   if (!asked && (is_trained || model.checkpoint)) asked = model.record.seq_len;
   const int64_t context = model.spec.context_length();
   int64_t usual = std::min(context, kDefaultSeqLen);
@@ -55,9 +100,9 @@ int64_t fit_seq_len(OpenJob& open, bool is_trained) {
     usual = std::min(usual, companion.spec.context_length());
   const int64_t seq_len = asked.value_or(usual);
   WG_REQUIRE(seq_len >= 1, "--seq-len must be at least 1, got {}", seq_len);
-  WG_REQUIRE(seq_len <= context || model.is_preset(),
-             "--seq-len {} is longer than the context of {}; use {} or less", seq_len, model.folder.string(),
-             context);
+  WG_REQUIRE(seq_len <= context || names_preset(open),
+             "--seq-len {} is longer than the context of {}; use {} or less", seq_len,
+             model.is_preset() ? "the model" : model.folder.string(), context);
   if (seq_len > context) model.spec = model.spec.with("context_length", seq_len);
   return seq_len;
 }
@@ -65,22 +110,38 @@ int64_t fit_seq_len(OpenJob& open, bool is_trained) {
 void fit_vocabulary(OpenJob& open) {
   const Job& job = open.job;
   nn::ModelSpec& spec = open.model.spec;
-  WG_REQUIRE(!job.vocab_size || open.model.is_preset(), "--vocab-size is for presets; {} has its own",
-             open.model.folder.string());
-  if (!open.model.is_preset()) return;
+  WG_REQUIRE(!job.vocab_size || names_preset(open), "--vocab-size is for presets; {} has its own",
+             open.model.is_preset() ? "the model" : open.model.folder.string());
+  if (!names_preset(open)) return;
   const int64_t usual = (open.companions.empty() ? spec : open.companions[0].spec).vocab_size();
-  spec = spec.with("vocab_size",
-                   job.vocab_size.value_or(std::max(usual, open.tokenizer.tokenizer.vocab_size())));
+  const data::Tokenizer& tokenizer = open.tokenizer.tokenizer;
+  spec = spec.with("vocab_size", job.vocab_size.value_or(
+                                     tokenizer.is_bytes() ? usual : std::max(usual, tokenizer.vocab_size())));
+}
+
+/// Only training has a run to go on with.
+RecalledJob recall_for(Job job, OpenJob::Purpose purpose) {
+  const std::filesystem::path out =
+      purpose == OpenJob::Purpose::evaluate ? std::exchange(job.out, {}) : job.out;
+  const std::optional<int> ranks = job.machine.ranks;
+  RecalledJob recalled(std::move(job));
+  recalled.job.out = out;
+  // A program that has not started the run's ranks goes on alone.
+  if (purpose == OpenJob::Purpose::train) recalled.job.machine.ranks = ranks;
+  return recalled;
 }
 
 }  // namespace
 
-OpenJob::OpenJob(Job asked, Purpose purpose) : job(std::move(asked)) {
+OpenJob::OpenJob(Job asked, Purpose purpose) : RecalledJob(recall_for(std::move(asked), purpose)) {
   const bool is_trained = purpose == Purpose::evaluate;
   WG_REQUIRE(job.objective || job.companions.empty(), "the job has companions, and no objective to run them");
   WG_REQUIRE(job.micro_batch.value_or(1) >= 1, "--micro-batch must be at least 1, got {}",
              job.micro_batch.value_or(1));
-  model = is_trained ? open_trained_model(job) : open_choice(job.model);
+  model = is_trained ? open_trained_model(job) : open_choice(*job.model);
+  if (branches) origin = is_own_model ? model : ModelSource::open_folder(job.from);
+  if (!is_trained) require_sizes(model);
+  if (!is_trained || job.out.empty()) apply_set(job.set, model);
   if (!is_trained) {
     apply_base(job, model);
     if (job.adapter) model.use_adapter(*job.adapter);
@@ -94,7 +155,7 @@ OpenJob::OpenJob(Job asked, Purpose purpose) : job(std::move(asked)) {
       own_tokenizer = companions[0].tokenizer({});
     tokenizer = own_tokenizer;
     job.reading = reading_of(job, tokenizer, model);
-    for (size_t i = 0; i < companions.size(); ++i) require_same_tokens(companions[i], tokenizer, i);
+    for (ModelSource& companion : companions) fit_companion(companion, *this);
   }
   seq_len = fit_seq_len(*this, is_trained);
   if (!is_trained) fit_vocabulary(*this);
@@ -102,6 +163,7 @@ OpenJob::OpenJob(Job asked, Purpose purpose) : job(std::move(asked)) {
 
 void OpenJob::agree_on_checkpoints(dist::Communicator& communicator) {
   model.agree_on_checkpoint(communicator);
+  if (origin) origin->agree_on_checkpoint(communicator);
   for (ModelSource& companion : companions) companion.agree_on_checkpoint(communicator);
 }
 
@@ -111,7 +173,9 @@ data::SourceOptions OpenJob::source_options(data::TextStore* store) const {
           .reading = job.reading,
           .store = store,
           .packing = job.packing,
-          .shares_rows = shares_rows(model) && std::ranges::all_of(companions, shares_rows)};
+          .shares_rows = shares_rows(model) && std::ranges::all_of(companions, shares_rows),
+          .held_out = division.value_or(Division()).held_out,
+          .least_rows = division.value_or(Division()).least_rows};
 }
 
 data::Sources OpenJob::read_in_memory() const {
@@ -141,10 +205,25 @@ JobModels::JobModels(const Job& job, std::unique_ptr<nn::LanguageModel> built,
 }
 
 ModelSource open_trained_model(const Job& job) {
-  const auto* const name = std::get_if<std::string>(&job.model);
+  const auto* const name = std::get_if<std::string>(&*job.model);
   WG_REQUIRE(name != nullptr || !job.out.empty(),
              "the job's model has no weights; give it `out`, and train it");
-  ModelSource source = ModelSource::open_trained(job.out.empty() ? std::filesystem::path(*name) : job.out);
+  std::filesystem::path path = job.out.empty() ? std::filesystem::path(*name) : job.out;
+  if (job.best) {
+    WG_REQUIRE(is_run_folder(path), "--best: {} is not a run, so it has no checkpoints to choose from",
+               path.string());
+    const std::optional<BestCheckpoint> best = best_checkpoint(path);
+    WG_REQUIRE(best, "--best: no checkpoint of {} has been validated; leave the flag out for the newest",
+               path.string());
+    logging::info("the best checkpoint is that of step {}, with val_loss {:.4f}", best->step, best->val_loss);
+    path = best->folder;
+  }
+  ModelSource source = ModelSource::open_trained(path);
+  // The job of a LoRA run says where its base has gone.
+  if (const auto& lora = source.record.lora; lora && name != nullptr && !job.out.empty() &&
+                                             !path_exists(lora->base.folder) && path_exists(*name) &&
+                                             job.model.given() && !is_run_folder(*name))
+    source.base_folder = *name;
   apply_base(job, source);
   // A run holds what it made of the adapter that it began with.
   if (job.adapter && job.out.empty()) source.use_adapter(*job.adapter);
@@ -158,14 +237,7 @@ TokenizerSource trained_tokenizer(const Job& job, const ModelSource& source) {
 data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer) {
   data::ReadOptions reading = job.reading;
   WG_REQUIRE(!reading.chat, "a job fits its tokenizer to the chat format, so name that in Job::chat_format");
-  WG_REQUIRE(reading.messages_field.empty() ||
-                 (reading.text_field + reading.prompt_field + reading.completion_field).empty(),
-             "--messages-field goes with no other field flag");
-  WG_REQUIRE(reading.text_field.empty() || (reading.prompt_field + reading.completion_field).empty(),
-             "give either --text-field, or --prompt-field and --completion-field");
-  const auto key = [](const std::string& given, const char* usual) { return given.empty() ? usual : given; };
-  WG_REQUIRE(key(reading.prompt_field, "prompt") != key(reading.completion_field, "completion"),
-             "--prompt-field and --completion-field name the same key; for a single key, give --text-field");
+  data::require_valid(reading);
   reading.chat = set_up_chat(tokenizer, job.chat_format);
   reading.prefers_chats = reading.prefers_chats || !job.chat_format.empty();
   return reading;
@@ -218,7 +290,7 @@ std::optional<optim::Rule> matrix_rule(const Job& job) {
 Facts rule_settings(const Job& job) {
   Facts facts;
   if (job.optimizer != OptimizerKind::sgd)
-    facts = {{"beta1", fmt::to_string(job.beta1)}, {"beta2", fmt::to_string(job.beta2)}};
+    facts = {{"beta1", fmt::to_string(*job.beta1)}, {"beta2", fmt::to_string(*job.beta2)}};
   if (job.optimizer != OptimizerKind::adamw) facts["momentum"] = fmt::to_string(momentum_of(job));
   return facts;
 }

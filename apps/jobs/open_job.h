@@ -1,13 +1,12 @@
 // A job with its models and tokenizer opened, and the settings that follow from them. Internal.
 #pragma once
 
-#include <widegrad/apps/data/sources.h>
-#include <widegrad/apps/jobs/job.h>
+#include <widegrad/apps/jobs/job_record.h>
 #include <widegrad/apps/jobs/model_source.h>
 
 namespace wg::train {
 
-struct OpenJob {
+struct OpenJob : RecalledJob {
   enum class Purpose {
     train,
     plan,      ///< As for training, but the tokenizer is read only if the job chooses one or a chat format.
@@ -24,11 +23,12 @@ struct OpenJob {
   /// The job's data with no run to keep its tokens in. Logs what it holds.
   data::Sources read_in_memory() const;
 
-  Job job;
   ModelSource model;
+  std::optional<ModelSource> origin;  ///< Of a branch.
   std::vector<ModelSource> companions;
   TokenizerSource own_tokenizer, tokenizer;  ///< Without and with what a chat format adds.
   int64_t seq_len = 0;
+  bool fits_rows = false;  ///< Nothing has asked for that length.
 };
 
 /// A job's models, built, and its objective on them.

@@ -25,7 +25,7 @@ constexpr int64_t kMostTracedTokens = int64_t{1} << 22;
 JobModels planned_models(const MemoryPlan& plan) {
   const RandomScope unseen({});
   const DType dtype = plan.recipe().param_dtype;
-  const auto& spec = std::get<nn::ModelSpec>(plan.job.model);
+  const auto& spec = std::get<nn::ModelSpec>(*plan.job.model);
   std::unique_ptr<nn::LanguageModel> model = spec.build(model_options(plan.job, dtype, Device::cpu()));
   if (plan.lora) {
     nn::add_lora(*model, *plan.lora, nn::peft_sites(spec));
@@ -64,7 +64,7 @@ MemoryPlan outline_plan(const OpenJob& open, Device device, int ranks) {
 
 MemoryPlan measured_state(MemoryPlan plan) {
   const optim::Recipe recipe = plan.recipe();
-  const optim::Sharding& sharding = plan.job.sharding;
+  const optim::Sharding sharding = plan.job.sharding();
   recipe.validate();
   sharding.validate();
   const std::optional<optim::Rule> for_matrices = matrix_rule(plan.job);
@@ -96,6 +96,8 @@ MemoryPlan measured_state(MemoryPlan plan) {
   plan.buffers = memory.buffers;
   plan.workspace = plan.device.is_cuda() ? kGemmWorkspaceBytes : 0;
   plan.host = memory.host.total();
+  plan.saving = ceil_div(plan.trained, plan.ranks()) * size_of(recipe.param_dtype) + memory.device.master +
+                memory.device.moments + memory.host.master + memory.host.moments;
   return plan;
 }
 
@@ -142,7 +144,7 @@ PassCost measure_pass(const MemoryPlan& plan) {
 int64_t measure_activations(const MemoryPlan& plan) {
   const PassCost cost = measure_pass(plan);
   // Sharded weights are quantized at each use.
-  const bool keeps_none = plan.recipe().products == optim::Products::fp8 && plan.job.sharding.zero == 3;
+  const bool keeps_none = plan.recipe().products == optim::Products::fp8 && plan.job.zero == 3;
   return cost.activation_bytes - (keeps_none ? cost.kept_bytes : 0);
 }
 
@@ -161,18 +163,17 @@ int64_t choose_micro_batch(MemoryPlan plan, int64_t examples, int64_t memory) {
   return ceil_div(examples, ceil_div(examples, plan.micro_batch()));
 }
 
-MemoryPlan Job::plan(std::optional<int64_t> memory) const {
+MemoryPlan Job::plan() const {
   const std::string device =
-      machine.communicator ? to_string(machine.communicator->device()) : machine.device;
+      machine.communicator ? to_string(machine.communicator->device()) : *machine.device;
   WG_REQUIRE(device == "auto" || device == "cpu" || device.starts_with("cuda"),
              "--device must be auto, cpu or cuda, got '{}'", device);
-  const bool on_gpu = device == "auto" ? sharding.offload || cuda_device_count() > 0 : device != "cpu";
+  const bool on_gpu = device == "auto" ? offload || cuda_device_count() > 0 : device != "cpu";
   const int ranks = machine.ranks.value_or(machine.communicator ? machine.communicator->size() : 1);
   MemoryPlan result = measured(
       outline_plan(OpenJob(*this, OpenJob::Purpose::plan), on_gpu ? Device::cuda() : Device::cpu(), ranks));
-  if (device != "auto" || on_gpu || !memory || flags_that_fit(result, *memory)) return result;
-  result.device = Device::cuda();  // which can offload
-  return measured(result);
+  result.may_take_gpu = device == "auto";
+  return result;
 }
 
 }  // namespace wg::train

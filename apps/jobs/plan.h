@@ -19,6 +19,9 @@ struct MemoryPlan {
   int64_t buffers = 0;               ///< As in optim::Footprint.
   int64_t workspace = 0;             ///< cuBLASLt's. Attention's is among the activations.
   int64_t host = 0;                  ///< The pinned memory of offloaded state.
+  int64_t saving =
+      0;  ///< The host's copy of what a checkpoint holds. Without room for it, a run waits for its saves.
+  bool may_take_gpu = false;  ///< No device was asked for, so advice may name a GPU.
 
   /// The peak on the device.
   int64_t total() const { return state.total() + activations + buffers + workspace; }

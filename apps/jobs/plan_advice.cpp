@@ -14,7 +14,8 @@ std::vector<std::pair<const char*, int64_t>> plan_rows(const MemoryPlan& plan) {
           {"master", plan.state.master},   {"moments", plan.state.moments},
           {"state", plan.state.total()},   {"activations", plan.activations},
           {"buffers", plan.buffers},       {"workspace", plan.workspace},
-          {"total", plan.total()},         {"host", plan.host}};
+          {"total", plan.total()},         {"host", plan.host},
+          {"saving", plan.saving}};
 }
 
 Json::Members plan_members(const MemoryPlan& plan) {
@@ -25,8 +26,8 @@ Json::Members plan_members(const MemoryPlan& plan) {
       {"precision", to_string(plan.recipe())},
       {"device", plan.device.is_cuda() ? "cuda" : "cpu"},
       {"ranks", plan.ranks()},
-      {"zero", plan.job.sharding.zero},
-      {"offload", plan.job.sharding.offload},
+      {"zero", *plan.job.zero},
+      {"offload", *plan.job.offload},
       {"seq_len", plan.seq_len()},
       {"micro_batch", plan.micro_batch()}};
   for (const auto& [name, bytes] : plan_rows(plan))
@@ -40,10 +41,11 @@ std::optional<MemoryPlan> plan_that_fits(const MemoryPlan& now, int64_t memory) 
   // The outer loops cost more speed than the inner ones.
   for (const bool offload : {false, true}) {
     for (const Recompute recompute : {Recompute::none, Recompute::activations, Recompute::blocks}) {
-      if (offload < now.job.sharding.offload || recompute < now.job.recompute) continue;
-      for (int zero = now.job.sharding.zero; zero <= 3; ++zero) {
+      if (offload < now.job.offload || recompute < now.job.recompute) continue;
+      for (int zero = now.job.zero; zero <= 3; ++zero) {
         MemoryPlan other = now;
-        other.job.sharding = {zero, offload};
+        other.job.zero = zero;
+        other.job.offload = offload;
         other.job.recompute = recompute;
         other = measured_state(other);
         const int64_t room = memory - other.total();
@@ -56,7 +58,10 @@ std::optional<MemoryPlan> plan_that_fits(const MemoryPlan& now, int64_t memory) 
       }
     }
   }
-  return {};
+  if (!now.may_take_gpu || now.device.is_cuda()) return {};
+  MemoryPlan on_gpu = now;
+  on_gpu.device = Device::cuda();  // which can offload
+  return plan_that_fits(on_gpu, memory);
 }
 
 /// The flags that turn `now` into `other`, which differs from it at most as plan_that_fits() lets it.
@@ -64,11 +69,11 @@ std::string changed_flags(const MemoryPlan& now, const MemoryPlan& other) {
   std::vector<std::string> flags;
   if (other.micro_batch() != now.micro_batch())
     flags.push_back(fmt::format("--micro-batch {}", other.micro_batch()));
-  if (other.job.sharding.zero != now.job.sharding.zero)
-    flags.push_back(fmt::format("--zero {}", other.job.sharding.zero));
+  if (other.job.zero != now.job.zero) flags.push_back(fmt::format("--zero {}", *other.job.zero));
   if (other.job.recompute != now.job.recompute)
     flags.emplace_back(other.job.recompute == Recompute::blocks ? "--recompute" : "--recompute activations");
-  if (other.job.sharding.offload != now.job.sharding.offload) flags.emplace_back("--offload");
+  if (other.job.offload != now.job.offload) flags.emplace_back("--offload");
+  if (other.device != now.device && !other.job.offload) flags.emplace_back("--device cuda");
   return fmt::to_string(fmt::join(flags, " "));
 }
 
@@ -82,12 +87,12 @@ std::string what_to_try(const MemoryPlan& plan) {
   };
   const int64_t fewer = ceil_div(plan.micro_batch(), 2), shorter = ceil_div(plan.seq_len(), 2);
   suggest(fmt::format("--micro-batch {}", fewer), [&](Job& job) { job.micro_batch = fewer; });
-  for (int zero = plan.job.sharding.zero + 1; zero <= 3; ++zero)
-    suggest(fmt::format("--zero {}", zero), [&](Job& job) { job.sharding.zero = zero; });
+  for (int zero = plan.job.zero + 1; zero <= 3; ++zero)
+    suggest(fmt::format("--zero {}", zero), [&](Job& job) { job.zero = zero; });
   if (plan.job.recompute == Recompute::none)
     suggest("--recompute activations", [](Job& job) { job.recompute = Recompute::activations; });
   suggest("--recompute", [](Job& job) { job.recompute = Recompute::blocks; });
-  suggest("--offload", [](Job& job) { job.sharding.offload = true; });
+  suggest("--offload", [](Job& job) { job.offload = true; });
   suggest(fmt::format("--seq-len {}", shorter), [&](Job& job) { job.seq_len = shorter; });
   if (plan.device.is_cuda())
     suggest(fmt::format("--ranks {}", 2 * plan.ranks()),
@@ -109,8 +114,8 @@ std::string to_string(const MemoryPlan& plan) {
       job.companions.empty() ? ""
                              : fmt::format(" and {} of companions", format_count(plan.companion_parameters)),
       plan.recipe(), format_count(plan.ranks(), plan.device.is_cuda() ? "GPU rank" : "CPU rank"),
-      job.sharding.zero > 1 ? fmt::format(", ZeRO-{}", job.sharding.zero) : "",
-      plan.host > 0 ? ", offloaded" : "", plan.micro_batch(), plan.seq_len(),
+      job.zero > 1 ? fmt::format(", ZeRO-{}", *job.zero) : "", plan.host > 0 ? ", offloaded" : "",
+      plan.micro_batch(), plan.seq_len(),
       job.recompute == Recompute::blocks        ? ", recomputed"
       : job.recompute == Recompute::activations ? ", activations recomputed"
                                                 : "",

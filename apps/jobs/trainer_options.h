@@ -1,18 +1,19 @@
-// From a job's settings to its Trainer's, with the defaults that depend on the model. Internal.
+// From a job's settings to its Trainer's, with the defaults that depend on the model and the data. Internal.
 #pragma once
 
-#include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/jobs/training_data.h>
 
 namespace wg::train {
 
-/// All but what depends on the data and the ranks. Refuses settings that contradict each other.
-Options trainer_options(const OpenJob& open);
+/// Refuses settings that contradict each other.
+void require_trainable(const OpenJob& open);
 
-/// The job's schedule over that many steps.
-optim::Schedule schedule_of(const OpenJob& open, int64_t steps);
+/// Settles what has to be known before the data is read: the rate, and how the data is divided.
+void settle_before_data(OpenJob& open);
+/// Settles the rest: the batch, the steps, and how often to validate and save.
+void settle_for_data(OpenJob& open, const TrainingData& data);
 
-/// Whether the job names its own run as its model. It then resumes without whatever the run started from,
-/// which may be gone.
-bool is_own_model(const OpenJob& open);
+/// Of a settled job, all but the micro-batch.
+Options trainer_options(const OpenJob& open, const TrainingData& data);
 
 }  // namespace wg::train

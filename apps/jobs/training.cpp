@@ -44,11 +44,29 @@ void log_lora(const OpenJob& open, const nn::Module& model) {
   }
 }
 
+/// Puts back what a job changes of the process's settings.
+class ProcessSettings : wg::detail::Scoped {
+ public:
+  explicit ProcessSettings(const Job& job) : threads_(job.machine.threads ? num_threads() : 0) {
+    if (job.deterministic) set_deterministic(true);  // NCCL is set up by it
+    if (job.autotune) kernels::set_autotune(true);
+  }
+  ~ProcessSettings() {
+    set_deterministic(deterministic_);
+    kernels::set_autotune(autotune_);
+    if (threads_ > 0) set_num_threads(threads_);
+  }
+
+ private:
+  bool deterministic_ = deterministic(), autotune_ = kernels::autotune();
+  int threads_;
+};
+
 }  // namespace
 
 class Training::State {
  public:
-  explicit State(const Job& job);
+  State(const Job& job, const Job& recalled);
   TrainResult run();
 
   nn::LanguageModel& model() const { return *models_.value().model; }
@@ -59,13 +77,15 @@ class Training::State {
   void fit_in_memory();
   void with_memory_advice(const std::function<void()>& work) const;
   void start();
+  void require_step_for_changes() const;
   void build_models();
   RunRecord record() const;
   void log_start() const;
 
+  ProcessSettings settings_;
+  std::shared_ptr<dist::Communicator> communicator_;
   OpenJob open_;
   Options options_;
-  std::shared_ptr<dist::Communicator> communicator_;
   MemoryPlan plan_;
   int64_t free_memory_ = 0;
   std::optional<TrainingData> data_;
@@ -73,13 +93,13 @@ class Training::State {
   std::optional<Trainer> trainer_;
 };
 
-Training::State::State(const Job& job)
-    : open_(job, OpenJob::Purpose::train), options_(trainer_options(open_)) {
+Training::State::State(const Job& job, const Job& recalled)
+    : settings_(recalled), communicator_(recalled.machine.meet()), open_(job, OpenJob::Purpose::train) {
   require_run_or_empty(job.out);
-  if (job.deterministic) set_deterministic(true);  // NCCL is set up by it
-  if (job.autotune) kernels::set_autotune(true);
-  communicator_ = job.machine.join();
+  require_trainable(open_);
+  if (!communicator_) communicator_ = open_.job.machine.join();
   open_.agree_on_checkpoints(*communicator_);
+  settle_before_data(open_);
   fit_in_memory();
   with_memory_advice([&] { start(); });
 }
@@ -91,10 +111,10 @@ void Training::State::fit_in_memory() {
   const int64_t memory = job.machine.memory_per_rank(*communicator_);
   // A step's ids and targets, of which the prefetcher holds nine copies.
   WG_REQUIRE(share * open_.seq_len <= memory / 128,
-             "--batch {} of {} tokens each does not fit in memory; lower it", job.batch, open_.seq_len);
+             "--batch {} of {} tokens each does not fit in memory; lower it", *job.batch, open_.seq_len);
   free_memory_ = job.machine.free_memory_per_rank(*communicator_);
   plan_ = outline_plan(open_, communicator_->device(), communicator_->size());
-  plan_.job.micro_batch = options_.micro_batch =
+  plan_.job.micro_batch =
       job.micro_batch ? std::min(*job.micro_batch, share) : choose_micro_batch(plan_, share, free_memory_);
   plan_ = measured(plan_);
   WG_REQUIRE(plan_.total() <= memory, "this run needs {} of memory per rank, and {} has {}\n\n{}",
@@ -111,6 +131,9 @@ void Training::State::with_memory_advice(const std::function<void()>& work) cons
     work();
   } catch (const OutOfMemory& error) {
     throw OutOfMemory(fmt::format("{}\n\n{}", error.what(), memory_advice(plan_, free_memory_)));
+  } catch (const optim::Diverged& error) {
+    throw optim::Diverged(
+        fmt::format("{}\nThe option that detects anomalies is --detect-anomalies", error.what()));
   }
 }
 
@@ -118,8 +141,11 @@ void Training::State::start() {
   const bool first_rank = communicator_->rank() == 0;
   if (first_rank) warn_of_wrong_tokenizer(open_.model, open_.own_tokenizer);
   TrainingData& data = data_.emplace(open_, *communicator_);
-  options_.settings.merge(data.settings());
-  if (open_.job.epochs) options_.schedule = schedule_of(open_, data.steps_for(*open_.job.epochs));
+  settle_for_data(open_, data);
+  require_step_for_changes();
+  if (open_.job.batch != plan_.job.batch || open_.seq_len != plan_.seq_len()) fit_in_memory();
+  options_ = trainer_options(open_, data);
+  options_.micro_batch = plan_.micro_batch();
 
   build_models();
   write_record(record(), options_.model_facts, options_.settings, options_.layout);
@@ -127,6 +153,7 @@ void Training::State::start() {
   if (first_rank) log_start();
   // Their maps would keep the files on the disk.
   open_.model = {};
+  open_.origin.reset();
   open_.companions.clear();
 
   trainer_.emplace(model(), models_->objective, data.train(), data.validation(), options_, communicator_,
@@ -134,12 +161,25 @@ void Training::State::start() {
   data.keep();
 }
 
+/// Otherwise the result of the old settings would pass for that of the new ones.
+void Training::State::require_step_for_changes() const {
+  const Job& job = open_.job;
+  const int64_t step = data_->step();
+  if (step < std::min(job.steps.value(), job.stop_after.value_or(INT64_MAX))) return;
+  const std::string changes = changed_settings(open_);
+  WG_REQUIRE(changes.empty(),
+             "{} is at step {} already, so no step is left for other settings: {}. Raise --steps to go on "
+             "with them, or "
+             "start a run in a new folder",
+             (open_.branches ? job.from : job.out).string(), step, changes);
+}
+
 void Training::State::build_models() {
   const Job& job = open_.job;
   const DType dtype = options_.optimizer.recipe.param_dtype;
   const RandomScope first_weights({.seed = job.seed});
   // The optimizer has each rank make its own shard. Only stage 3 gives it LoRA's base.
-  const nn::LazyWeights lazy(!open_.model.lora || job.sharding.zero == 3);
+  const nn::LazyWeights lazy(!open_.model.lora || job.zero == 3);
   // What stays frozen is loaded in the dtype that it keeps. Other weights go unrounded to the optimizer.
   const nn::ModelOptions how =
       model_options(job, open_.model.lora ? dtype : DType::fp32, communicator_->device());
@@ -155,7 +195,7 @@ RunRecord Training::State::record() const {
   const ModelSource& source = open_.model;
   RunRecord record{
       .initial_weights = RunRecord::kRandomWeights, .seq_len = open_.seq_len, .packing = data_->packing()};
-  if (is_own_model(open_) && !source.record.initial_weights.empty()) {
+  if (open_.is_own_model && !source.record.initial_weights.empty()) {
     record.initial_weights = source.record.initial_weights;
   } else if (source.has_weights()) {
     record.initial_weights = weights_fingerprint(model().parameters());
@@ -172,10 +212,11 @@ RunRecord Training::State::record() const {
 
 void Training::State::log_start() const {
   if (open_.model.lora) log_lora(open_, model());
-  const auto* const name = std::get_if<std::string>(&open_.job.model);
-  logging::info("model {}: {}; {} parameters in {}",
+  const auto* const name = std::get_if<std::string>(&*open_.job.model);
+  logging::info("model {}: {}; {} parameters in {}{}",
                 name != nullptr ? *name : open_.model.spec.architecture().name, describe(open_.model.spec),
-                format_count(model().parameter_count()), options_.optimizer.recipe);
+                format_count(model().parameter_count()), options_.optimizer.recipe,
+                open_.model.has_weights() || data_->step() > 0 ? "" : ", from random weights");
   for (size_t i = 0; i < open_.companions.size(); ++i) {
     logging::info("companion {}: {}; {} parameters, frozen", open_.companions[i].folder.string(),
                   describe(open_.companions[i].spec),
@@ -204,17 +245,29 @@ TrainResult Training::State::run() {
   with_memory_advice([&] { result.last = trainer_->run(); });
   result.step = trainer_->step();
   result.trained = result.last.has_value();
-  if (!result.trained && result.first_rank) {
-    const std::vector<StepMetrics> recorded = read_metrics(folder);
-    if (!recorded.empty()) result.last = recorded.back();
+  if (!result.trained) {
+    const std::string line = together(*communicator_, "reading the metrics", [&] {
+      const std::vector<StepMetrics> recorded =
+          result.first_rank ? read_metrics(folder) : std::vector<StepMetrics>();
+      return recorded.empty() ? "" : to_json(recorded.back());
+    })[0];
+    if (!line.empty()) result.last = parse_metrics(line, "metrics.jsonl");
   }
+  result.blow_up = trainer_->blow_up();
   std::error_code ignored;
   result.folder =
       fs::equivalent(open_.job.out, folder, ignored) ? open_.job.out : fs::path(shown_path(folder));
+  const std::optional<BestCheckpoint> best = best_checkpoint(result.folder);
+  if (best && result.last && result.last->val_loss && !(*result.last->val_loss <= best->val_loss))
+    result.better = best;
   return result;
 }
 
-void TrainResult::require_finite() const {
+void TrainResult::require_sound() const {
+  WG_ENSURE(
+      blow_up.empty(),
+      "{} has diverged: {}. Go on from a sound checkpoint with --from and a lower --lr, or check the data",
+      folder.string(), blow_up);
   WG_ENSURE(
       !last || std::isfinite(last->val_loss.value_or(0)),
       "{} has diverged: its validation loss is not finite. Start again with a lower --lr, or check the data",
@@ -222,11 +275,11 @@ void TrainResult::require_finite() const {
 }
 
 void check_training(const Job& job) {
-  trainer_options(OpenJob(job, OpenJob::Purpose::train));
   require_run_or_empty(job.out);
+  require_trainable(OpenJob(job, OpenJob::Purpose::train));
 }
 
-Training::Training(const Job& job) : state_(std::make_unique<State>(job)) {}
+Training::Training(const Job& job) : state_(std::make_unique<State>(job, job.recalled())) {}
 Training::~Training() = default;
 Training::Training(Training&&) noexcept = default;
 Training& Training::operator=(Training&&) noexcept = default;
@@ -238,7 +291,7 @@ Trainer& Training::trainer() { return state_->trainer(); }
 
 TrainResult Job::train() const {
   TrainResult result = Training(*this).run();
-  result.require_finite();
+  result.require_sound();
   return result;
 }
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include <widegrad/apps/jobs/training_data.h>
+#include <widegrad/apps/run/migration.h>
 #include <widegrad/apps/run/together.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
@@ -32,13 +33,39 @@ Paths without_run(Paths paths, const RunFolder& folder) {
 TrainingData::TrainingData(const OpenJob& open, dist::Communicator& communicator)
     : job_(open.job),
       folder_(std::make_shared<RunFolder>(job_.out, communicator)),
-      saved_(newest_manifest(*folder_, communicator)),
+      saved_(open.origin ? open.origin->checkpoint.value().manifest
+                         : newest_manifest(*folder_, communicator)),
       reading_(saved_ ? data::resumed_with(job_.reading, saved_->settings) : job_.reading),
       cache_(folder_->path(), open.tokenizer, communicator, job_.machine.threads_for_one_rank()) {
-  if (job_.dataset) return;
-  data::SourceOptions options = open.source_options(&cache_);
-  options.reading = reading_;
-  sources_.emplace(without_run(job_.data, *folder_), job_.val, open.token_options(), options);
+  WG_REQUIRE(!open.origin || !newest_manifest(*folder_, communicator),
+             "{} has become a run meanwhile; give the command again", job_.out.string());
+  if (!job_.dataset) {
+    data::SourceOptions options = open.source_options(&cache_);
+    options.reading = reading_;
+    sources_.emplace(without_run(job_.data, *folder_), job_.val, open.token_options(), options);
+  }
+  if (open.origin) branch(open, communicator.rank() == 0);
+}
+
+/// A branch may have another seed, and other data if it asks for that, as a cooldown often does.
+void TrainingData::branch(const OpenJob& open, bool verbose) {
+  OpenCheckpoint origin = open.origin.value().checkpoint.value();
+  Manifest& manifest = origin.manifest;
+  manifest.fixed["seed"] = fmt::to_string(*job_.seed);
+  if (open.names_data) {
+    const Manifest now{.data = train().fingerprint(),
+                       .validation = validation() != nullptr ? validation()->fingerprint() : Facts()};
+    gain_checksums(manifest, now, "_checksum");
+    if (manifest.data != now.data) {
+      if (verbose) logging::info("the branch has other data, and starts at its beginning");
+      manifest.position = 0;
+      manifest.loss_watch.clear();
+    }
+    manifest.data = now.data;
+    manifest.validation = now.validation;
+  }
+  saved_ = manifest;
+  folder_->branch_from(std::move(origin));
 }
 
 std::optional<data::Packing> TrainingData::packing() const {

@@ -18,6 +18,14 @@ class TrainingData {
     return sources_ ? sources_->validation() : job_.val_dataset.get();
   }
   const std::shared_ptr<RunFolder>& folder() const { return folder_; }
+  /// None for a program's own data set.
+  std::optional<int64_t> validation_tokens() const {
+    return sources_ ? std::optional(sources_->validation_tokens()) : std::nullopt;
+  }
+  /// As Sources::seq_len().
+  int64_t seq_len() const { return sources_ ? sources_->seq_len() : train().layout().input_shape[0]; }
+  /// That of the checkpoint which the run goes on from, or 0.
+  int64_t step() const { return saved_ ? saved_->step : 0; }
   /// How the files were read, for the run to record. Both are empty for a program's own data set.
   Facts settings() const { return sources_ ? data::settings_of(reading_) : Facts(); }
   std::optional<data::Packing> packing() const;
@@ -29,6 +37,8 @@ class TrainingData {
   void keep() { cache_.keep(); }
 
  private:
+  void branch(const OpenJob& open, bool verbose);
+
   const Job& job_;
   std::shared_ptr<RunFolder> folder_;
   std::optional<Manifest> saved_;

@@ -1,4 +1,4 @@
-// A run's checkpoints on disk: finding an intact one, writing a new one, and removing old ones.
+// A run's checkpoints on disk: finding an intact one, and opening it.
 #pragma once
 
 #include <filesystem>
@@ -31,8 +31,11 @@ void load_buffers(nn::Module& model, const OpenCheckpoint& checkpoint);
 /// Such as RUN/checkpoints/step-00000250.
 std::filesystem::path checkpoint_folder(const std::filesystem::path& run, int64_t step);
 
-/// The steps that have a checkpoint, intact or not, newest first.
-std::vector<int64_t> checkpoint_steps(const std::filesystem::path& run);
+/// The steps that have a checkpoint, intact or not, newest first. `suffix` ends their folders' names.
+std::vector<int64_t> checkpoint_steps(const std::filesystem::path& run, const std::string& suffix = "");
+/// The first of `steps` that has the lowest validation loss. None if none has any.
+std::optional<int64_t> best_step(const std::vector<int64_t>& steps,
+                                 const std::map<int64_t, double>& val_losses);
 
 /// Refuses a checkpoint unless every byte of it is as it was written.
 OpenCheckpoint open_checkpoint(const std::filesystem::path& folder);
@@ -49,22 +52,9 @@ bool is_checkpoint_folder(const std::filesystem::path& path);
 /// The run that holds `path` if that is a checkpoint's folder, and otherwise `path`.
 std::filesystem::path run_folder_of(const std::filesystem::path& path);
 
-// Every rank calls the functions below, and all get the same result or the same error.
-
 /// The newest checkpoint that is intact, with a warning for each newer one. None if the run has no
-/// checkpoints; refuses a run that has only damaged ones. Changes nothing.
+/// checkpoints; refuses a run that has only damaged ones. Changes nothing. Collective.
 std::optional<Checkpoint> newest_checkpoint(const std::filesystem::path& run,
                                             dist::Communicator& communicator);
-
-/// Clears the way for the steps after `step`: removes what an interrupted save left, and renames the
-/// checkpoints of later steps, which are the damaged ones, to NAME.damaged.
-void roll_back_checkpoints(const std::filesystem::path& run, int64_t step, dist::Communicator& communicator);
-
-/// Writes the checkpoint of manifest.step, which appears whole or not at all, and only then removes all but
-/// the newest `keep`; 0 keeps all. A checkpoint that holds anyone else's files is never removed. Of
-/// `buffers`, rank 0's are saved.
-void save_checkpoint(const std::filesystem::path& run, Manifest manifest, const optim::Optimizer& optimizer,
-                     int64_t keep, dist::Communicator& communicator,
-                     const std::vector<nn::NamedBuffer>& buffers = {});
 
 }  // namespace wg::train

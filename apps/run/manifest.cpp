@@ -10,6 +10,10 @@ namespace {
 
 constexpr const char* kManifestFormat = "widegrad-checkpoint";
 
+/// These are not compared, and may be absent.
+constexpr std::pair<const char*, Facts Manifest::*> kOtherSections[] = {
+    {"job", &Manifest::job}, {"loss_watch", &Manifest::loss_watch}};
+
 /// Of the compact JSON of every other member, so that it covers keys which a later release adds. Keys are
 /// sorted here at the top level; below that they are written in order.
 std::string manifest_checksum(const Json::Members& members) {
@@ -38,9 +42,19 @@ std::string to_json(const Manifest& manifest) {
                            {"position", manifest.position}, {"files", files}};
   if (manifest.buffers) members.emplace_back("buffers", file_entry(*manifest.buffers));
   for (const auto& [name, section] : kManifestSections) members.emplace_back(name, manifest.*section);
+  for (const auto& [name, section] : kOtherSections) {
+    if (!(manifest.*section).empty()) members.emplace_back(name, manifest.*section);
+  }
   members.emplace_back("tuning", manifest.tuning);
   members.emplace_back("checksum", manifest_checksum(members));
   return Json::object(members).dump(2) + "\n";
+}
+
+Facts facts_in(const Json& object, const char* section) {
+  Facts facts;
+  if (!object.has(section)) return facts;
+  for (const auto& [key, value] : object[section].members()) facts[key] = value.as<std::string>();
+  return facts;
 }
 
 void require_known_version(int64_t version, std::string_view source) {
@@ -67,10 +81,8 @@ Manifest parse_manifest(std::string_view text, const std::string& source) {
   }
   if (json.has("buffers")) manifest.buffers = parse_file_entry(json["buffers"], kBuffersFile);
   if (manifest.files.empty()) json["files"].reject("is empty");
-  for (const auto& [name, section] : kManifestSections) {
-    if (!json.has(name)) continue;
-    for (const auto& [key, value] : json[name].members()) (manifest.*section)[key] = value.as<std::string>();
-  }
+  for (const auto& [name, section] : kManifestSections) manifest.*section = facts_in(json, name);
+  for (const auto& [name, section] : kOtherSections) manifest.*section = facts_in(json, name);
   WG_REQUIRE(json.get<std::string>("checksum") == manifest_checksum(json.members()),
              "{} does not match its checksum", source);
   return manifest;

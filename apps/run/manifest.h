@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include <widegrad/core/error.h>
+#include <widegrad/core/json.h>
 
 namespace wg::train {
 
@@ -24,6 +24,9 @@ class UnknownVersion : public InputError {
 
 /// Named values that a checkpoint keeps, such as {"layers", "12"}.
 using Facts = std::map<std::string, std::string>;
+
+/// Empty if the object has no such section.
+Facts facts_in(const Json& object, const char* section);
 
 struct Manifest {
   struct File {
@@ -45,6 +48,9 @@ struct Manifest {
   std::string tuning;  ///< From kernels::export_tuning().
 
   std::optional<File> buffers;  ///< If the model has named buffers.
+
+  Facts job = {};         ///< What a job needs to go on with nothing else given.
+  Facts loss_watch = {};  ///< See LossWatch.
 };
 
 inline constexpr std::pair<const char*, Facts Manifest::*> kManifestSections[] = {

@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <cmath>
+#include <fstream>
 
 #include <widegrad/apps/run/metrics.h>
 #include <widegrad/core/json.h>
+#include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 
 namespace wg::train {
@@ -16,6 +18,7 @@ constexpr std::pair<const char*, double StepMetrics::*> kPlainMetrics[] = {
 
 constexpr std::pair<const char*, std::optional<double> StepMetrics::*> kOptionalMetrics[] = {
     {"val_loss", &StepMetrics::val_loss},
+    {"initial_val_loss", &StepMetrics::initial_val_loss},
     {"loss_scale", &StepMetrics::loss_scale},
     {"lost_updates", &StepMetrics::lost_updates},
     {"descent_quality", &StepMetrics::descent_quality},
@@ -27,7 +30,10 @@ bool is_built_in_metric(const std::string& key) {
          std::ranges::any_of(kOptionalMetrics, is_key);
 }
 
-StepMetrics parse_metrics_line(const Json& line) {
+}  // namespace
+
+StepMetrics parse_metrics(std::string_view text, const std::string& source) {
+  const Json line = Json::parse(text, source);
   StepMetrics metrics{.step = line.get<int64_t>("step"), .skipped = line.get("skipped", false)};
   const Json::Members members = line.members();
   const std::map<std::string, Json> values(members.begin(), members.end());
@@ -45,8 +51,6 @@ StepMetrics parse_metrics_line(const Json& line) {
   }
   return metrics;
 }
-
-}  // namespace
 
 void require_metric_name(const std::string& name) {
   WG_REQUIRE(!name.empty() && printable(name) == name,
@@ -87,9 +91,24 @@ std::vector<StepMetrics> read_metrics(const std::filesystem::path& path) {
     rest.remove_prefix(std::min(rest.size(), line.size() + 1));
     line = line.substr(0, line.find_last_not_of(" \t\r") + 1);
     if (line.empty() || (end == std::string_view::npos && !line.ends_with('}'))) continue;
-    steps.push_back(parse_metrics_line(Json::parse(line, fmt::format("{}, line {}", file.string(), number))));
+    steps.push_back(parse_metrics(line, fmt::format("{}, line {}", file.string(), number)));
   }
   return steps;
+}
+
+std::map<int64_t, double> validation_losses(const std::filesystem::path& run) {
+  std::map<int64_t, double> losses;
+  std::ifstream file(run / "metrics.jsonl");
+  for (std::string line; std::getline(file, line);) {
+    if (line.find(R"("val_loss")") == std::string::npos) continue;
+    try {
+      const StepMetrics metrics = parse_metrics(line, "metrics.jsonl");
+      if (std::isfinite(metrics.val_loss.value_or(NAN))) losses[metrics.step] = metrics.val_loss.value();
+    } catch (const InputError& error) {
+      logging::debug("{}", error.what());
+    }
+  }
+  return losses;
 }
 
 }  // namespace wg::train

@@ -27,6 +27,7 @@ struct StepMetrics {
   std::optional<double> mfu;              ///< The share of the device's peak FLOP/s, where that is known.
   /// The mean over the targets of each NAME that log_metric() was given, and as val_NAME, that of validation.
   NamedValues named = {};
+  std::optional<double> initial_val_loss = {};  ///< On step 1, if there was a validation before it.
 };
 
 /// Refuses a name that is not one line of text, is a key of metrics.jsonl already, or begins with "val_".
@@ -38,10 +39,15 @@ std::vector<std::pair<std::string, double>> named_values(const StepMetrics& metr
 /// One line of metrics.jsonl, without its newline.
 std::string to_json(const StepMetrics& metrics);
 
+StepMetrics parse_metrics(std::string_view line, const std::string& source);
+
 /// JSON that reads back as exactly `value`; null if it is not finite.
 std::string json_number(double value);
 
 /// Reads a metrics.jsonl, or the one in a run folder. A last line that is still being written is left out.
 std::vector<StepMetrics> read_metrics(const std::filesystem::path& path);
+
+/// The finite val_loss of each step that has one, in a run. A line that cannot be read is passed over.
+std::map<int64_t, double> validation_losses(const std::filesystem::path& run);
 
 }  // namespace wg::train

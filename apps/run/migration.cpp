@@ -1,6 +1,10 @@
+#include <algorithm>
+#include <fstream>
+
 #include <widegrad/apps/run/migration.h>
 #include <widegrad/apps/run/record.h>
 #include <widegrad/apps/text/tokenizer.h>
+#include <widegrad/core/file.h>
 #include <widegrad/optim/adamw.h>
 #include <widegrad/optim/recipe.h>
 
@@ -19,9 +23,49 @@ bool may_be_read_anew(const Facts& first, const Facts& now) {
                                      now.at("seq_len") == first.at("seq_len"));
 }
 
+/// Whether they are of the same tokens in rows of the same length, however those are divided.
+bool has_same_tokens(const Facts& first, const Facts& now) {
+  const auto is_checksum = [](const auto& fact) { return fact.first.ends_with("checksum"); };
+  return std::ranges::any_of(first, is_checksum) && std::ranges::all_of(first, [&](const auto& fact) {
+           const auto& [key, value] = fact;
+           const bool counts = is_checksum(fact) || key.ends_with("seq_len") || key.ends_with("share");
+           return !counts || (now.contains(key) && now.at(key) == value);
+         });
+}
+
+/// Such a run does not know where its model and its data are.
+Facts job_from_settings(const Manifest& saved, int64_t checkpoints) {
+  Facts job = saved.settings;
+  job.erase("packing");  // what came of the flag, which may not have been given
+  job.erase("chat-format");
+  job.insert(saved.fixed.begin(), saved.fixed.end());
+  if (job["optimizer"].ends_with("+muon")) job["optimizer"] = "muon";
+  for (const char* key : {"zero", "offload"}) copy_fact(job, saved.layout, key);
+  for (const std::string key : {"rank", "alpha", "targets"}) {
+    if (saved.model.contains("lora_" + key)) job["lora-" + key] = saved.model.at("lora_" + key);
+  }
+  job.insert({{"held-out-by-content", "false"}, {"held-out-tokens", "0"}, {"splits-token-folders", "false"}});
+  if (checkpoints > 2) job["keep"] = "0";  // it was told to keep more than the default, and not how many
+  return job;
+}
+
 }  // namespace
 
-void migrate(Manifest& saved, const std::string& source) {
+void gain_checksums(Manifest& saved, const Manifest& now, std::string_view kind) {
+  for (const auto section : {&Manifest::data, &Manifest::validation}) {
+    for (const auto& fact : now.*section) {
+      if (fact.first.ends_with(kind) && !(saved.*section).empty()) (saved.*section).insert(fact);
+    }
+  }
+}
+
+std::string id_without_marker(const std::filesystem::path& run) {
+  std::string line;
+  std::getline(std::ifstream(run / "metrics.jsonl") >> std::ws, line);
+  return line.empty() ? "" : checksum(as_bytes(line));
+}
+
+void migrate(Manifest& saved, const std::string& source, int64_t checkpoints) {
   const std::string& rules = saved.settings.emplace(kDataRulesSetting, kFirstDataRules).first->second;
   WG_REQUIRE(rules == kFirstDataRules || rules == kDataRules,
              "{}: the run reads its data by rules of version {}, and this release knows up to {}; use a "
@@ -34,20 +78,22 @@ void migrate(Manifest& saved, const std::string& source) {
     saved.model.emplace(kTokenizerFact, data::Tokenizer().fingerprint());
   }
   // Only a job records its sequence length, and only a job knows what its weights began as.
-  if (saved.settings.contains("seq-len")) saved.model.emplace(kInitialWeightsFact, RunRecord::kRandomWeights);
+  if (!saved.settings.contains("seq-len")) return;
+  saved.model.emplace(kInitialWeightsFact, RunRecord::kRandomWeights);
+  if (saved.job.empty()) saved.job = job_from_settings(saved, checkpoints);
 }
 
 std::string carry_over(Manifest& saved, const Manifest& now) {
   if (!saved.model.contains(kCustomLayersFact)) copy_fact(saved.model, now.model, kCustomLayersFact);
+  const bool read_anew = may_be_read_anew(saved.data, now.data) || has_same_tokens(saved.data, now.data);
+  const bool validation_anew = saved.validation.empty() || now.validation.empty() ||
+                               may_be_read_anew(saved.validation, now.validation) ||
+                               has_same_tokens(saved.validation, now.validation);
+  gain_checksums(saved, now, "tokens_checksum");
   if (saved.settings.at(kDataRulesSetting) != kFirstDataRules) return "";
   for (const char* key : {kDataRulesSetting, "packing", "chat-format", "chat-date"})
     copy_fact(saved.settings, now.settings, key);
-  const bool read_anew = may_be_read_anew(saved.data, now.data);
-  const bool validation_anew = saved.validation.empty() || now.validation.empty() ||
-                               may_be_read_anew(saved.validation, now.validation);
-  // Of a large text, only a sample was checked.
-  copy_fact(saved.data, now.data, "text_checksum");
-  if (!saved.validation.empty()) copy_fact(saved.validation, now.validation, "text_checksum");
+  gain_checksums(saved, now, "text_checksum");
   if (!read_anew) return "";
 
   const Manifest first = saved;

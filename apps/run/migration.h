@@ -6,8 +6,16 @@
 namespace wg::train {
 
 /// Gives a stored manifest the facts that its release did not record, at the values that it ran with. Refuses
-/// one whose data a later release read by other rules. `source` names it in errors.
-void migrate(Manifest& saved, const std::string& source);
+/// one whose data a later release read by other rules. `source` names it in errors, and its run has that many
+/// `checkpoints`.
+void migrate(Manifest& saved, const std::string& source, int64_t checkpoints = 0);
+
+/// The id of a run that was given none. Its first metrics, with their timing, are its own wherever it goes.
+std::string id_without_marker(const std::filesystem::path& run);
+
+/// Of large data, only a sample was checked. This takes from `now` the lacking facts whose names end in
+/// `kind`.
+void gain_checksums(Manifest& saved, const Manifest& now, std::string_view kind);
 
 /// For a run that goes on as `now` says: takes from `now` what a migrated manifest cannot know. Returns a
 /// line for the log if the run's tokens or rows change, because it began under the first rules for data.

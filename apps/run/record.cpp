@@ -61,7 +61,6 @@ RunRecord read_record(const Manifest& manifest, const std::string& source) {
     record.tokenizer = model.text(kTokenizerFact);
   if (!record.known_positions && record.initial_weights == RunRecord::kRandomWeights)
     record.known_positions = record.seq_len;
-  if (manifest.settings.contains("lr")) record.lr = settings.json("lr").as<double>();
   if (manifest.settings.contains("packing"))
     record.packing = settings.text("packing") == "records" ? data::Packing::records : data::Packing::stream;
   if (!manifest.model.contains("lora_base")) return record;

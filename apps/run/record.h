@@ -32,7 +32,6 @@ struct RunRecord {
   std::string id = {};               ///< Drawn when the run's folder was made, and kept there.
   std::string tokenizer = {};        ///< Its fingerprint. Empty for bytes.
   std::string initial_weights = {};  ///< kRandomWeights, or a fingerprint of trained ones.
-  std::optional<double> lr = {};
   std::optional<int64_t> seq_len = {};
   /// For a model that was made from random weights, in any number of runs: the longest sequence it has seen.
   std::optional<int64_t> known_positions = {};

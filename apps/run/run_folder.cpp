@@ -1,3 +1,4 @@
+#include <cmath>
 #include <random>
 
 #include <unistd.h>
@@ -17,36 +18,40 @@ namespace {
 
 constexpr const char* kRunMarker = "run.json";
 
-std::string new_run_marker() {
+std::string new_run_marker(const Facts& job = {}) {
   std::random_device entropy;
   const std::string id = fmt::format("{:08x}{:08x}", entropy(), entropy());
-  return Json::object({{"format", "widegrad-run"}, {"version", kCheckpointVersion}, {"id", id}}).line() +
-         "\n";
+  Json::Members members = {{"format", "widegrad-run"}, {"version", kCheckpointVersion}, {"id", id}};
+  if (!job.empty()) members.emplace_back("job", job);
+  return Json::object(members).line() + "\n";
 }
 
-/// Empty for a run that has lost its marker, or is from before there were ids.
-std::string read_run_id(const fs::path& run) {
+/// An empty object for a run that has lost it.
+Json read_marker(const fs::path& run) {
   try {
-    return Json::read(run / kRunMarker).get<std::string>("id", "");
-  } catch (const InputError&) {
-    return "";
+    const Json marker = Json::read(run / kRunMarker);
+    if (marker.is_object()) return marker;
+  } catch (const InputError& error) {
+    logging::debug("{}", error.what());
   }
+  return Json::object({});
 }
 
 struct MetricsEnd {
   int64_t bytes = 0, step = 0;
 };
 
+std::string metrics_text(const fs::path& run) {
+  return fs::exists(run / "metrics.jsonl") ? read_file(run / "metrics.jsonl") : "";
+}
+
 /// The end of the last whole line that belongs to `step` or to one before it.
-MetricsEnd find_metrics_end(const fs::path& file, int64_t step) {
-  if (!fs::exists(file)) return {};
-  const std::string bytes = read_file(file);
-  const std::string_view text = bytes;
+MetricsEnd find_metrics_end(std::string_view text, int64_t step) {
   for (size_t end = text.rfind('\n'); end != std::string_view::npos && end > 0;) {
     const size_t before = text.rfind('\n', end - 1);
     try {
       const auto found =
-          Json::parse(text.substr(before + 1, end - before - 1), file.string()).get<int64_t>("step");
+          Json::parse(text.substr(before + 1, end - before - 1), "metrics.jsonl").get<int64_t>("step");
       if (found <= step) return {static_cast<int64_t>(end + 1), found};
     } catch (const InputError& error) {
       logging::debug("dropping a torn line: {}", error.what());
@@ -88,8 +93,29 @@ OpenCheckpoint read_run(const fs::path& path) {
 
 RunRecord record_of(const Checkpoint& checkpoint) {
   RunRecord record = read_record(checkpoint.manifest, checkpoint.folder / "manifest.json");
-  record.id = read_run_id(run_folder_of(checkpoint.folder));
+  const fs::path run = run_folder_of(checkpoint.folder);
+  record.id = read_marker(run).get<std::string>("id", "");
+  if (record.id.empty()) record.id = id_without_marker(run);
   return record;
+}
+
+std::optional<Facts> recorded_job(const fs::path& path) {
+  std::optional<Manifest> manifest =
+      is_checkpoint_folder(path) || is_run_folder(path) ? find_manifest(path) : std::nullopt;
+  if (!manifest) return {};
+  migrate(*manifest, path.string(), std::ssize(checkpoint_steps(run_folder_of(path))));
+  return manifest->job;
+}
+
+Facts starting_job(const fs::path& run) {
+  return is_run_folder(run) ? facts_in(read_marker(run), "job") : Facts();
+}
+
+std::optional<BestCheckpoint> best_checkpoint(const fs::path& run) {
+  const std::map<int64_t, double> losses = validation_losses(run);
+  const std::optional<int64_t> step = best_step(checkpoint_steps(run), losses);
+  if (!step) return {};
+  return BestCheckpoint{checkpoint_folder(run, *step), *step, losses.at(*step)};
 }
 
 void require_run_or_empty(const fs::path& folder) {
@@ -131,6 +157,7 @@ RunFolder::RunFolder(const fs::path& folder, dist::Communicator& communicator) :
     WG_ENSURE(fs::equivalent(folder, path_, ignored),
               "{} was moved while the run was starting; start it again", folder.string());
   });
+  writer_.emplace(path_, communicator_);
 }
 
 RunFolder::~RunFolder() {
@@ -147,8 +174,17 @@ void RunFolder::require_locked() const {
             name().string());
 }
 
+void RunFolder::branch_from(OpenCheckpoint origin) {
+  on_first_rank(communicator_, "reading the metrics", [&] {
+    origin_metrics_ = metrics_text(run_folder_of(origin.folder));
+    origin_metrics_.resize(find_metrics_end(origin_metrics_, origin.manifest.step).bytes);
+  });
+  origin_ = std::move(origin);
+}
+
 std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current, const Facts& defaults) const {
-  std::optional<Checkpoint> checkpoint = newest_checkpoint(name(), communicator_);
+  std::optional<Checkpoint> checkpoint =
+      origin_ ? Checkpoint{origin_->folder, origin_->manifest} : newest_checkpoint(name(), communicator_);
   if (!checkpoint) return {};
   Manifest before = checkpoint->manifest, now = current;
   std::string new_rules;
@@ -165,13 +201,17 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current, co
     // Before any refusal, because a changed reading flag may be why the data differs.
     const std::string settings = data::difference(before.settings, now.settings);
     if (!settings.empty() && communicator_.rank() == 0)
-      logging::warning("settings have changed since the checkpoint: {}", settings);
+      origin_ ? logging::info("the branch has other settings: {}", settings)
+              : logging::warning("settings have changed since the checkpoint: {}", settings);
     const auto require_same = [&](const char* what, Facts Manifest::*section) {
       const std::string change = data::difference(before.*section, now.*section);
+      WG_REQUIRE(change.empty() || !origin_,
+                 "--from: a branch cannot have {}: {}. To start from its weights alone, give it as --model",
+                 what, change);
       WG_REQUIRE(change.empty(),
                  "cannot resume {} with {}: {}. Change that back, or start a run in a new folder{}",
                  name().string(), what, change,
-                 section == &Manifest::model ? ". `--model` may also name the run itself" : "");
+                 section == &Manifest::model ? ". Without `--model`, the run goes on with its own" : "");
     };
     require_same("another model", &Manifest::model);
     require_same("other data", &Manifest::data);
@@ -186,19 +226,26 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current, co
   return checkpoint;
 }
 
-void RunFolder::continue_after(int64_t step, bool tensorboard) {
-  roll_back_checkpoints(path_, step, communicator_);
+void RunFolder::start_afresh(const Facts& job) {
+  if (const std::string earlier = metrics_text(path_); !earlier.empty()) {
+    const fs::path old = path_ / "metrics.old.jsonl";
+    write_file(old, (fs::exists(old) ? read_file(old) : "") + earlier);
+    logging::warning("{} has no checkpoint, so it starts again; its metrics so far are in metrics.old.jsonl",
+                     name().string());
+  }
+  write_file(path_ / "metrics.jsonl", std::exchange(origin_metrics_, ""));
+  write_file(path_ / kRunMarker, new_run_marker(job));
+}
+
+void RunFolder::continue_after(int64_t step, bool tensorboard, const Facts& job) {
+  writer().roll_back(step);
   on_first_rank(communicator_, "opening the metrics", [&] {
+    if (step == 0 || origin_) start_afresh(job);
     const fs::path file = path_ / "metrics.jsonl";
-    if (step == 0 && fs::exists(file) && !fs::is_empty(file)) {
-      fs::rename(file, path_ / "metrics.old.jsonl");
-      logging::warning(
-          "{} has no checkpoint, so it starts again; its metrics so far are in metrics.old.jsonl",
-          name().string());
-    }
-    const MetricsEnd end = find_metrics_end(file, step);
+    const MetricsEnd end = find_metrics_end(metrics_text(path_), step);
     if (end.step < step) logging::warning("{} has lost steps {} to {}", shown_path(file), end.step + 1, step);
     metrics_.emplace(file, end.bytes);
+    val_losses_ = validation_losses(path_);
     if (tensorboard) events_.emplace(path_ / "tensorboard", step + 1);
   });
 }
@@ -207,6 +254,7 @@ void RunFolder::record(const StepMetrics& metrics) {
   require_locked();
   if (metrics_) metrics_->append(to_json(metrics) + "\n");
   if (events_) events_->record(metrics);
+  if (metrics.val_loss && std::isfinite(*metrics.val_loss)) val_losses_[metrics.step] = *metrics.val_loss;
 }
 
 void RunFolder::complete_record(int64_t step, const std::function<void(StepMetrics&)>& validate) {
@@ -221,16 +269,20 @@ void RunFolder::complete_record(int64_t step, const std::function<void(StepMetri
   if (incomplete[0].empty()) return;
   validate(last);
   if (!metrics_) return;
-  const fs::path file = path_ / "metrics.jsonl";
-  metrics_.emplace(file, find_metrics_end(file, step - 1).bytes);
+  metrics_.emplace(path_ / "metrics.jsonl", find_metrics_end(metrics_text(path_), step - 1).bytes);
   record(last);
 }
 
-void RunFolder::save(const Manifest& manifest, const optim::Optimizer& optimizer, int64_t keep,
-                     const std::vector<nn::NamedBuffer>& buffers) {
+void RunFolder::start_saving(const Manifest& manifest, const optim::Optimizer& optimizer, Retention retention,
+                             std::vector<nn::NamedBuffer> buffers, bool background) {
   require_locked();
-  if (metrics_) metrics_->sync();
-  save_checkpoint(path_, manifest, optimizer, keep, communicator_, buffers);
+  retention.val_losses = val_losses_;
+  const auto before_commit = [this] {
+    require_locked();
+    metrics_.value().sync();
+  };
+  writer().start({manifest, std::move(retention), std::move(buffers), before_commit}, optimizer, background);
+  origin_.reset();
 }
 
 }  // namespace wg::train

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include <widegrad/apps/run/append_file.h>
-#include <widegrad/apps/run/checkpoints.h>
+#include <widegrad/apps/run/checkpoint_writer.h>
 #include <widegrad/apps/run/metrics.h>
 #include <widegrad/apps/run/record.h>
 #include <widegrad/apps/run/tensorboard.h>
@@ -21,6 +21,20 @@ bool is_run_folder(const std::filesystem::path& folder);
 OpenCheckpoint read_run(const std::filesystem::path& path);
 /// What the run of such a checkpoint records.
 RunRecord record_of(const Checkpoint& checkpoint);
+
+/// Manifest::job of a checkpoint, or of a run's newest, migrated. None if there is no such checkpoint.
+std::optional<Facts> recorded_job(const std::filesystem::path& path);
+/// That of a run which has no checkpoint yet. Empty if it does not say.
+Facts starting_job(const std::filesystem::path& run);
+
+/// The checkpoint of a run that has the lowest validation loss.
+struct BestCheckpoint {
+  std::filesystem::path folder;
+  int64_t step = 0;
+  double val_loss = 0;
+};
+/// None if no checkpoint was validated.
+std::optional<BestCheckpoint> best_checkpoint(const std::filesystem::path& run);
 
 /// Refuses a path that exists and is neither a run nor an empty folder.
 void require_run_or_empty(const std::filesystem::path& folder);
@@ -39,22 +53,31 @@ class RunFolder : wg::detail::Scoped {
   /// What the folder is called now.
   std::filesystem::path name() const { return shown_path(path_); }
 
+  /// Makes it a branch: until it has a checkpoint of its own, it goes on from that one, with its metrics.
+  void branch_from(OpenCheckpoint origin);
+  /// Null unless it is a branch that has yet to save.
+  const OpenCheckpoint* origin() const { return origin_ ? &*origin_ : nullptr; }
+
   /// The newest intact checkpoint, if the run has any. Refuses one whose model, data or fixed settings are
   /// not those of `now`, and logs any other difference. A fact that either lacks is taken from
   /// `defaults`. Changes nothing.
   std::optional<Checkpoint> find_checkpoint(const Manifest& now, const Facts& defaults = {}) const;
 
-  /// Drops what is left of the steps after `step`, and opens the metrics for those to come.
-  void continue_after(int64_t step, bool tensorboard);
+  /// Drops what is left of the steps after `step`, and opens the metrics for those to come. A run that starts
+  /// gets an id, and keeps `job` until it has a checkpoint.
+  void continue_after(int64_t step, bool tensorboard, const Facts& job = {});
   void record(const StepMetrics& metrics);
   /// If the record of `step`, which is the newest, has no val_loss, has `validate` add one on every rank.
   void complete_record(int64_t step, const std::function<void(StepMetrics&)>& validate);
-  /// Call it after record() for that step: a checkpoint is never ahead of the metrics.
-  void save(const Manifest& manifest, const optim::Optimizer& optimizer, int64_t keep,
-            const std::vector<nn::NamedBuffer>& buffers);
+  /// As CheckpointWriter::start(), and it keeps the best checkpoint. Call it after record() for that step: a
+  /// checkpoint is never ahead of the metrics.
+  void start_saving(const Manifest& manifest, const optim::Optimizer& optimizer, Retention retention,
+                    std::vector<nn::NamedBuffer> buffers, bool background);
+  CheckpointWriter& writer() { return writer_.value(); }
 
  private:
   void require_locked() const;
+  void start_afresh(const Facts& job);
 
   Descriptor folder_;
   std::filesystem::path path_;
@@ -64,6 +87,10 @@ class RunFolder : wg::detail::Scoped {
   std::vector<std::filesystem::path> made_folders_;  // the innermost first
   std::optional<AppendFile> metrics_;
   std::optional<EventFile> events_;
+  std::map<int64_t, double> val_losses_;
+  std::optional<OpenCheckpoint> origin_;
+  std::string origin_metrics_;
+  std::optional<CheckpointWriter> writer_;  // last, since its thread uses the rest
 };
 
 }  // namespace wg::train

@@ -1,5 +1,6 @@
 #include <cstdio>
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <widegrad/apps/data/unnamed_file.h>
@@ -16,12 +17,12 @@ namespace fs = std::filesystem;
 
 namespace {
 
-/// Shows how much of a job's text has been read, and ends the work once `stop` says so.
+/// Shows how much of some files has been read, and ends the work once `stop` says so.
 class TextProgress {
  public:
-  TextProgress(std::string label, const data::TextJob& job, std::function<bool()> stop, bool shown = true)
+  TextProgress(std::string label, int64_t total, std::function<bool()> stop, bool shown = true)
       : stop_(std::move(stop)) {
-    if (shown) bar_.emplace(std::move(label), job.bytes(), 0, Progress::Unit::bytes);
+    if (shown) bar_.emplace(std::move(label), total, 0, Progress::Unit::bytes);
   }
 
   void operator()(int64_t bytes) {
@@ -40,7 +41,10 @@ std::string cache_key_of(const std::string& name) {
   char key[17] = {}, kind[6] = {};
   std::sscanf(name.c_str() + (name.starts_with('.') ? 1 : 0), "%16[0-9a-f].%5[a-z]", key, kind);
   const std::string_view extension = kind;
-  return std::string_view(key).size() == 16 && (extension == "ids" || extension == "index") ? key : "";
+  return std::string_view(key).size() == 16 &&
+                 (extension == "ids" || extension == "index" || extension == "sum")
+             ? key
+             : "";
 }
 
 fs::path temporary_folder() {
@@ -91,21 +95,26 @@ bool TextCache::is_intact(const data::TextJob& job, const std::string& key) cons
 /// Returns the key of files that hold the job's tokens.
 std::string TextCache::prepare(const data::TextJob& job, const Stop& stop) {
   const auto read_key = [&] {
-    TextProgress progress("check data", job, stop);
+    TextProgress progress("check data", job.bytes(), stop);
     return data::text_key(job, tokenizer_, std::ref(progress));
   };
   std::string key = read_key();
   used_.insert(key);
-  if (is_intact(job, key)) return key;
+  if (is_intact(job, key)) {
+    for (const fs::path& file : {ids_file(key), index_file(key)})
+      chmod(file.c_str(), 0600);  // a copy may not be
+    return key;
+  }
 
   // What a killed process or the damage has left may take the room that is needed.
   remove_files([&](const std::string& name) { return name.starts_with('.') || cache_key_of(name) == key; });
   written_.insert(key);
   make_folder(folder_);
   logging::info("tokenizing {} of text into {}", format_bytes(job.bytes()), shown_path(folder_));
-  AtomicFile ids(ids_file(key)), index(index_file(key));
+  // The tokens are a copy of the text, which may be private by its own mode or by a folder's.
+  AtomicFile ids(ids_file(key), AtomicFile::Access::owner), index(index_file(key), AtomicFile::Access::owner);
   {
-    TextProgress progress("tokenize", job, stop);
+    TextProgress progress("tokenize", job.bytes(), stop);
     data::write_tokenized_text(
         job, [&](auto bytes) { ids.write(bytes); }, [&](auto bytes) { index.write(bytes); },
         std::ref(progress));
@@ -135,11 +144,44 @@ data::TokenizedText TextCache::tokens_of(const data::TextJob& job) {
   return text.value();
 }
 
+std::string TextCache::prepare_checksum(const std::vector<data::TokenFile>& files, const Stop& stop) {
+  // No write leaves a file's time of change as it was, whatever is done to its other times.
+  std::vector<int64_t> states;
+  int64_t bytes = 0;
+  for (const data::TokenFile& each : files) {
+    struct stat state = {};
+    WG_REQUIRE(stat(each.file.path().c_str(), &state) == 0, "{}: is gone", each.file.path().string());
+    states.insert(states.end(),
+                  {int64_t(state.st_ino), state.st_size, state.st_ctim.tv_sec, state.st_ctim.tv_nsec});
+    bytes += std::ssize(each.ids);
+  }
+  const std::string key = checksum(std::as_bytes(std::span(states)));
+  const fs::path file = folder_ / (key + ".sum");
+  const auto sealed = [](const std::string& sum) { return sum + checksum(as_bytes(sum)); };
+  used_.insert(key);
+  if (const std::string kept = path_exists(file) ? InputFile(file).read(32) : "";
+      kept.size() == 32 && kept == sealed(kept.substr(0, 16)))
+    return kept.substr(0, 16);
+  TextProgress progress("check data", bytes, stop);
+  std::string sum = data::checksum_of_ids(files, std::ref(progress));
+  written_.insert(key);
+  make_folder(folder_);
+  write_file(file, sealed(sum));
+  return sum;
+}
+
+std::string TextCache::checksum_of(const std::vector<data::TokenFile>& files) {
+  const StopSignals signals("\n");
+  return together_without_timeout(communicator_, "checking the tokens", [&](const Stop& stop) {
+    return communicator_.rank() == 0 ? prepare_checksum(files, stop) : "";
+  })[0];
+}
+
 data::TokenizedText TemporaryText::tokens_of(const data::TextJob& job) {
   std::optional<data::TokenizedText> text;
   together_without_timeout(communicator_, "tokenizing", [&](const std::function<bool()>& stop) {
     data::UnnamedFile ids(temporary_folder()), index(temporary_folder());
-    TextProgress progress("tokenize", job, stop, communicator_.rank() == 0);
+    TextProgress progress("tokenize", job.bytes(), stop, communicator_.rank() == 0);
     data::write_tokenized_text(
         job, [&](auto bytes) { ids.append(bytes); }, [&](auto bytes) { index.append(bytes); },
         std::ref(progress));

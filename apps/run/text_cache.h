@@ -21,12 +21,15 @@ class TextCache : public data::TextStore, wg::detail::Scoped {
   ~TextCache() override;
 
   data::TokenizedText tokens_of(const data::TextJob& job) override;
+  /// It is kept here too, and the files are read again only once the system says that one has changed.
+  std::string checksum_of(const std::vector<data::TokenFile>& files) override;
   /// The run goes ahead with this data, so the tokens of any other are removed.
   void keep();
 
  private:
   using Stop = std::function<bool()>;
   std::string prepare(const data::TextJob& job, const Stop& stop);
+  std::string prepare_checksum(const std::vector<data::TokenFile>& files, const Stop& stop);
   bool is_intact(const data::TextJob& job, const std::string& key) const;
   void remove_files(const std::function<bool(const std::string& name)>& unwanted) const;
   std::filesystem::path ids_file(const std::string& key) const { return folder_ / (key + ".ids"); }
@@ -45,6 +48,7 @@ class TemporaryText : public data::TextStore {
  public:
   explicit TemporaryText(dist::Communicator& communicator) : communicator_(communicator) {}
   data::TokenizedText tokens_of(const data::TextJob& job) override;
+  std::string checksum_of(const std::vector<data::TokenFile>& /*files*/) override { return ""; }
 
  private:
   dist::Communicator& communicator_;

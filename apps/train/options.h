@@ -33,7 +33,7 @@ struct Options {
   /// folder, dist::stop_signals() make run() save and return.
   std::filesystem::path folder;
   int64_t save_every = 0;  ///< A checkpoint follows the last step, and every step that this divides.
-  int64_t keep = 2;        ///< The number of checkpoints to keep; 0 keeps all.
+  int64_t keep = 2;        ///< The number of checkpoints to keep, beside the best; 0 keeps all.
   bool tensorboard = false;
   /// What identifies the model, beyond the names and shapes of its parameters. Resuming with others is
   /// refused.
@@ -68,6 +68,14 @@ struct Options {
   bool trained_only = false;
   /// More to record of where the run goes on. Resuming with others logs the difference, without a warning.
   Facts layout = {};
+
+  bool validates_first = false;  ///< Also validates before step 1, for StepMetrics::initial_val_loss.
+  /// Training waits only while a checkpoint is copied to host memory, if there is room for that. The one that
+  /// ends run() is whole when that returns.
+  bool saves_in_background = true;
+  /// Ends run() once the loss has stayed blown up for this many steps, or as many again; 0 for never.
+  int64_t most_blown_steps = 0;
+  Facts job = {};  ///< Internal: Manifest::job.
 };
 
 }  // namespace wg::train

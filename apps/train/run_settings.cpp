@@ -94,6 +94,7 @@ Manifest describe_run(const Options& options, const data::Dataset& data, const d
   const optim::Sharding& sharding = options.optimizer.sharding;
   if (sharding.zero > 1) manifest.layout["zero"] = fmt::to_string(sharding.zero);
   if (sharding.offload) manifest.layout["offload"] = "true";
+  manifest.job = options.job;
   manifest.settings.insert(options.settings.begin(), options.settings.end());
   manifest.layout.insert(options.layout.begin(), options.layout.end());
   return manifest;
@@ -105,6 +106,8 @@ void require_same_on_all_ranks(const Manifest& manifest, const Options& options,
                         {"val-examples", fmt::to_string(options.val_examples)},
                         {"save-every", fmt::to_string(options.save_every)},
                         {"stop-after", fmt::to_string(options.stop_after)},
+                        {"validates-first", fmt::to_string(options.validates_first)},
+                        {"most-blown-steps", fmt::to_string(options.most_blown_steps)},
                         {"on_gradients", options.on_gradients ? "set" : "empty"}};
   for (const Facts* facts :
        {&manifest.model, &manifest.data, &manifest.validation, &manifest.settings, &rhythm}) {

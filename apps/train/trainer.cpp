@@ -6,6 +6,7 @@
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/run/signals.h>
 #include <widegrad/apps/train/evaluate.h>
+#include <widegrad/apps/train/loss_watch.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/run_settings.h>
 #include <widegrad/apps/train/speed.h>
@@ -46,6 +47,9 @@ class Trainer::Loop {
   std::optional<StepMetrics> run();
   /// Advice for a run that has diverged.
   std::string way_back() const;
+  std::string blow_up() const;
+  /// Waits for a save that is going on in the background, or only looks at it.
+  void collect_save(bool wait);
   std::filesystem::path folder() const { return folder_ ? folder_->path() : ""; }
 
   std::optional<optim::Optimizer> optimizer;
@@ -65,7 +69,9 @@ class Trainer::Loop {
   void validate(StepMetrics& metrics);
   void call_on_step(StepMetrics& metrics);
   void add_hook_metrics(StepMetrics& metrics, const std::function<void()>& hook);
-  void save();
+  void watch_loss(const StepMetrics& metrics);
+  bool logs_at(const StepMetrics& metrics) const;
+  void save(bool background = false);
 
   nn::Module& model_;
   Objective objective_;
@@ -75,9 +81,11 @@ class Trainer::Loop {
   std::shared_ptr<dist::Communicator> communicator_;
   std::shared_ptr<RunFolder> folder_;
   Manifest manifest_;
-  int64_t position_ = 0;   // in the seeded order
-  int64_t last_step_ = 0;  // of this call to run()
-  int64_t saved_step_ = 0;
+  int64_t position_ = 0;    // in the seeded order
+  int64_t last_step_ = 0;   // of this call to run()
+  int64_t saved_step_ = 0;  // or being saved
+  LossWatch watch_;
+  std::optional<double> initial_val_loss_;
   bool verbose_ = false, skipping_ = false;
   bool watched_ = false;    // some rank has a hook
   bool lends_fp8_ = false;  // the model is in fp8 only for this trainer
@@ -123,7 +131,9 @@ Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset&
   }
   SavedBuffers buffers;
   if (checkpoint) {
-    buffers = SavedBuffers(checkpoint->folder, checkpoint->manifest.buffers.has_value());
+    buffers = folder_->origin() != nullptr
+                  ? folder_->origin()->buffers
+                  : SavedBuffers(checkpoint->folder, checkpoint->manifest.buffers.has_value());
     buffers.require_like(model_);
   }
   model_.to(communicator_->device());
@@ -134,7 +144,8 @@ Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset&
   }
   make_optimizer(checkpoint);
   if (checkpoint) resume(*checkpoint, buffers);
-  if (folder_) folder_->continue_after(steps_done, options_.tensorboard);
+  if (folder_) folder_->continue_after(steps_done, options_.tensorboard, options_.job);
+  save();  // a branch then needs nothing of the run that it came from
   // The memory in which the model was built has no further use.
   empty_cache(communicator_->device());
 }
@@ -188,12 +199,17 @@ void Trainer::Loop::make_optimizer(const std::optional<Checkpoint>& checkpoint) 
 }
 
 void Trainer::Loop::resume(const Checkpoint& checkpoint, const SavedBuffers& buffers) {
-  optimizer->load(checkpoint.folder);
+  const OpenCheckpoint* const origin = folder_->origin();
+  origin != nullptr ? optimizer->load(origin->state) : optimizer->load(checkpoint.folder);
   buffers.load_into(model_);
   if (!checkpoint.manifest.tuning.empty()) kernels::import_tuning(checkpoint.manifest.tuning);
-  steps_done = saved_step_ = checkpoint.manifest.step;
+  steps_done = checkpoint.manifest.step;
+  saved_step_ = origin != nullptr ? 0 : steps_done;
+  watch_ = LossWatch(checkpoint.manifest.loss_watch);
   position_ = checkpoint.manifest.position;
-  if (verbose_ && folder_) logging::info("resumed {} at step {}", folder_->name().string(), steps_done);
+  if (verbose_)
+    logging::info("{} {} at step {}", origin != nullptr ? "branched" : "resumed", folder_->name().string(),
+                  steps_done);
 }
 
 bool Trainer::Loop::validates_at(int64_t step) const {
@@ -226,11 +242,19 @@ std::optional<StepMetrics> Trainer::Loop::run() {
 
   std::optional<StopSignals> signals;
   if (folder_) signals.emplace();
+  if (options_.validates_first && validation_ && steps_done == 0) {
+    StepMetrics before;
+    validate(before);
+    initial_val_loss_ = before.val_loss;
+    if (verbose_ && before.val_loss)
+      logging::info("before the first step: val_loss {:.4f}", *before.val_loss);
+  }
   StepRunner runner(model_, *optimizer, objective_, data_, options_, *communicator_, position_,
                     last_step_ - steps_done);
   StepProfiler profiler(options_.profile);
   StepMetrics latest = take_steps(runner, profiler);
   save();
+  if (folder_) folder_->writer().release();
   stop_requested = false;
   runner.report_unreadable_data();
   if (communicator_->rank() == 0) profiler.log();
@@ -268,7 +292,8 @@ StepMetrics Trainer::Loop::take_steps(StepRunner& runner, StepProfiler& profiler
     // Ranks read a vote when the next step is queued, at the latest, so that is where they can all stop.
     if (outcome.stop_wanted) last_step_ = std::min(last_step_, outcome.metrics.step + 1);
     latest = finish_step(outcome);
-    if (progress) progress->update(latest.step, step_summary(latest));
+    const double epoch = double(position_) / double(data_.size());
+    if (progress) progress->update(latest.step, fmt::format("epoch {:.2f}, {}", epoch, step_summary(latest)));
   };
   for (int64_t step = steps_done + 1; step <= last_step_ && runner.can_read(0); ++step) {
     profiler.run([&] { unread.push_back(runner.launch(step, stop_wanted)); }, step == last_step_);
@@ -292,12 +317,44 @@ std::string Trainer::Loop::way_back() const {
                      shown_path(folder() / "checkpoints"));
 }
 
+std::string Trainer::Loop::blow_up() const {
+  if (!watch_.blown_up()) return "";
+  std::string text = watch_.describe();
+  for (const int64_t step : folder_ ? checkpoint_steps(folder()) : std::vector<int64_t>()) {
+    if (step <= watch_.sound_step())
+      return text + fmt::format("; {} is from before that, and is kept",
+                                shown_path(checkpoint_folder(folder(), step)));
+  }
+  return text;
+}
+
+/// Every rank has the same loss, and so stops at the same step.
+void Trainer::Loop::watch_loss(const StepMetrics& metrics) {
+  watch_.add(metrics.step, metrics.loss);
+  if (watch_.steps_over() == LossWatch::kStepsToBlowUp && communicator_->rank() == 0)
+    logging::warning("step {}: {}", metrics.step, watch_.describe());
+  if (watch_.blown_up() && is_due(watch_.steps_over(), options_.most_blown_steps))
+    last_step_ = std::min(last_step_, metrics.step + 1);
+}
+
+/// Of hundreds of validations, some dozens get a line.
+bool Trainer::Loop::logs_at(const StepMetrics& metrics) const {
+  constexpr int64_t kMostLines = 100;
+  const int64_t steps = options_.schedule.steps, every = std::max<int64_t>(options_.val_every, 1);
+  const int64_t stride = every < kMostLines ? ceil_div(steps / every + 1, kMostLines) : 1;
+  return is_due(metrics.step, options_.log_every) ||
+         (metrics.val_loss && (metrics.step == steps || is_due(metrics.step, stride * every)));
+}
+
 StepMetrics Trainer::Loop::finish_step(const StepRunner::Outcome& outcome) {
   StepMetrics metrics = outcome.metrics;
   const int64_t step = metrics.step;
   steps_done = step;
   skipping_ = metrics.skipped;
   position_ += options_.batch;
+  if (step == 1) metrics.initial_val_loss = initial_val_loss_;
+  if (outcome.count > 0) watch_loss(metrics);
+  collect_save(false);
   if (outcome.count == 0 && communicator_->rank() == 0) {
     logging::warning("step {}: every target is masked, so the loss and the gradient are zero", step);
   }
@@ -320,11 +377,12 @@ StepMetrics Trainer::Loop::finish_step(const StepRunner::Outcome& outcome) {
   } catch (...) {
     failure = std::current_exception();  // The step itself is sound, so it is kept first.
   }
-  if (verbose_ && (metrics.val_loss || is_due(step, options_.log_every))) log_step(metrics);
+  if (verbose_ && logs_at(metrics)) log_step(metrics);
   if (folder_) folder_->record(metrics);
-  if (saves_at(step)) save();
-  if (failure) std::rethrow_exception(failure);
-  return metrics;
+  if (saves_at(step)) save(options_.saves_in_background && step < last_step_);
+  if (!failure) return metrics;
+  collect_save(true);
+  std::rethrow_exception(failure);
 }
 
 void Trainer::Loop::call_on_step(StepMetrics& metrics) {
@@ -369,16 +427,24 @@ void Trainer::Loop::validate(StepMetrics& metrics) {
   }
 }
 
-/// Does nothing without a folder, or if this step is saved already.
-void Trainer::Loop::save() {
+void Trainer::Loop::collect_save(bool wait) {
+  const std::optional<int64_t> step = folder_ ? folder_->writer().advance(wait) : std::nullopt;
+  if (step && verbose_) logging::info("saved {}", shown_path(checkpoint_folder(folder(), *step)));
+}
+
+/// Saves nothing without a folder, or if this step is saved already.
+void Trainer::Loop::save(bool background) {
+  collect_save(true);
   if (!folder_ || steps_done == saved_step_) return;
   manifest_.step = steps_done;
   manifest_.position = position_;
   manifest_.tuning = kernels::export_tuning();
+  manifest_.loss_watch = watch_.facts();
   // While steps are being skipped these weights may be ruined, and older checkpoints the only way back.
-  folder_->save(manifest_, *optimizer, skipping_ ? 0 : options_.keep, model_.buffers());
+  folder_->start_saving(manifest_, *optimizer, {skipping_ ? 0 : options_.keep, watch_.sound_step()},
+                        model_.buffers(), background);
   saved_step_ = steps_done;
-  if (verbose_) logging::info("saved {}", shown_path(checkpoint_folder(folder(), steps_done)));
+  collect_save(!background);
 }
 
 Trainer::Trainer(nn::Module& model, LossFunction loss, const data::Dataset& data,
@@ -401,12 +467,14 @@ std::optional<StepMetrics> Trainer::run() {
   try {
     return loop_->run();
   } catch (const optim::Diverged& error) {
+    loop_->collect_save(true);
     throw optim::Diverged(error.what() + loop_->way_back());
   }
 }
 
 void Trainer::request_stop() { loop_->stop_requested = true; }
 int64_t Trainer::step() const { return loop_->steps_done; }
+std::string Trainer::blow_up() const { return loop_->blow_up(); }
 std::filesystem::path Trainer::folder() const { return loop_->folder(); }
 optim::Optimizer& Trainer::optimizer() { return *loop_->optimizer; }
 

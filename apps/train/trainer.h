@@ -43,6 +43,9 @@ class Trainer {
 
   /// The steps taken so far, with those before a resume.
   int64_t step() const;
+  /// Says how, if the loss has blown up and is still there, and which checkpoint came before. Otherwise
+  /// empty.
+  std::string blow_up() const;
   /// A path for files of your own in the run's folder. Unlike Options::folder it follows the folder when that
   /// is moved, and it is valid only in this process. Empty without a folder.
   std::filesystem::path folder() const;

@@ -6,10 +6,10 @@
 
 #include <widegrad/apps/data/describe.h>
 #include <widegrad/apps/data/order.h>
+#include <widegrad/apps/data/shard_writer.h>
 #include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/data/token_dataset.h>
-#include <widegrad/apps/data/token_files.h>
 
 #include "tests/data/samples.h"
 #include "tests/support/testing.h"
@@ -300,19 +300,32 @@ TEST(TokenDataset, NoticesDataThatChangesUnderIt) {
 
 TEST(ShardWriter, WritesLlmcShardsAndReplacesNothingElse) {
   const ScratchDir dir;
-  data::ShardWriter narrow(dir / "out.bin", 65536, 3);
+  const auto without_mark = [&](const char* name) {
+    return read_file(dir / name).replace(512, 24, 24, '\0');
+  };
+  data::ShardWriter narrow(dir / "out.bin", {65536, 7}, 3);
   narrow.write(std::vector<int32_t>{1, 2});
   narrow.write(std::vector<int32_t>{3, 4, 5, 65535});
   EXPECT_EQ(narrow.finish(), (std::vector{dir / "out.bin", dir / "out_000001.bin"}));
-  EXPECT_EQ(read_file(dir / "out.bin"), llmc_shard<uint16_t>({1, 2, 3}));
-  EXPECT_EQ(read_file(dir / "out_000001.bin"), llmc_shard<uint16_t>({4, 5, 65535}));
+  EXPECT_EQ(without_mark("out.bin"), llmc_shard<uint16_t>({1, 2, 3}));
+  EXPECT_EQ(without_mark("out_000001.bin"), llmc_shard<uint16_t>({4, 5, 65535}));
 
-  data::ShardWriter wide(dir / "out.bin", 65537);
+  data::ShardWriter wide(dir / "out.bin", {65537, 7});
   wide.write(std::vector<int32_t>{65536});
   wide.finish();
-  EXPECT_EQ(read_file(dir / "out.bin"), llmc_shard<uint32_t>({65536}));
-  EXPECT_TRUE(refuses([&] { data::ShardWriter(dir.write("notes.txt", "mine"), 256); },
-                      {"notes.txt", "not an llm.c shard"}));
+  EXPECT_EQ(without_mark("out.bin"), llmc_shard<uint32_t>({65536}));
+  EXPECT_FALSE(exists(dir / "out_000001.bin"));
+  dir.write("out_000007.bin", llmc_shard<uint16_t>({1}));
+  EXPECT_TRUE(refuses(
+      [&] {
+        data::ShardWriter(dir / "out.bin", {256, 7});
+      },
+      {"out_000007.bin", "remove it"}));
+  EXPECT_TRUE(refuses(
+      [&] {
+        data::ShardWriter(dir.write("notes.txt", "mine"), {256, 7});
+      },
+      {"notes.txt", "not an llm.c shard"}));
 }
 
 TEST(DescribeData, CountsAndDecodesASample) {
@@ -331,7 +344,7 @@ TEST(ShardWriter, ChangesNothingUnlessItFinishes) {
   const ScratchDir dir;
   const std::string old = llmc_shard<uint16_t>({9});
   dir.write("out.bin", old);
-  data::ShardWriter(dir / "out.bin", 256, 2).write(std::vector<int32_t>{1, 2, 3, 4, 5});
+  data::ShardWriter(dir / "out.bin", {256, 7}, 2).write(std::vector<int32_t>{1, 2, 3, 4, 5});
   EXPECT_EQ(read_file(dir / "out.bin"), old);
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(dir.path()), {}), 1);
 }

@@ -66,6 +66,10 @@ TEST_F(Supervisor, NamesAKilledRankAndEndsAStoppedOne) {
   EXPECT_TRUE(is_gone(0));
 }
 
+TEST_F(Supervisor, LetsTheFirstRankGoOnAlone) {
+  EXPECT_TRUE(start("[ $WIDEGRAD_RANK != 0 ] || exec sleep 1", ":", "0.2").ends_with(0));
+}
+
 TEST_F(Supervisor, NamesAndEndsARankThatStallsAfterTheOthersFinish) {
   EXPECT_TRUE(start("[ $WIDEGRAD_RANK = 0 ] || exec sleep 100", ":", "2")
                   .ends_with(1, {"rank 1 was still running 2 s after"}));

@@ -39,7 +39,7 @@ struct JobShop : testing::Workshop {
   Job job(const char* model, const char* data, const char* out) const {
     return {.model = path() / model, .data = {path() / data}, .out = path() / out, .machine = machine};
   }
-  Words on_machine() const { return {"--device", machine.device, "--threads", "1"}; }
+  Words on_machine() const { return {"--device", *machine.device, "--threads", "1"}; }
 
   int threads = num_threads();
   Machine machine;
@@ -56,7 +56,6 @@ WG_DEVICE_SUITE(Jobs);
 
 TEST_P(Jobs, TuneABaseModelOnChatsAsTheCommandDoesAndReadItsRun) {
   const JobShop shop(device());
-  const wg::detail::ScopeExit restore([] { set_deterministic(false); });
   Job job = shop.job("base", "chats.jsonl", "run");
   job.lora.rank = 2;
   job.chat_format = "chatml";
@@ -69,7 +68,8 @@ TEST_P(Jobs, TuneABaseModelOnChatsAsTheCommandDoesAndReadItsRun) {
   job.stop_after.reset();
   const TrainResult result = job.train();
   EXPECT_TRUE(result.trained && result.step == result.steps);
-  EXPECT_FALSE(job.train().trained);
+  EXPECT_FALSE(Job{.out = job.out}.train().trained);
+  EXPECT_FALSE(deterministic());
 
   const Words flags = {"train",       "--model", "base",    "--data",      "chats.jsonl", "--val",
                        "chats.jsonl", "--out",   "command", "--lora-rank", "2",           "--chat-format",
@@ -83,7 +83,7 @@ TEST_P(Jobs, TuneABaseModelOnChatsAsTheCommandDoesAndReadItsRun) {
   EXPECT_NEAR(job.evaluate(job.data).loss, result.last.value().val_loss.value(), 1e-3);
   const Json talk = testing::json_output(shop.run(
       Words{"chat", "--model", "run", "--tokens", "4", "--json"} + shop.on_machine(), {.input = "x"}));
-  Chat chat = job.chat({.generate = {.max_tokens = 4, .sampling = ChatOptions().generate.sampling}});
+  Chat chat = job.chat({.max_tokens = 4});
   EXPECT_EQ(Json(chat.answer("x").ids).dump(), talk["ids"].dump());
   EXPECT_TRUE(refuses([&] { chat.answer(std::string(40, 'x')); }, {"at most 32"}));
   EXPECT_EQ(chat.messages().size(), 2);
@@ -94,8 +94,7 @@ TEST_P(Jobs, TuneABaseModelOnChatsAsTheCommandDoesAndReadItsRun) {
 }
 
 TEST(Job, PlansAsTheCommandDoes) {
-  const Job job{
-      .model = "gpt2", .lora = {.rank = 4}, .machine = {.device = "cuda", .ranks = 4}, .sharding = {3}};
+  const Job job{.model = "gpt2", .lora = {.rank = 4}, .machine = {.device = "cuda", .ranks = 4}, .zero = 3};
   EXPECT_EQ(to_json(job.plan()) + "\n", testing::Workshop()
                                             .run({"plan", "--model", "gpt2", "--lora-rank", "4", "--device",
                                                   "cuda", "--ranks", "4", "--zero", "3", "--json"})
@@ -138,12 +137,12 @@ TEST(Job, RefusesWhatItCannotDoAndLeavesNoFolder) {
   };
   const std::vector<std::pair<std::function<void(Job&)>, std::string>> cases = {
       {[](Job& job) { job.out.clear(); }, "`out`"},
-      {[](Job& job) { job.data.clear(); }, "`data` or a `dataset`"},
+      {[](Job& job) { job.data.clear(); }, "--data is required"},
       {[](Job& job) { job.batch = 0; }, "--batch"},
       {[](Job& job) { job.seq_len = 0; }, "--seq-len"},
       {[](Job& job) { job.micro_batch = -1; }, "--micro-batch"},
       {[](Job& job) { job.lora.rank = 0; }, "rank"},
-      {[](Job& job) { job.sharding.zero = 4; }, "4"},
+      {[](Job& job) { job.zero = 4; }, "4"},
       {[](Job& job) { job.machine.ranks = 2; }, "supervise()"},
       {[](Job& job) { job.companions = {"tiny"}; }, "no objective"},
       {[&](Job& job) { teach(job, "tiny"); }, "no weights"},
@@ -197,7 +196,7 @@ TEST_P(Jobs, FollowEachOtherOnSeveralRanks) {
     std::vector<double> losses;
     for (const int zero : {1, 3}) {
       job.out = testing::shared_dir() / fmt::to_string(zero);
-      job.sharding.zero = zero;
+      job.zero = zero;
       losses.push_back(job.train().last.value().val_loss.value());
       EXPECT_NEAR(job.evaluate(*rows).loss / losses.back(), 1, 1e-5);
     }

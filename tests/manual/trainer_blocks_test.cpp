@@ -190,7 +190,7 @@ TEST_F(ManualTrainer, AJobOnChatsWithABaseModel) {
   EXPECT_EQ(train::load_model("run")->vocab_size(), 256 + 2);
 
   const double loss = job.evaluate({"chats.jsonl"}).loss;
-  train::Chat chat = job.chat({.generate = {.max_tokens = 8}});
+  train::Chat chat = job.chat({.max_tokens = 8});
   const std::string answer = chat.answer("1+2").text;
   job.export_to("tuned");
 

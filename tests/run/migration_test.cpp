@@ -29,6 +29,8 @@ TEST(Migration, OnlyARunThatRecordsNoRulesMayGetOtherRows) {
   EXPECT_EQ(going_on({}, kStream, with(kStream, {{"tokens", "101"}})), Verdict::told);
   EXPECT_EQ(going_on({}, kStream, records), Verdict::told);
   EXPECT_EQ(going_on({}, padded, records), Verdict::told);
+  EXPECT_EQ(going_on({}, records, with(records, {{"records", "8"}})), Verdict::told);
+  EXPECT_EQ(going_on({}, records, with(records, {{"checksum", "c"}})), Verdict::refused);
   EXPECT_EQ(going_on({}, kStream, with(kStream, {{"seq_len", "9"}})), Verdict::refused);
   EXPECT_EQ(going_on({}, padded, with(padded, {{"checksum", "b"}})), Verdict::refused);
   EXPECT_EQ(going_on({{"data-rules", "2"}}, kStream, records), Verdict::refused);

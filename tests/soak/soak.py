@@ -2,7 +2,7 @@
 
 A run is started again until it finishes. Its metrics and its last checkpoint then have to be those of the unbroken
 run, bit for bit, and no process or temporary file may be left. The runs differ in stage, ranks, recipe, optimizer
-and LoRA.
+and LoRA. Some of the signals wait for a save in the background.
 """
 
 import argparse
@@ -53,6 +53,12 @@ def saved_step(run):
     return max((int(path.name[5:]) for path in run.glob("checkpoints/step-" + "[0-9]" * 8)), default=0)
 
 
+def is_saving(run):
+    """Whether a checkpoint before the last is being written. An older one that is being removed has that name too."""
+    partial = [int(path.name[5:13]) for path in run.glob("checkpoints/step-*.partial")]
+    return any(saved_step(run) < step < STEPS for step in partial)
+
+
 def contents(run):
     """The names in a run, and the bytes of its last checkpoint's state."""
     last = run / "checkpoints" / f"step-{STEPS:08}"
@@ -64,7 +70,7 @@ def contents(run):
 class Soak:
     def __init__(self, binary, device, folder, seed):
         self.binary, self.device, self.folder, self.dice = binary, device, folder, random.Random(seed)
-        self.sent = collections.Counter()
+        self.sent, self.sent_while_saving = collections.Counter(), 0
         for name in ("model", "tmp"):
             (folder / name).mkdir()
         (folder / "model" / "config.json").write_text(json.dumps(MODEL))
@@ -104,12 +110,21 @@ class Soak:
     def interrupt(self, flags, seconds):
         """Starts the broken run once, and sends one of its processes a signal unless it ends first."""
         run = self.folder / "broken"
-        before, process = saved_step(run), self.start(run.name, flags)
+        before, left_over, process = saved_step(run), is_saving(run), self.start(run.name, flags)
         time.sleep(self.dice.uniform(0, seconds))
+        left_over = left_over and saved_step(run) == before
+        if self.dice.random() < 0.5:
+            while process.poll() is None and (saved_step(run) == before if left_over else not is_saving(run)):
+                time.sleep(0.0002)
+            left_over = left_over and saved_step(run) == before
         sent = self.dice.choice(SIGNALS)
         try:
-            os.kill(self.dice.choice(processes_of(process.pid)), sent)
+            target = self.dice.choice(processes_of(process.pid))
+            saving = not left_over and is_saving(run) and saved_step(run)
+            os.kill(target, sent)
             self.sent[sent.name] += 1
+            # It counts only if the same save was going on both before and after the signal.
+            self.sent_while_saving += saving is not False and is_saving(run) and saved_step(run) == saving
         except (IndexError, ProcessLookupError):
             sent = None
         status = self.wait(process)
@@ -156,7 +171,8 @@ def main():
         if runs % 20 == 0:
             print(f"{soak.sent.total()} signals so far", file=sys.stderr)
     shutil.rmtree(folder)
-    print(f"{runs} runs lost nothing to {soak.sent.total()} signals: {dict(soak.sent)}")
+    print(f"{runs} runs lost nothing to {soak.sent.total()} signals, {soak.sent_while_saving} of them during a "
+          f"background save: {dict(soak.sent)}")
 
 
 if __name__ == "__main__":

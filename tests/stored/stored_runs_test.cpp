@@ -58,6 +58,24 @@ TEST_P(RunOfD64463f, ResumesToItsUnbrokenLosses) {
   EXPECT_NEAR(got[5].val_loss.value_or(0), expected[5].val_loss.value_or(-1), GetParam().tolerance);
 }
 
+TEST(EarlierRun, KeepsItsSettingsItsCheckpointsAndAnIdWhenGivenOnlyItsData) {
+  const StoredShop shop("stored/muon");
+  const auto id = [&] {
+    return json_output(shop.in_copy({"inspect", "run", "--json"})).get<std::string>("id");
+  };
+  const std::string first = id();
+  EXPECT_EQ(first.size(), 16);
+  EXPECT_TRUE(exited(shop.in_copy({"train", "--out", "run"}), 2, {"does not say where its data is"}));
+  for (const char* step : {"1", "2"})
+    fs::copy(shop / "stored/run/checkpoints/step-00000003",
+             shop / "stored/run/checkpoints" / (std::string("step-0000000") + step));
+  ASSERT_TRUE(exited(shop.in_copy({"train", "--out", "run", "--data", "sums.txt", "--stop-after", "4"}), 0));
+  ASSERT_TRUE(exited(shop.in_copy({"train", "--out", "run"}), 0));
+  EXPECT_NEAR(shop.metrics("stored/run").at(5).loss, shop.metrics("stored/unbroken.jsonl").at(5).loss, 2e-3);
+  EXPECT_TRUE(exists(shop / "stored/run/checkpoints/step-00000001"));
+  EXPECT_EQ(id(), first);
+}
+
 TEST_P(RunOfD64463f, ScoresAndAnswersAsItsExportDoes) {
   const bool chats = exists(shop / "stored/chats.jsonl");
   const Words eval = {"eval", "--data", chats ? "chats.jsonl" : WG_TESTS "/stored/held_out.txt"};

@@ -180,11 +180,11 @@ TEST(Plan, HoldsOnSeveralRanksFromTheStartOfALazyModel) {
     config.context_length = 8;
     const data::TensorDataset data = counting_tokens(config, 4);
     for (const auto& [recipe, zero] : {std::pair{"bf16-pure", 1}, {"bf16-master", 2}, {"bf16-master", 3}}) {
-      const MemoryPlan plan = Job{
-          .model = config,
-          .precision = optim::parse_recipe(recipe),
-          .machine = {.device = "cpu", .ranks = 4},
-          .sharding = {zero}}.plan();
+      const MemoryPlan plan = Job{.model = config,
+                                  .precision = optim::parse_recipe(recipe),
+                                  .machine = {.device = "cpu", .ranks = 4},
+                                  .zero = zero}
+                                  .plan();
       const int64_t before = memory_stats({}).live_bytes;
       reset_peak_memory({});
       const nn::LazyWeights lazy;

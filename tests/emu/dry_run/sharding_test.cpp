@@ -29,7 +29,8 @@ class ShardedBudget : public ::testing::Test {
     const train::MemoryPlan plan = train::Job{.model = folder_.path(),
                                               .seq_len = options.seq_len,
                                               .machine = {.device = "cuda", .ranks = options.ranks},
-                                              .sharding = options.sharding,
+                                              .zero = options.sharding.zero,
+                                              .offload = options.sharding.offload,
                                               .recompute = train::Recompute::blocks}
                                        .plan();
     EXPECT_LT(std::max(run.reserved_bytes, plan.total()), gib << 30);

@@ -1,0 +1,38 @@
+// What a run remembers of its job, as Manifest::job. Internal.
+#pragma once
+
+#include <widegrad/apps/data/sources.h>
+#include <widegrad/apps/jobs/job.h>
+
+namespace wg::train {
+
+/// How a run has divided its data. It is settled at the start, and no flag changes it afterwards.
+struct Division {
+  data::HeldOut held_out = {};
+  int64_t least_rows = 0;
+};
+
+/// A job with what its run remembers.
+struct RecalledJob {
+  /// From the newest checkpoint of `out`, else that of `from`, else from how `out` began if the job names no
+  /// data.
+  explicit RecalledJob(Job asked);
+
+  Job job;
+  Facts facts;                       ///< All that was on record.
+  std::optional<Division> division;  ///< None for a new run.
+  bool branches = false;             ///< It goes on from `from`, and has no checkpoint of its own.
+  bool names_data = false;           ///< It said something about its data.
+  bool is_own_model = false;         ///< Its model is the checkpoint that it goes on from.
+};
+
+/// For the run to record, once its job is settled. What it does not say stays as it was.
+Facts job_facts(const RecalledJob& settled);
+
+/// How the settings that decide a run's losses differ from those on record. Empty if they do not.
+std::string changed_settings(const RecalledJob& settled);
+
+/// Gives the job its run's way to read data, where it names none.
+void recall_reading(Job& job, const Facts& facts);
+
+}  // namespace wg::train

@@ -1,0 +1,36 @@
+// Tells a loss that has blown up, and stayed finite, from one that is noisy. Internal.
+#pragma once
+
+#include <optional>
+
+#include <widegrad/apps/run/manifest.h>
+
+namespace wg::train {
+
+/// It is a function of the losses so far, which a checkpoint carries. docs/checkpoints.md has the rule.
+class LossWatch {
+ public:
+  LossWatch() = default;
+  explicit LossWatch(const Facts& saved);
+  Facts facts() const;
+
+  void add(int64_t step, double loss);
+
+  /// For how many steps in a row the loss has been over the limit.
+  int64_t steps_over() const { return steps_over_; }
+  static constexpr int64_t kStepsToBlowUp = 3;
+  bool blown_up() const { return steps_over_ >= kStepsToBlowUp; }
+  /// Such as "the loss blew up at step 62, from 1.2, and is 240".
+  std::string describe() const;
+  /// The last step whose weights came before that, until the loss is back where it was. Otherwise 0.
+  int64_t sound_step() const { return sound_step_; }
+
+ private:
+  double reference() const;
+
+  std::optional<double> first_, lowest_;  // the first loss, and the lowest mean of a block of steps
+  double block_sum_ = 0, latest_ = 0;
+  int64_t block_steps_ = 0, steps_over_ = 0, blown_at_ = 0, sound_step_ = 0;
+};
+
+}  // namespace wg::train
