@@ -10,6 +10,15 @@ namespace {
 
 using detail::Node;
 
+/// The steps that are kept of a long way's start. All of each way would take the square of a model's depth.
+constexpr size_t kNearestSteps = 32;
+
+/// What follows a node on the way to the loss, through the newest reader of each.
+struct WayOnward {
+  int64_t ops = 0;
+  const Node* last_but_one = nullptr;
+};
+
 /// The graph does not know which constants are data. One counts as a mask or a frozen weight if it is joined
 /// to a parameter, or meets one element by element.
 bool takes_data(const Node& node) {
@@ -42,6 +51,13 @@ std::vector<GradientPath> gradient_paths(const Variable& loss, const std::vector
     if (alone) of_parameters.insert(&node);
   }
 
+  std::map<const Node*, WayOnward> onward;
+  for (const auto& node : nodes) {
+    if (readers[node.get()].empty()) continue;
+    const WayOnward& rest = onward[readers[node.get()].back()];
+    onward[node.get()] = {rest.ops + 1, rest.ops == 0 ? node.get() : rest.last_but_one};
+  }
+
   std::vector<GradientPath> paths;
   for (const Variable& leaf : leaves) {
     const auto step_at = [&](const Node* node) {
@@ -66,7 +82,13 @@ std::vector<GradientPath> gradient_paths(const Variable& loss, const std::vector
     }
     for (const Node* back = at; back != queue[0]; back = came_from.at(back))
       path.steps.insert(path.steps.begin(), step_at(back));
-    while (!readers[at].empty()) path.steps.push_back(step_at(at = readers[at].back()));
+    while (!readers[at].empty()) {
+      const WayOnward& rest = onward[at];
+      const bool skips = path.steps.size() >= kNearestSteps && rest.ops > 2;
+      if (skips) path.left_out = rest.ops - 2;
+      at = skips ? rest.last_but_one : readers[at].back();
+      path.steps.push_back(step_at(at));
+    }
   }
   return paths;
 }

@@ -18,9 +18,11 @@ struct PathStep {
 
 struct GradientPath {
   /// One way, from the op that reads the parameter to the loss. Empty if the loss does not depend on it.
+  /// Of a long way it has the start, and the last two ops.
   std::vector<PathStep> steps;
   /// Each step that narrows, on any way.
   std::vector<PathStep> narrowings;
+  int64_t left_out = 0;  ///< The ops that `steps` lacks before its last two.
 };
 
 /// One for each of `leaves`. Call it before the backward pass. A recompute() counts as a single op.

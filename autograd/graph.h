@@ -122,6 +122,9 @@ struct VariableAccess {
   }
 };
 
+/// A key for sets and maps, which is equal where is_same() holds.
+inline const void* identity_of(const Variable& variable) { return &VariableAccess::state(variable); }
+
 /// Refuses an undefined variable, such as `{}`, for an argument that is not optional.
 void require_defined(const char* op,
                      std::initializer_list<std::pair<const char*, const Variable&>> arguments);

@@ -61,20 +61,20 @@ bool is_hf_buffer(std::string_view name) {
 using HfWeightMap = std::map<std::string, detail::StoredWeight>;
 
 /// The files' weights, under the names that a model with a head gives them.
-HfWeightMap list_hf_weights(const std::vector<SafetensorsReader>& files,
-                            const std::vector<HfTensor>& wanted) {
+HfWeightMap list_hf_weights(const std::set<fs::path>& files, const std::vector<HfTensor>& wanted) {
   // A model that was saved without its head lacks the first part of each name, such as "model.".
   const std::string prefix = wanted[0].name.substr(0, wanted[0].name.find('.') + 1);
   std::set<std::string> names;
   for (const HfTensor& tensor : wanted) names.insert(tensor.name);
   HfWeightMap weights;
-  for (const SafetensorsReader& file : files) {
-    for (const auto& stored : file.tensors()) {
+  for (const fs::path& path : files) {
+    const auto file = std::make_shared<const SafetensorsReader>(path);
+    for (const auto& stored : file->tensors()) {
       const std::string& name = stored.first;
       if (!names.contains(name) && is_hf_buffer(name)) continue;
       const std::string full = !names.contains(name) && names.contains(prefix + name) ? prefix + name : name;
-      const auto [first, fresh] = weights.try_emplace(full, detail::StoredWeight{&file, name});
-      WG_REQUIRE(fresh, "{}: tensor '{}' repeats '{}' of {}", file.file().path().string(), excerpt(name),
+      const auto [first, fresh] = weights.try_emplace(full, detail::StoredWeight{file, name});
+      WG_REQUIRE(fresh, "{}: tensor '{}' repeats '{}' of {}", path.string(), excerpt(name),
                  excerpt(first->second.name), first->second.file->file().path().string());
     }
   }
@@ -107,11 +107,8 @@ void merge_tied_head(HfWeightMap& weights, const HfTensor& embedding) {
 void read_hf_tensors(const std::vector<HfTensor>& tensors, const Linear& head, const fs::path& folder) {
   WG_REQUIRE(has_hf_weights(folder), "{} has no weights: there is neither {} nor {}", folder.string(),
              detail::kHfWeights, detail::kHfIndex);
-  std::vector<SafetensorsReader> files;
-  for (const fs::path& path : hf_weight_files(resolve_hf_folder(folder))) files.emplace_back(path);
-
   const HfTensor& embedding = tensors.at(0);
-  HfWeightMap unused = list_hf_weights(files, tensors);
+  HfWeightMap unused = list_hf_weights(hf_weight_files(resolve_hf_folder(folder)), tensors);
   if (kernels::may_overlap(embedding.view, head.weight().value())) merge_tied_head(unused, embedding);
 
   std::vector<detail::StoredWeight> sources;

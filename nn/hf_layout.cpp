@@ -104,10 +104,14 @@ const HfMapping& require_hf_mapping(const ModelSpec& spec, std::string_view purp
 
 std::vector<HfTensor> all_hf_tensors(const LanguageModel& model, const ModelSpec& spec) {
   std::vector<HfTensor> tensors = require_hf_mapping(spec, "name the weights").tensors(model, spec.config());
+  // Mappings tend to follow the model's order, so each search goes on from where the last one ended.
+  size_t next = 0;
   const auto require_mapped = [&](const std::string& name, const Tensor& whole) {
     int64_t mapped = 0;
-    for (const HfTensor& tensor : tensors)
-      mapped += kernels::may_overlap(tensor.view, whole) ? tensor.view.numel() : 0;
+    for (size_t seen = 0; seen < tensors.size() && mapped < whole.numel(); ++seen) {
+      const Tensor& view = tensors[next++ % tensors.size()].view;
+      mapped += kernels::may_overlap(view, whole) ? view.numel() : 0;
+    }
     WG_REQUIRE(mapped >= whole.numel(),
                "the Hugging Face mapping of '{}' has views of only {} of the {} values in '{}'",
                spec.architecture().name, mapped, whole.numel(), name);

@@ -4,6 +4,7 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/autograd/graph.h>
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
@@ -19,10 +20,18 @@ std::string dotted(const std::string& first, const std::string& second) {
   return first.empty() || second.empty() ? first + second : first + "." + second;
 }
 
-bool is_lora_target(const LoraSite& site, std::string_view target) {
+/// Each target that names the site.
+std::vector<std::string_view> targets_of(const LoraSite& site) {
+  std::vector<std::string_view> targets;
+  const auto add_ends = [&](std::string_view name) {
+    targets.push_back(name);
+    for (size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1))
+      targets.push_back(name.substr(dot + 1));
+  };
+  add_ends(site.name);
   // Where a part goes by its Linear's name, that name stands for all of its parts.
-  return matches_target(site.name, target) ||
-         (site.name.starts_with(site.linear) && matches_target(site.linear, target));
+  if (site.name.starts_with(site.linear)) add_ends(site.linear);
+  return targets;
 }
 
 std::vector<std::string> last_words(const std::vector<LoraSite>& sites) {
@@ -73,16 +82,23 @@ std::vector<LoraSite> select_sites(const std::vector<LoraSite>& sites,
                                    const std::vector<std::string>& targets) {
   WG_REQUIRE(!sites.empty(),
              "LoRA adapts a model's plain nn::Linear layers, and this one has none but a head");
+  if (targets.empty()) return sites;
+  const std::set<std::string_view> wanted(targets.begin(), targets.end());
+  std::set<std::string_view> unmet = wanted;
+  std::vector<LoraSite> chosen;
+  for (const LoraSite& site : sites) {
+    bool is_wanted = false;
+    for (const std::string_view target : targets_of(site)) {
+      is_wanted = is_wanted || wanted.contains(target);
+      unmet.erase(target);
+    }
+    if (is_wanted) chosen.push_back(site);
+  }
   for (const std::string& target : targets) {
-    WG_REQUIRE(std::ranges::any_of(sites, [&](const LoraSite& site) { return is_lora_target(site, target); }),
+    WG_REQUIRE(!unmet.contains(target),
                "LoRA has no target '{}' in this model; choose from {}, or a longer end of a name such as {}",
                excerpt(target), fmt::to_string(fmt::join(last_words(sites), ", ")), sites[0].name);
   }
-  std::vector<LoraSite> chosen;
-  std::ranges::copy_if(sites, std::back_inserter(chosen), [&](const LoraSite& site) {
-    return targets.empty() ||
-           std::ranges::any_of(targets, [&](const std::string& name) { return is_lora_target(site, name); });
-  });
   return chosen;
 }
 
@@ -136,16 +152,17 @@ void load_adapter(Module& model, const Adapter& adapter) {
 void merge_adapter(Module& model, const Adapter& adapter, const std::vector<LoraSite>& sites) {
   const std::vector<LoraSite> all = sites.empty() ? lora_sites(model) : sites;
   const std::vector<LoraSite> chosen = select_sites(all, adapter.config.targets);
-  std::vector<std::pair<Variable, std::string>> users;
-  users.reserve(all.size());
-  for (const LoraSite& site : all) users.emplace_back(model.parameter(site.linear + ".weight"), site.linear);
+  const auto weight_of = [&](const LoraSite& site) {
+    return wg::detail::identity_of(model.parameter(site.linear + ".weight"));
+  };
+  std::map<const void*, std::set<std::string>> users;
+  for (const LoraSite& site : all) users[weight_of(site)].insert(site.linear);
   for (const LoraSite& site : chosen) {
     WG_REQUIRE(adapter.weights.contains(site.a()) && adapter.weights.contains(site.b()),
                "the adapter has no pair for '{}'", site.name);
-    const Variable weight = model.parameter(site.linear + ".weight");
-    for (const auto& [other, name] : users) {
-      WG_REQUIRE(name == site.linear || !other.is_same(weight),
-                 "cannot merge an adapter into '{}', whose weight is also that of '{}'", site.linear, name);
+    for (const std::string& name : users.at(weight_of(site))) {
+      WG_REQUIRE(name == site.linear, "cannot merge an adapter into '{}', whose weight is also that of '{}'",
+                 site.linear, name);
     }
   }
 

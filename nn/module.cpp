@@ -3,10 +3,12 @@
 #include <mutex>
 #include <ostream>
 #include <typeinfo>
+#include <unordered_set>
 #include <utility>
 
 #include <cxxabi.h>
 
+#include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/copy.h>
@@ -54,18 +56,32 @@ void Module::collect(const std::string& prefix, std::vector<NamedParameter>& all
 std::vector<NamedParameter> Module::parameters() const {
   std::vector<NamedParameter> all, distinct;
   collect("", all);
+  std::unordered_set<const void*> seen;
   for (NamedParameter& next : all) {
-    const auto is_next = [&](const NamedParameter& seen) { return seen.variable.is_same(next.variable); };
-    if (std::none_of(distinct.begin(), distinct.end(), is_next)) distinct.push_back(std::move(next));
+    if (seen.insert(wg::detail::identity_of(next.variable)).second) distinct.push_back(std::move(next));
   }
   return distinct;
 }
 
+const Module::Child* Module::child_at(std::string_view path) const {
+  for (size_t end = 0; end != path.npos;) {
+    end = path.find('.', end + 1);
+    const auto found = child_places_.find(path.substr(0, end));
+    if (found != child_places_.end()) return &children_[found->second];
+  }
+  return nullptr;
+}
+
 Variable Module::parameter(std::string_view name) const {
-  std::vector<NamedParameter> all;
-  collect("", all);
-  for (const NamedParameter& candidate : all) {
-    if (candidate.name == name) return candidate.variable;
+  std::string_view rest = name;
+  for (const Module* module = this;;) {
+    for (const NamedParameter& own : module->parameters_) {
+      if (own.name == rest) return own.variable;
+    }
+    const Child* const child = module->child_at(rest);
+    if (child == nullptr || child->name == rest) break;
+    rest.remove_prefix(child->name.size() + 1);
+    module = child->module.get();
   }
   refuse("{} has no parameter '{}'; print it to see the names", module_type_name(*this), name);
 }
@@ -120,10 +136,12 @@ void Module::require_free_name(const std::string& name) const {
   const auto clashes = [&](const auto& other) {
     return (name + ".").starts_with(other.name + ".") || other.name.starts_with(name + ".");
   };
-  WG_REQUIRE(std::ranges::none_of(parameters_, clashes) && std::ranges::none_of(children_, clashes) &&
-                 std::ranges::none_of(buffers_, clashes),
-             "{}: the name '{}' is taken by another parameter, buffer or child", module_type_name(*this),
-             name);
+  const auto below = child_places_.lower_bound(name + ".");
+  const bool is_childs =
+      child_at(name) != nullptr || (below != child_places_.end() && below->first.starts_with(name + "."));
+  WG_REQUIRE(
+      !is_childs && std::ranges::none_of(parameters_, clashes) && std::ranges::none_of(buffers_, clashes),
+      "{}: the name '{}' is taken by another parameter, buffer or child", module_type_name(*this), name);
 }
 
 Variable Module::add_parameter(std::string name, const Shape& shape, Init init) {
@@ -175,6 +193,7 @@ const Tensor& Module::add_buffer(std::string name, const Tensor& value) {
 void Module::add_child(std::string name, std::unique_ptr<Module> module) {
   require_free_name(name);
   WG_REQUIRE(module != nullptr, "{}: the child '{}' is null", module_type_name(*this), name);
+  child_places_.emplace(name, children_.size());
   children_.push_back({std::move(name), std::move(module)});
 }
 

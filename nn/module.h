@@ -17,6 +17,7 @@
 #include <functional>
 #include <iosfwd>
 #include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -173,12 +174,15 @@ class Module {
   friend std::string to_string(const Module& module);
   void add_child(std::string name, std::unique_ptr<Module> module);
   void require_free_name(const std::string& name) const;
+  /// The child whose name is `path`, or the start of it up to a dot. Null if there is none.
+  const Child* child_at(std::string_view path) const;
   void collect(const std::string& prefix, std::vector<NamedParameter>& all) const;
   void print(std::string& out, int depth) const;
 
   std::vector<NamedParameter> parameters_;
   std::vector<Child> children_;
-  std::list<NamedBuffer> buffers_;  // those that are not saved have no name
+  std::map<std::string, size_t, std::less<>> child_places_;  // in children_, by name
+  std::list<NamedBuffer> buffers_;                           // those that are not saved have no name
   bool training_ = true;
   std::vector<bool> earlier_modes_;  // one for each EvalScope that is open
 };

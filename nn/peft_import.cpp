@@ -46,9 +46,14 @@ std::function<bool(const std::string&)> module_matcher(const Json& json, const c
       json[key].reject("is a pattern that Widegrad cannot read; list the modules");
     }
   }
-  return [ends = json.has(key) ? json[key].elements() : std::vector<Json>()](const std::string& name) {
-    return std::ranges::any_of(ends,
-                               [&](const Json& end) { return matches_target(name, end.as<std::string>()); });
+  std::set<std::string> ends;
+  for (const Json& end : json.has(key) ? json[key].elements() : std::vector<Json>())
+    ends.insert(end.as<std::string>());
+  return [ends](const std::string& name) {
+    for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
+      if (ends.contains(name.substr(dot + 1))) return true;
+    }
+    return ends.contains(name);
   };
 }
 
@@ -91,11 +96,13 @@ LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names) {
   const Json& listed = json.has("target_modules") ? json : defaults;
   const auto targeted = module_matcher(listed, "target_modules"),
              excluded = module_matcher(json, "exclude_modules");
+  // A module that is listed by its whole name is in, whatever its layer.
+  std::set<std::string> spelled_out;
+  for (const Json& name : one_or_many(listed["target_modules"])) spelled_out.insert(name.as<std::string>());
   std::vector<LoraSite> chosen;
   for (const LoraSite& site : names.sites) {
-    // A module that is listed by its whole name is in, whatever its layer.
-    const bool spelled_out = listed["target_modules"].dump().find('"' + site.name + '"') != std::string::npos;
-    if (targeted(site.name) && !excluded(site.name) && (spelled_out || in_chosen_layer(json, site.name)))
+    if (targeted(site.name) && !excluded(site.name) &&
+        (spelled_out.contains(site.name) || in_chosen_layer(json, site.name)))
       chosen.push_back(site);
   }
   WG_REQUIRE(!chosen.empty(),
@@ -128,7 +135,8 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
   const Json json = Json::read(folder / kPeftConfig);
   PeftFolder result{{read_peft_config(json, names)}, spec.vocab_size()};
   auto& [config, weights] = result.adapter;
-  const SafetensorsReader file(folder / kPeftWeights);
+  const auto reader = std::make_shared<const SafetensorsReader>(folder / kPeftWeights);
+  const SafetensorsReader& file = *reader;
   const std::string source = file.file().path().string();
   if (file.metadata().contains(detail::kPeftBaseKey)) result.base = file.metadata().at(detail::kPeftBaseKey);
 
@@ -136,7 +144,7 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
   const auto read = [&](const std::string& key, const Shape& shape) {
     WG_REQUIRE(file.contains(key), "{} lacks '{}', which {} calls for; is it another model's adapter?",
                source, key, kPeftConfig);
-    const detail::StoredWeight stored{&file, key};
+    const detail::StoredWeight stored{reader, key};
     Tensor value = Tensor::empty(shape);
     stored.require_like(value);
     stored.read_into(value);

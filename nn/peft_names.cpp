@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/log.h>
@@ -20,19 +21,32 @@ std::vector<HfTensor> hf_tensors_if_any(const LanguageModel& model, const ModelS
   return {};
 }
 
+/// Tensors by where they begin.
+using TensorsByAddress = std::multimap<const std::byte*, const HfTensor*>;
+
+/// Those that begin within `whole`, in the order of the list that they are from.
+std::vector<const HfTensor*> tensors_within(const TensorsByAddress& tensors, const Tensor& whole) {
+  std::vector<const HfTensor*> found;
+  const auto end = tensors.lower_bound(whole.bytes() + whole.nbytes());
+  for (auto next = tensors.lower_bound(whole.bytes()); next != end; ++next) found.push_back(next->second);
+  std::ranges::sort(found);
+  return found;
+}
+
 /// Gives the sites the names and the rows of the tensors that are views of their weights. Changes nothing
 /// unless all are plain rows.
-void take_hf_sites(detail::PeftNames& names, const Module& model, const std::vector<HfTensor>& tensors) {
+void take_hf_sites(detail::PeftNames& names, const Module& model, const TensorsByAddress& tensors) {
   std::vector<LoraSite> sites;
   bool transposed = false;
+  std::map<std::tuple<std::string, int64_t, int64_t>, std::string> parts;
+  for (const LoraSite& own : names.sites) parts[{own.linear, own.begin, own.end}] = own.part;
   for (const LoraSite& own : names.sites) {
     if (own.begin > 0) continue;
     const Tensor weight = model.parameter(own.linear + ".weight").value();
-    const auto start = reinterpret_cast<intptr_t>(weight.bytes());
     const int64_t row_bytes = weight.nbytes() / weight.size(0);
-    for (const auto& [name, view] : tensors) {
-      const int64_t offset = reinterpret_cast<intptr_t>(view.bytes()) - start;
-      if (offset < 0 || offset >= weight.nbytes()) continue;
+    for (const HfTensor* tensor : tensors_within(tensors, weight)) {
+      const auto& [name, view] = *tensor;
+      const int64_t offset = view.bytes() - weight.bytes();
       if (view.rank() != 2 || offset % row_bytes != 0 || !name.ends_with(".weight")) return;
       const Tensor rows = view.is_contiguous() ? view : view.t();
       if (!rows.is_contiguous() || rows.size(1) != weight.size(1)) return;
@@ -40,10 +54,8 @@ void take_hf_sites(detail::PeftNames& names, const Module& model, const std::vec
       LoraSite site{name.substr(0, name.rfind('.')), own.linear, "", offset / row_bytes};
       site.end = site.begin + rows.size(0);
       if (rows.size(0) < weight.size(0)) site.part = fmt::format("from_{}", site.begin);
-      for (const LoraSite& part : names.sites) {
-        if (part.linear == site.linear && part.begin == site.begin && part.end == site.end)
-          site.part = part.part;
-      }
+      if (const auto part = parts.find({site.linear, site.begin, site.end}); part != parts.end())
+        site.part = part->second;
       sites.push_back(std::move(site));
     }
   }
@@ -60,22 +72,25 @@ detail::PeftNames::PeftNames(const ModelSpec& spec) {
   const std::unique_ptr<LanguageModel> model = spec.build({.dtype = DType::bf16, .device = Device::cpu()});
   sites = lora_sites(*model);
   const std::vector<HfTensor> tensors = hf_tensors_if_any(*model, spec);
-  if (!tensors.empty()) take_hf_sites(*this, *model, tensors);
+  TensorsByAddress by_address;
+  for (const HfTensor& tensor : tensors) by_address.emplace(tensor.view.bytes(), &tensor);
+  if (!tensors.empty()) take_hf_sites(*this, *model, by_address);
+  std::set<std::string> adaptable;
+  for (const LoraSite& site : sites) adaptable.insert(site.linear);
 
   for (const NamedParameter& each : model->parameters()) {
     const auto add = [&](const std::string& name) {
       const size_t dot = name.rfind('.');
       if (dot != std::string::npos) wholes.push_back({name.substr(0, dot), name.substr(dot + 1), each.name});
     };
-    const auto has_it = [&](const LoraSite& site) { return each.name.starts_with(site.linear + "."); };
-    if (std::ranges::any_of(sites, has_it)) continue;
+    if (adaptable.contains(each.name.substr(0, each.name.rfind('.')))) continue;
     if (tensors.empty()) add(each.name);
     const Tensor& value = each.variable.value();
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      const Tensor& view = tensors[i].view;
+    for (const HfTensor* tensor : tensors_within(by_address, value)) {
+      const Tensor& view = tensor->view;
       if (view.bytes() != value.bytes() || view.shape() != value.shape() || !view.is_contiguous()) continue;
-      add(tensors[i].name);
-      if (i == 0 && each.variable.is_same(model->head().weight())) add(kHfHead);
+      add(tensor->name);
+      if (tensor == tensors.data() && each.variable.is_same(model->head().weight())) add(kHfHead);
     }
   }
 }

@@ -6,7 +6,7 @@
 namespace wg::nn::detail {
 
 struct StoredWeight {
-  const SafetensorsReader* file = nullptr;
+  std::shared_ptr<const SafetensorsReader> file;
   std::string name;
 
   /// Refuses a tensor that is missing or has another shape than `out`. Any float dtype stands for another.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include <widegrad/core/safetensors.h>
 #include <widegrad/core/text.h>
@@ -37,12 +38,7 @@ void detail::StoredWeight::require_like(const Tensor& out) const {
 }
 
 void detail::StoredWeight::read_into(const Tensor& out) const {
-  if (!kernels::is_lazy(out)) {
-    return kernels::assign(out,
-                           [&](const Tensor& part, int64_t first) { file->read_into(part, name, first); });
-  }
-  kernels::assign(out, [reader = std::make_shared<const SafetensorsReader>(*file), key = name](
-                           const Tensor& part, int64_t first) { reader->read_into(part, key, first); });
+  kernels::assign(out, [*this](const Tensor& part, int64_t first) { file->read_into(part, name, first); });
 }
 
 void save_weights(const Module& module, const std::filesystem::path& file) {
@@ -52,15 +48,17 @@ void save_weights(const Module& module, const std::filesystem::path& file) {
 }
 
 void load_weights(Module& module, const std::filesystem::path& file) {
-  const SafetensorsReader reader(file);
+  const auto reader = std::make_shared<const SafetensorsReader>(file);
   const std::vector<NamedBuffer> tensors = saved_tensors(module);
-  for (const auto& [name, tensor] : tensors) detail::StoredWeight{&reader, name}.require_like(tensor);
-  for (const auto& stored : reader.tensors()) {
-    WG_REQUIRE(std::ranges::count(tensors, stored.first, &NamedBuffer::name) > 0,
+  for (const auto& [name, tensor] : tensors) detail::StoredWeight{reader, name}.require_like(tensor);
+  std::set<std::string_view> names;
+  for (const NamedBuffer& each : tensors) names.insert(each.name);
+  for (const auto& stored : reader->tensors()) {
+    WG_REQUIRE(names.contains(stored.first),
                "{}: the model has no parameter '{}'; is this another model's file?", file.string(),
                excerpt(stored.first));
   }
-  for (const auto& [name, tensor] : tensors) detail::StoredWeight{&reader, name}.read_into(tensor);
+  for (const auto& [name, tensor] : tensors) detail::StoredWeight{reader, name}.read_into(tensor);
 }
 
 }  // namespace wg::nn

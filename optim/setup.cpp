@@ -2,6 +2,7 @@
 #include <cmath>
 #include <set>
 
+#include <widegrad/autograd/graph.h>
 #include <widegrad/core/text.h>
 #include <widegrad/optim/setup.h>
 
@@ -10,12 +11,12 @@ namespace wg::optim {
 std::vector<NamedParameter> detail::distinct_parameters(const std::vector<NamedParameter>& parameters) {
   std::vector<NamedParameter> distinct;
   std::set<std::string_view> names;
+  std::set<const void*> seen;
   for (const NamedParameter& p : parameters) {
     require_utf8(p.name, "optimizer: a parameter's name");
     WG_REQUIRE(p.variable.defined() && p.variable.is_leaf() && is_float(p.variable.dtype()),
                "optimizer: '{}' is not a parameter; make it with Variable::parameter()", p.name);
-    if (std::ranges::any_of(distinct, [&](const auto& seen) { return seen.variable.is_same(p.variable); }))
-      continue;
+    if (!seen.insert(wg::detail::identity_of(p.variable)).second) continue;
     WG_REQUIRE(names.insert(p.name).second,
                "optimizer: two parameters are named '{}'; checkpoints need unique names", p.name);
     distinct.push_back(p);

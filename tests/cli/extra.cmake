@@ -8,4 +8,5 @@ add_test(NAME real_disk COMMAND ${CMAKE_CURRENT_LIST_DIR}/real_disk.sh $<TARGET_
 set_tests_properties(real_disk PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
 
 add_test(NAME growth COMMAND ${CMAKE_CURRENT_LIST_DIR}/growth.sh $<TARGET_FILE:widegrad_program>)
-set_tests_properties(growth PROPERTIES LABELS toolchain SKIP_RETURN_CODE 77 TIMEOUT 300)
+add_test(NAME depth COMMAND ${CMAKE_CURRENT_LIST_DIR}/depth.sh $<TARGET_FILE:widegrad_program>)
+set_tests_properties(growth depth PROPERTIES LABELS toolchain SKIP_RETURN_CODE 77 TIMEOUT 300)

@@ -102,6 +102,17 @@ TEST_P(Auditing, FindsAPlantedSumAndAForcedDtype) {
   EXPECT_EQ(model.forced.grad_dtype(), DType::bf16);
 }
 
+TEST(Audit, KeepsTheEndsOfALongWayAndCountsTheRest) {
+  const Variable weight = Variable::parameter(Tensor::full({2}, 1));
+  Variable x = weight;
+  for (int i = 0; i < 100; ++i) x = x * x;
+  const GradientPath path = gradient_paths(sum(relu(x)), {weight}).at(0);
+  ASSERT_LT(path.steps.size(), 50);
+  EXPECT_EQ(std::ssize(path.steps) + path.left_out, 102);
+  EXPECT_EQ(path.steps.end()[-2].op, "relu");
+  EXPECT_EQ(path.steps.back().op, "sum");
+}
+
 TEST(Audit, FlagsNothingInTheStandardModelsAndLeavesThemAsTheyWere) {
   for (const nn::GptConfig& config : tiny_families()) {
     nn::Gpt model = random_gpt(config, {.dropout = 0.2F});
