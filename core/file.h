@@ -97,7 +97,8 @@ std::string read_file(const std::filesystem::path& path, int64_t limit = INT64_M
 
 /// Writes a file that appears whole or not at all. The bytes go to a hidden temporary file beside `path`,
 /// which commit() syncs and renames, and which is removed if commit() is never reached. What a killed process
-/// left is removed by the next writer of `path`.
+/// left is removed by the next writer of `path`. The new file is no more open to others than one that it
+/// replaces.
 ///
 /// A missing or read-only folder throws InputError; a full disk or a failed device throws Error.
 class AtomicFile : wg::detail::Scoped {
@@ -128,6 +129,9 @@ class AtomicFile : wg::detail::Scoped {
   int64_t size_ = 0;
 };
 
+/// Whether an AtomicFile for `path` is open, in any process.
+bool is_being_written(const std::filesystem::path& path);
+
 /// Writes all of `bytes` at `offset`. Returns 0, or the errno of the failure.
 int write_all_at(int descriptor, int64_t offset, std::span<const std::byte> bytes);
 
@@ -148,6 +152,10 @@ Descriptor open_folder(const std::filesystem::path& folder);
 
 /// `path` for a message: one that goes through a Descriptor::path() is given by its present name.
 std::string shown_path(const std::filesystem::path& path);
+
+/// `path` for a file that may be published: from the working folder, or only its last name where the way
+/// there leads through the root or into the user's home.
+std::string shareable_path(const std::filesystem::path& path);
 
 /// Keeps other FolderLocks, in any process, out of an existing folder, through its file ".lock". The system
 /// releases the lock when its holder dies. Refuses a folder that is locked, and names the holder.

@@ -1,6 +1,8 @@
 // Writing files, and holding folders.
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <system_error>
 
@@ -20,7 +22,9 @@ std::filesystem::path folder_of(const std::filesystem::path& path) {
 }
 
 /// Removes the temporary files PREFIXPID-N.tmp that no writer has locked, and the later files of their sets.
-void remove_abandoned(const std::filesystem::path& folder, const std::string& prefix) {
+/// Returns whether a writer has locked any.
+bool remove_abandoned(const std::filesystem::path& folder, const std::string& prefix) {
+  bool in_use = false;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
     const std::string name = entry.path().filename();
@@ -30,7 +34,25 @@ void remove_abandoned(const std::filesystem::path& folder, const std::string& pr
     const Descriptor first(open((folder / name.substr(0, prefix.size() + end)).c_str(), O_RDWR | O_CLOEXEC));
     if (first.is_open() ? flock(first.descriptor(), LOCK_EX | LOCK_NB) == 0 : errno == ENOENT)
       unlink(entry.path().c_str());
+    else if (errno == EWOULDBLOCK)
+      in_use = true;
   }
+  return in_use;
+}
+
+std::string temporary_prefix(const std::filesystem::path& path) {
+  return fmt::format(".{}.", path.filename().string().substr(0, 200));
+}
+
+/// Without links, dots or a last slash.
+std::filesystem::path plain_path(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path full = absolute(path, error), real = weakly_canonical(full, error);
+  return ((error ? full.lexically_normal() : real) / "").parent_path();
+}
+
+bool lies_in(const std::filesystem::path& path, const std::filesystem::path& folder) {
+  return std::ranges::mismatch(folder, path).in1 == folder.end();
 }
 
 }  // namespace
@@ -73,7 +95,7 @@ void throw_write_error(const std::filesystem::path& path, int error) {
 }
 
 AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
-  const std::string prefix = fmt::format(".{}.", path_.filename().string().substr(0, 200));
+  const std::string prefix = temporary_prefix(path_);
   remove_abandoned(folder_of(path_), prefix);
   create(prefix, ".tmp");
 }
@@ -87,11 +109,12 @@ void AtomicFile::create(const std::string& prefix, std::string_view suffix) {
   const auto status = std::filesystem::status(path_, ignored);
   WG_REQUIRE(path_.has_filename() && (!exists(status) || is_regular_file(status)),
              "{}: is a folder or a device; give the name of a file to write", shown_path(path_));
+  const mode_t mode = exists(status) ? (static_cast<mode_t>(status.permissions()) & 0066) | 0600 : 0666;
   static std::atomic<int> serial = 0;
   // Until the new file is locked, another writer may take it for abandoned.
   do {
     temporary_ = folder_of(path_) / fmt::format("{}{}-{}{}", prefix, getpid(), serial++, suffix);
-    file_ = Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    file_ = Descriptor(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
     if (!file_.is_open() && errno != EEXIST) throw_write_error(path_, errno);
   } while (!file_.is_open() || (flock(file_.descriptor(), LOCK_EX) == 0 && !path_exists(temporary_)));
 }
@@ -128,6 +151,10 @@ void AtomicFile::commit() {
   sync_folder(folder_of(path_));
 }
 
+bool is_being_written(const std::filesystem::path& path) {
+  return remove_abandoned(folder_of(path), temporary_prefix(path));
+}
+
 void write_file(const std::filesystem::path& path, std::string_view bytes) {
   AtomicFile file(path);
   file.write(bytes);
@@ -161,6 +188,15 @@ std::string shown_path(const std::filesystem::path& path) {
   const std::filesystem::path name = std::filesystem::read_symlink(link, ignored);
   const std::string relative = name.lexically_proximate(std::filesystem::current_path(ignored));
   return (relative.starts_with("..") ? name.string() : relative) + text.substr(link.size());
+}
+
+std::string shareable_path(const std::filesystem::path& path) {
+  const std::filesystem::path full = plain_path(path), here = plain_path(".");
+  const char* const home = std::getenv("HOME");
+  const bool through_root = std::distance(full.begin(), std::ranges::mismatch(full, here).in1) < 2;
+  const bool into_home =
+      home != nullptr && lies_in(full, plain_path(home)) && !lies_in(here, plain_path(home));
+  return through_root || into_home ? full.filename() : full.lexically_relative(here);
 }
 
 FolderLock::FolderLock(const std::filesystem::path& folder)

@@ -72,6 +72,21 @@ inline int32_t take_next(std::string_view& text) {
   return code;
 }
 
+using CodeRange = std::pair<int32_t, int32_t>;
+
+/// Controls, and what changes the order or the lines of the text after it.
+constexpr CodeRange kControls[] = {
+    {-1, 0x1F}, {0x7F, 0x9F}, {0x2028, 0x202E}, {0x2066, 0x206F}, {0xFFF9, 0xFFFB}};
+/// Hyphens and spaces of no width, the marks of right-to-left writing, and the tags of some flags.
+constexpr CodeRange kInvisibles[] = {{0xAD, 0xAD},     {0x61C, 0x61C},    {0x180E, 0x180E},
+                                     {0x200B, 0x200B}, {0x200E, 0x200F},  {0x2060, 0x2064},
+                                     {0xFEFF, 0xFEFF}, {0xE0000, 0xE007F}};
+
+bool is_among(int32_t code, std::span<const CodeRange> ranges) {
+  return std::ranges::any_of(
+      ranges, [&](const CodeRange& range) { return range.first <= code && code <= range.second; });
+}
+
 }  // namespace
 
 int32_t take_character(std::string_view& text) { return take_next(text); }
@@ -173,15 +188,19 @@ std::string read_text(const std::filesystem::path& path, int64_t limit) {
 }
 
 std::string printable(std::string_view text, std::string_view kept) {
+  const bool prose = kept.find('\n') != kept.npos;
   std::string shown;
   while (!text.empty()) {
     const std::string_view before = text;
     const int32_t code = take_character(text);
     const std::string_view bytes = before.substr(0, before.size() - text.size());
-    if ((code >= ' ' && (code < 0x7F || code > 0x9F)) || kept.find(bytes) != kept.npos) {
+    const bool visible = !is_among(code, kControls) && (prose || !is_among(code, kInvisibles));
+    if (visible || kept.find(bytes) != kept.npos) {
       shown += bytes;
     } else if (code == '\n' || code == '\t' || code == '\r') {
       shown += code == '\n' ? "\\n" : code == '\t' ? "\\t" : "\\r";
+    } else if (code > 0xFFFF) {
+      shown += fmt::format("\\U{:08X}", code);
     } else if (code >= 0x7F) {
       shown += fmt::format("\\u{:04X}", code);  // JSON leaves these as they are, and stays valid with this
     } else {

@@ -64,6 +64,8 @@ class TextReader {
 std::string read_text(const std::filesystem::path& path, int64_t limit = INT64_MAX);
 
 /// `text` made safe for a terminal: malformed bytes, and control characters other than `kept`, are escaped.
+/// So are Unicode's controls of direction, and its invisible characters but for joiners. Text whose line ends
+/// are kept is prose, in which the invisible characters that writing needs stay too.
 std::string printable(std::string_view text, std::string_view kept = "");
 
 /// printable(), and cut short if it is long.

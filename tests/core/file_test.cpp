@@ -216,5 +216,18 @@ TEST(File, AWriterRemovesWhatAKilledOneLeftAndNothingElse) {
   EXPECT_EQ(entries_in(dir), 3);
 }
 
+TEST(ReplacingAFile, KeepsItPrivate) {
+  using std::filesystem::perms;
+  const ScratchDir dir;
+  const std::filesystem::path path = dir.write("private", "old");
+  std::filesystem::permissions(path, perms::owner_read | perms::owner_write);
+  write_file(path, "new");
+  EXPECT_EQ(std::filesystem::status(path).permissions(), perms::owner_read | perms::owner_write);
+}
+
+TEST(ShareablePath, NeverSpellsTheWayFromTheRoot) {
+  EXPECT_EQ(shareable_path("/no-such-folder/ann/models/base/"), "base");
+}
+
 }  // namespace
 }  // namespace wg::testing

@@ -163,5 +163,16 @@ TEST(Json, IsBuiltFromValuesAndKeepsTheirOrder) {
       R"({"z": 2.0, "a": [1, 2], "nan": null, "none": null, "text": "a,\n�", "empty": [], "on": true})");
 }
 
+TEST(Printable, EscapesWhatTurnsTextRoundAndLeavesProseItsMarks) {
+  for (const char last : {'\xAA', '\xAB', '\xAC', '\xAD', '\xAE'})
+    EXPECT_TRUE(printable(std::string("\xE2\x80") + last, "\n").starts_with("\\u202"));
+  EXPECT_EQ(printable(std::string("\xE2\x81") + '\xA7', "\n"), "\\u2067");
+  EXPECT_EQ(printable("a\u200F\u200B\uFEFF\U000E0041"), "a\\u200F\\u200B\\uFEFF\\U000E0041");
+  const std::string joined = "\u0645\u06CC\u200C\u0631\u0648\u0645 \U0001F469\u200D\U0001F52C";
+  EXPECT_EQ(printable(joined), joined);
+  const std::string prose = "\u05E9\u05DC\u05D5\u05DD\u200F!\n\U0001F3F4\U000E0067\U000E007F";
+  EXPECT_EQ(printable(prose, "\n"), prose);
+}
+
 }  // namespace
 }  // namespace wg::testing
