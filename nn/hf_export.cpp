@@ -1,8 +1,11 @@
+#include <set>
+
 #include <widegrad/core/json.h>
 #include <widegrad/core/safetensors.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/lazy.h>
+#include <widegrad/nn/export_folder.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 
@@ -13,7 +16,6 @@ namespace fs = std::filesystem;
 
 /// In the weights' metadata: the other files of the export, each with its checksum, as a JSON object.
 constexpr const char* kExportedFilesKey = "widegrad_files";
-constexpr const char* kOriginKey = "widegrad_origin";
 /// A tensor is converted and checked in slices of this many, since each of those makes a copy.
 constexpr int64_t kExportElements = int64_t{1} << 22;
 
@@ -45,9 +47,9 @@ NamedFiles earlier_export(const fs::path& folder, const ExportOptions& options) 
   }
   WG_REQUIRE(metadata.contains(kExportedFilesKey),
              "{} holds a model that Widegrad did not export; choose another folder", folder.string());
-  WG_REQUIRE(options.overwrite || (!options.origin.empty() && metadata[kOriginKey] == options.origin),
-             "{} holds the export of another model; choose another folder, or ask to overwrite it",
-             folder.string());
+  WG_REQUIRE(
+      options.overwrite || (!options.origin.empty() && metadata[detail::kExportOriginKey] == options.origin),
+      "{} holds the export of another model; choose another folder, or ask to overwrite it", folder.string());
   NamedFiles sums;
   for (const auto& [name, sum] : Json::parse(metadata[kExportedFilesKey], weights.string()).members()) {
     sums[name] = sum.as<std::string>();
@@ -58,9 +60,12 @@ NamedFiles earlier_export(const fs::path& folder, const ExportOptions& options) 
 /// Refuses to go on if a file would be lost, and returns those of an earlier export that this one lacks.
 std::vector<fs::path> check_export_folder(const fs::path& folder, const NamedFiles& files,
                                           const ExportOptions& options) {
+  detail::require_export_folder(folder);
   NamedFiles earlier = earlier_export(folder, options);
+  std::set<std::string> names(detail::kHfCompanions.begin(), detail::kHfCompanions.end());
+  for (const auto& file : files) names.insert(file.first);
   std::vector<fs::path> stale;
-  for (const char* name : detail::kHfCompanions) {
+  for (const std::string& name : names) {
     const fs::path path = folder / name;
     if (!path_exists(path)) continue;
     const std::string sum = file_checksum(path);
@@ -85,8 +90,11 @@ void write_hf_weights(const std::vector<HfTensor>& tensors, const fs::path& path
   specs.reserve(tensors.size());
   for (const auto& [name, view] : tensors) specs.push_back({name, stored_dtype(view), view.shape()});
 
-  SafetensorsWriter writer(path, specs,
-                           {{"format", "pt"}, {kOriginKey, origin}, {kExportedFilesKey, Json(sums).line()}});
+  SafetensorsWriter writer(
+      path, specs,
+      {{"format", "pt"}, {detail::kExportOriginKey, origin}, {kExportedFilesKey, Json(sums).line()}});
+  // A LoRA run that starts from now on sees this writer.
+  detail::require_export_folder(path.parent_path());
   for (const auto& [name, view] : tensors) {
     const Tensor values = kernels::values_of(view).view({view.numel()});
     for (int64_t begin = 0; begin < values.numel(); begin += kExportElements) {

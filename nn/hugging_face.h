@@ -47,7 +47,8 @@ struct ExportOptions {
 };
 
 /// Writes a folder that transformers loads. It replaces the files of an earlier export as `options` allow,
-/// and no others. Refuses an architecture that has no HfMapping, and a model that is not what `spec` builds.
+/// and no others. Refuses an architecture that has no HfMapping, a model that is not what `spec` builds, and
+/// a folder that is a LoRA run's base or is named like a single file.
 void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const std::filesystem::path& folder,
                      const ExportOptions& options = {});
 

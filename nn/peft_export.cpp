@@ -4,6 +4,7 @@
 #include <widegrad/core/safetensors.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
+#include <widegrad/nn/export_folder.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/peft_names.h>
 
@@ -14,7 +15,6 @@ namespace fs = std::filesystem;
 
 /// In the weights' metadata, each other file of the export is this and its name, with its checksum.
 constexpr std::string_view kPeftFileKey = "widegrad_file:";
-constexpr const char* kPeftOriginKey = "widegrad_origin";
 
 /// The metadata of an earlier export to this folder. Refuses weights from anywhere else.
 Metadata earlier_adapter(const fs::path& folder, const PeftOptions& options) {
@@ -22,11 +22,12 @@ Metadata earlier_adapter(const fs::path& folder, const PeftOptions& options) {
     WG_REQUIRE(!path_exists(folder / name), "{} holds a model's {}; give the adapter a folder of its own",
                folder.string(), name);
   }
+  detail::require_export_folder(folder);
   if (!path_exists(folder / kPeftWeights)) return {};
   Metadata metadata = SafetensorsReader(folder / kPeftWeights).metadata();
-  WG_REQUIRE(metadata.contains(kPeftOriginKey),
+  WG_REQUIRE(metadata.contains(detail::kExportOriginKey),
              "{} holds an adapter that Widegrad did not export; choose another folder", folder.string());
-  const bool own = !options.origin.empty() && metadata[kPeftOriginKey] == options.origin;
+  const bool own = !options.origin.empty() && metadata[detail::kExportOriginKey] == options.origin;
   WG_REQUIRE(own || options.overwrite,
              "{} holds the adapter of another run; choose another folder, or ask to overwrite it",
              folder.string());
@@ -84,7 +85,7 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
 
   Metadata earlier = earlier_adapter(folder, options);
   Metadata metadata = {
-      {"format", "pt"}, {kPeftOriginKey, options.origin}, {detail::kPeftBaseKey, options.base}};
+      {"format", "pt"}, {detail::kExportOriginKey, options.origin}, {detail::kPeftBaseKey, options.base}};
   const auto key_of = [](const std::string& name) { return std::string(kPeftFileKey) + name; };
   const auto as_exported = [&](const std::string& name) {
     return path_exists(folder / name) && file_checksum(folder / name) == earlier[key_of(name)];

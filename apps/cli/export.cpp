@@ -14,7 +14,7 @@ int run_export(Flags& flags) {
   flags.add("--out DIR", out, "The folder to write; an earlier export of this run is replaced")->required();
   flags.add("--dtype DTYPE", dtype, "Of the weights; fp32 keeps every bit", one_of({"fp32", "bf16", "fp16"}));
   flags.add("--tokenizer DIR", shared.job.tokenizer, "The tokenizer to include (default: the run's)");
-  flags.add("--overwrite", choice.overwrite, "Also replace the export of another run");
+  flags.add("--overwrite", choice.overwrite, "Also replace the export of another run, or of a later step");
   flags.add("--adapter-only", choice.adapter_only,
             "Write a LoRA adapter as PEFT's files, and not merged into its base");
   shared.add_adapter();

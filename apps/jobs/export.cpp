@@ -1,6 +1,7 @@
 // Job::export_to()
 #include <set>
 
+#include <widegrad/apps/jobs/export_origin.h>
 #include <widegrad/apps/jobs/lora_base.h>
 #include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/run/run_folder.h>
@@ -8,6 +9,7 @@
 #include <widegrad/apps/text/tokenizer_settings.h>
 #include <widegrad/apps/text/word_splitter.h>
 #include <widegrad/core/log.h>
+#include <widegrad/nn/export_folder.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/peft.h>
@@ -22,6 +24,22 @@ void set_key(data::TokenizerFiles& files, const char* name, const char* key, con
   fields[key] = value;
   fields.erase("_from_model_config");  // with this mark, transformers 4 may prefer the model's config
   files[name] = Json(fields).dump(2) + "\n";
+}
+
+/// Some releases of transformers record where they loaded each file from, which means nothing elsewhere.
+data::TokenizerFiles files_to_share(const TokenizerSource& tokenizer) {
+  if (!tokenizer.has_files()) return {};
+  data::TokenizerFiles files = tokenizer.files();
+  for (const char* name : {data::kTokenizerConfig, kHfGenerationConfig}) {
+    if (!files.contains(name)) continue;
+    data::JsonFields fields = data::fields_of(data::parse_file(files, name, ""));
+    const auto is_place = [](const auto& field) {
+      const std::string& key = field.first;
+      return key.ends_with("name_or_path") || key.ends_with("_file") || key.ends_with("_dir");
+    };
+    if (std::erase_if(fields, is_place) > 0) files[name] = Json(fields).dump(2) + "\n";
+  }
+  return files;
 }
 
 /// A run never draws an id that its tokenizer lacks.
@@ -70,7 +88,7 @@ void export_model(const nn::LanguageModel& model, const ModelSource& source, con
   data::TokenizerFiles& files = options.files;
   const std::optional<int64_t> seq_len = source.record.seq_len, known = source.record.known_positions;
   if (tokenizer.has_files()) {
-    files = tokenizer.files();
+    files = files_to_share(tokenizer);
     // Token files may have come from a tokenizer that the run was never told of.
     if (!tokenizer.tokenizer.is_bytes())
       suppress_unknown_ids(files, tokenizer.tokenizer.vocab_size(), model.vocab_size());
@@ -83,19 +101,16 @@ void export_model(const nn::LanguageModel& model, const ModelSource& source, con
   nn::export_hf_model(model, source.spec, folder, options);
 }
 
-/// A run is known by its place and its id. The checksum keeps that path out of a folder that may be
-/// published.
-std::string origin_of(const ModelSource& source) {
-  std::string place = canonical(run_folder_of(source.folder)).string() + source.record.id;
-  if (!source.adapter_folder.empty()) place += "\n" + canonical(source.adapter_folder).string();
-  return checksum(as_bytes(place));
-}
-
 void require_exportable(const ModelSource& source, const std::filesystem::path& out, bool adapter_only) {
   std::error_code ignored;
   WG_REQUIRE(
       !source.lora || !equivalent(source.record.lora ? base_of(source).folder : source.folder, out, ignored),
       "--out {} is the adapter's base, which it cannot do without; export to another folder", out.string());
+  WG_REQUIRE(!equivalent(adapter_only ? source.adapter_folder : source.folder, out, ignored),
+             "--out {} is what is being exported; export to another folder", out.string());
+  WG_REQUIRE(!hub_name(out), "--out {} is a download in the hub's cache; export to another folder",
+             out.string());
+  nn::detail::require_export_folder(out);
   if (adapter_only) {
     WG_REQUIRE(source.lora, "--adapter-only: {} is not a LoRA run; leave the flag out",
                source.folder.string());
@@ -113,6 +128,11 @@ std::optional<int64_t> Job::export_to(const std::filesystem::path& folder, const
   WG_REQUIRE(!is_run_folder(folder), "--out {} is a run; export to another folder", folder.string());
   const ModelSource source = open_trained_model(*this);
   require_exportable(source, folder, choice.adapter_only);
+  const std::string origin = origin_of(source);
+  const std::optional<std::string> earlier =
+      nn::detail::export_origin(folder / (choice.adapter_only ? nn::kPeftWeights : nn::detail::kHfWeights));
+  if (earlier && !choice.overwrite) require_replaceable(folder, *earlier, source, origin);
+  const bool overwrite = choice.overwrite || earlier.has_value();
   const TokenizerSource files = trained_tokenizer(*this, source);
   warn_of_wrong_tokenizer(source, files);
   if (!files.has_files()) logging::warning("there are no tokenizer files to export");
@@ -126,16 +146,16 @@ std::optional<int64_t> Job::export_to(const std::filesystem::path& folder, const
   const StopSignals signals("\nfinishing the export first\n");
   if (merged) {
     export_model(*merged, source, files, folder,
-                 {.dtype = choice.dtype, .origin = origin_of(source), .overwrite = choice.overwrite});
+                 {.dtype = choice.dtype, .origin = origin, .overwrite = overwrite});
   } else {
     const LoraBase frozen = base_of(source);
     nn::write_peft_folder(source.lora.value(), source.spec, folder,
                           {.dtype = choice.dtype,
-                           .base_name = hub_name(frozen),
+                           .base_name = peft_name(frozen),
                            .base = frozen.fingerprint,
-                           .files = files.has_files() ? files.files() : data::TokenizerFiles(),
-                           .origin = origin_of(source),
-                           .overwrite = choice.overwrite});
+                           .files = files_to_share(files),
+                           .origin = origin,
+                           .overwrite = overwrite});
   }
   return source.checkpoint ? std::optional(source.checkpoint->manifest.step) : std::nullopt;
 }

@@ -3,6 +3,7 @@
 #include <widegrad/apps/jobs/lora_base.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
+#include <widegrad/nn/export_folder.h>
 #include <widegrad/nn/hf_layout.h>
 
 namespace wg::train {
@@ -55,34 +56,60 @@ fs::path base_folder_of(const ModelSource& run) {
 
 fs::path full_path(const fs::path& path) { return fs::weakly_canonical(fs::absolute(path)); }
 
+/// Empty for a base that is drawn.
+fs::path stored_base_folder(const ModelSource& source) {
+  if (source.record.lora)
+    return source.record.lora->base.seed() ? fs::path() : full_path(base_folder_of(source));
+  if (!source.has_weights()) return {};
+  return full_path(source.checkpoint ? source.checkpoint->folder : source.folder);
+}
+
 }  // namespace
 
 LoraBase base_of(const ModelSource& source, uint64_t seed) {
-  if (const std::optional<LoraRecord>& run = source.record.lora)
-    return {run->base.fingerprint, run->base.seed() ? fs::path() : full_path(base_folder_of(source))};
+  if (source.record.lora) return {source.record.lora->base.fingerprint, stored_base_folder(source)};
   if (!source.has_weights()) return LoraBase::drawn_from(seed);
-  return {stored_fingerprint(source),
-          full_path(source.checkpoint ? source.checkpoint->folder : source.folder)};
+  return {stored_fingerprint(source), stored_base_folder(source)};
 }
 
-std::string hub_name(const LoraBase& base) {
-  const fs::path& folder = base.folder;
-  const std::string cached = folder.parent_path().parent_path().filename();
-  if (folder.parent_path().filename() != "snapshots" || !cached.starts_with("models--")) return folder;
+std::optional<std::string> hub_name(const fs::path& folder) {
+  std::error_code ignored;
+  const fs::path snapshots = fs::weakly_canonical(folder, ignored).parent_path();
+  const std::string cached = snapshots.parent_path().filename();
+  if (snapshots.filename() != "snapshots" || !cached.starts_with("models--")) return {};
   std::string name = cached.substr(std::string_view("models--").size());
   if (const size_t dashes = name.find("--"); dashes != std::string::npos) name.replace(dashes, 2, "/");
   return name;
 }
 
-void pin_base(const ModelSource& source) {
-  if (!source.checkpoint || source.record.lora) return;
-  const fs::path pin = source.checkpoint->folder / "lora-base.txt";
+std::string peft_name(const LoraBase& base) {
+  return base.folder.empty() ? "" : hub_name(base.folder).value_or(shareable_path(base.folder));
+}
+
+BasePin::BasePin(const ModelSource& source) {
+  const fs::path folder = source.lora ? stored_base_folder(source) : fs::path();
+  if (folder.empty()) return;
+  path_ = folder / nn::detail::kLoraBaseFile;
+  const fs::path weights = folder / nn::detail::kHfWeights;
+  const bool is_export = !hub_name(folder) && nn::detail::export_origin(weights);
   try {
-    if (!path_exists(pin))
-      write_file(pin, "A LoRA run needs this checkpoint, and this file keeps it from being removed.\n");
+    if ((is_export || is_checkpoint_folder(folder)) && !path_exists(path_))
+      unfinished_ = std::make_unique<AtomicFile>(path_);
   } catch (const Error& error) {
-    logging::warning("the base's own run may remove it, so keep a copy: {}", error.what());
+    if (path_exists(folder))
+      logging::warning("the base's own run may remove or replace it, so keep a copy: {}", error.what());
   }
+  // An export looks for the pin once it has begun to write, so one of the two sees the other.
+  WG_REQUIRE(!is_being_written(weights), "the base {} is being exported to; start again once that is done",
+             folder.string());
+  WG_REQUIRE(source.record.lora || path_exists(folder),
+             "the base {} has just been removed by its run; start again", folder.string());
+}
+
+void BasePin::keep() const {
+  if (unfinished_)
+    write_file(path_,
+               "A LoRA run needs these weights, and this file keeps them from being removed or replaced.\n");
 }
 
 ModelSource open_base(const ModelSource& run) {

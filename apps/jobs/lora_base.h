@@ -2,6 +2,7 @@
 #pragma once
 
 #include <widegrad/apps/jobs/model_source.h>
+#include <widegrad/core/file.h>
 
 namespace wg::train {
 
@@ -9,11 +10,26 @@ namespace wg::train {
 /// from `seed` if it has none.
 LoraBase base_of(const ModelSource& source, uint64_t seed = 0);
 
-/// For PEFT: ORG/NAME if it lies in the hub's cache, and otherwise the folder.
-std::string hub_name(const LoraBase& base);
+/// ORG/NAME, for a snapshot in the hub's cache.
+std::optional<std::string> hub_name(const std::filesystem::path& folder);
+/// Where PEFT is to look for it: by its name on the hub, or from the working folder.
+std::string peft_name(const LoraBase& base);
 
-/// If the base of `source` is a run's checkpoint, puts a file into it, which keeps that run from removing it.
-void pin_base(const ModelSource& source);
+/// Keeps a LoRA run's base from being pruned or exported over, through a file in it. Any other base than a
+/// checkpoint or an export is left alone. Without keep(), the file goes when the pin does.
+class BasePin {
+ public:
+  BasePin() = default;
+  /// Does nothing for a model without LoRA. Refuses a base that is being replaced, or has just been removed.
+  explicit BasePin(const ModelSource& source);
+
+  /// Call it on one rank, once the run has started.
+  void keep() const;
+
+ private:
+  std::filesystem::path path_;
+  std::unique_ptr<AtomicFile> unfinished_;  // its hidden file is this pin's own, and protects as well
+};
 
 /// The base of a LoRA run that has stored weights. Refuses any other than the one that it was trained on.
 ModelSource open_base(const ModelSource& run);

@@ -134,6 +134,8 @@ ModelSource ModelSource::open_folder(const fs::path& path) {
                      .record = record_of(checkpoint)};
   if (source.record.lora) source.lora = {source.record.lora->config, saved_weights(checkpoint.state)};
   source.checkpoint = std::move(checkpoint);
+  if (!tokenizer_damage(run_folder_of(path)).empty())
+    logging::warning("the tokenizer of {} is damaged", path.string());
   return source;
 }
 
@@ -195,6 +197,8 @@ void ModelSource::train_token_tables() {
 bool ModelSource::has_weights() const { return checkpoint || (!is_preset() && nn::has_hf_weights(folder)); }
 
 TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice) const {
+  const std::string damage = checkpoint ? tokenizer_damage(run_folder_of(folder)) : "";
+  WG_REQUIRE(damage.empty() || choice, "{}", damage);
   if (choice) return TokenizerSource::open(*choice);
   if (!adapter_folder.empty() && path_exists(adapter_folder / "tokenizer.json"))
     return adapter_tokenizer(*this);

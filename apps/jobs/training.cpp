@@ -64,6 +64,7 @@ class Training::State {
   void log_start() const;
 
   OpenJob open_;
+  BasePin pin_{open_.model};
   Options options_;
   std::shared_ptr<dist::Communicator> communicator_;
   MemoryPlan plan_;
@@ -80,6 +81,7 @@ Training::State::State(const Job& job)
   if (job.autotune) kernels::set_autotune(true);
   communicator_ = job.machine.join();
   open_.agree_on_checkpoints(*communicator_);
+  pin_ = BasePin(open_.model);  // the ranks may have agreed on a newer checkpoint
   fit_in_memory();
   with_memory_advice([&] { start(); });
 }
@@ -123,7 +125,6 @@ void Training::State::start() {
 
   build_models();
   write_record(record(), options_.model_facts, options_.settings, options_.layout);
-  if (first_rank && open_.model.lora) pin_base(open_.model);
   if (first_rank) log_start();
   // Their maps would keep the files on the disk.
   open_.model = {};
@@ -132,6 +133,8 @@ void Training::State::start() {
   trainer_.emplace(model(), models_->objective, data.train(), data.validation(), options_, communicator_,
                    data.folder());
   data.keep();
+  if (first_rank) pin_.keep();
+  pin_ = {};
 }
 
 void Training::State::build_models() {
@@ -196,8 +199,7 @@ void Training::State::log_start() const {
 TrainResult Training::State::run() {
   const fs::path folder = trainer_->folder();
   on_first_rank(*communicator_, "saving the tokenizer", [&] {
-    if (trainer_->step() == 0 || !fs::exists(folder / "tokenizer" / "tokenizer.json"))
-      open_.tokenizer.save_in_run(folder);
+    trainer_->step() == 0 ? open_.tokenizer.save_in_run(folder) : open_.tokenizer.mend_in_run(folder);
   });
   TrainResult result{.steps = options_.schedule.steps, .first_rank = communicator_->rank() == 0};
   const DetectAnomalies detect(open_.job.detect_anomalies || wg::detail::modes().anomaly);

@@ -161,19 +161,6 @@ TokenizerSource TokenizerSource::with_chat(const ChatSetup& chat) const {
   return copy;
 }
 
-void TokenizerSource::save_in_run(const fs::path& run) const {
-  const fs::path to = run / "tokenizer";
-  if (std::error_code ignored; held.empty() && !folder.empty() && fs::equivalent(folder, to, ignored)) return;
-  const data::TokenizerFiles written = files();
-  fs::remove_all(to);
-  make_folder(to);
-  // A run takes the folder for whole once it has a tokenizer.json.
-  for (const auto& [name, text] : written) {
-    if (name != data::kTokenizerJson) write_file(to / name, text);
-  }
-  write_file(to / data::kTokenizerJson, written.at(data::kTokenizerJson));
-}
-
 std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice) {
   const data::Tokenizer& tokenizer = source.tokenizer;
   std::shared_ptr<const data::ChatFormat> format =

@@ -34,9 +34,15 @@ struct TokenizerSource {
   /// A copy, made in memory, that has what `chat` asks for. Bytes become a BPE without merges.
   TokenizerSource with_chat(const ChatSetup& chat) const;
 
-  /// Writes files() into RUN/tokenizer, in place of any that are there.
+  /// Writes files() into RUN/tokenizer, and their checksums beside it. A file of such a name that is not as
+  /// an earlier call left it is renamed to NAME.old, and any other is left alone.
   void save_in_run(const std::filesystem::path& run) const;
+  /// The same, only if the run's copy is damaged or lacks a file.
+  void mend_in_run(const std::filesystem::path& run) const;
 };
+
+/// What is wrong with RUN/tokenizer, going by its checksums, and what to do. Empty if nothing is known to be.
+std::string tokenizer_damage(const std::filesystem::path& run);
 
 /// `choice` names a built-in format or a JSON file. If it is empty, the format is the one that the
 /// tokenizer's template is known to match, or null.

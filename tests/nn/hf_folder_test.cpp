@@ -196,6 +196,11 @@ TEST_F(HfFolder, AnExportReplacesOnlyWhatAnExportWrote) {
   EXPECT_EQ(read_file(dir / "tokenizer.json"), "the user's");
   expect_same_weights(nn::load_hf_model(dir.path()), other);
 
+  dir.write("README.md", "the user's");
+  const nn::ExportOptions with_card = {.overwrite = true, .files = {{"README.md", "a card"}}};
+  EXPECT_TRUE(refuses([&] { nn::export_hf_model(other, other.config(), dir.path(), with_card); },
+                      {"README.md", "would be lost"}));
+
   save();
   EXPECT_TRUE(refuses(export_other, {"did not export"}));
   dir.write("model.safetensors", "not weights");
