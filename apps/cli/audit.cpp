@@ -5,6 +5,7 @@
 #include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/jobs/plan.h>
+#include <widegrad/apps/tools/report/output_file.h>
 #include <widegrad/apps/tools/study/audit_page.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/file.h>
@@ -41,10 +42,8 @@ int run_audit(Flags& flags) {
        "widegrad audit --model runs/book --data book.txt --precision bf16-pure --batch 64 --micro-batch 1"});
 
   options.recipe = job.precision.value_or(options.recipe);
-  WG_REQUIRE(!out || !path_exists(*out) || out->extension() == ".html",
-             "--out {}: that exists and is not a page; give a name that ends in .html", out->string());
-  // Found before the work and not after it.
-  if (out) AtomicFile(*out).write("");
+  std::optional<report::OutputFile> page;
+  if (out) page.emplace(*out, study::is_audit_page, job.data);
   const train::OpenJob subject(job, train::OpenJob::Purpose::train);
   const data::Sources sources = subject.read_in_memory();
   const Device device = job.machine.select();
@@ -78,11 +77,11 @@ int run_audit(Flags& flags) {
     return loss(data::read_batch(data, part, device));
   };
   const train::Audit audit = train::audit(*model, loss_of, options);
-  if (out) {
-    write_file(*out, study::to_html(
-                         audit, fmt::format("{} ({}): one step of {} x {} tokens, {} at a time, on {}.",
-                                            std::get<std::string>(job.model), describe(subject.model.spec),
-                                            batch, subject.seq_len, rows, device_info(device).name)));
+  if (out && page) {
+    page->write(study::to_html(
+        audit, fmt::format("{} ({}): one step of {} x {} tokens, {} at a time, on {}.",
+                           shareable_path(std::get<std::string>(job.model)), describe(subject.model.spec),
+                           batch, subject.seq_len, rows, device_info(device).name)));
     logging::info("the page is {}", out->string());
   }
   print(json ? study::to_json(audit) : study::to_text(audit));

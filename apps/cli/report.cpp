@@ -1,9 +1,9 @@
 // widegrad report
-#include <algorithm>
-
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/run/run_folder.h>
+#include <widegrad/apps/text/tokenizer_source.h>
+#include <widegrad/apps/tools/report/output_file.h>
 #include <widegrad/apps/tools/report/runs.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/log.h>
@@ -11,16 +11,6 @@
 
 namespace wg::cli {
 namespace {
-
-/// The folder's own name, or the path as given where two runs share that.
-std::string name_of(const std::filesystem::path& folder, const std::vector<std::filesystem::path>& folders) {
-  const auto own = [](const std::filesystem::path& path) {
-    return (std::filesystem::absolute(path) / "").lexically_normal().parent_path().filename();
-  };
-  const auto namesakes = std::count_if(folders.begin(), folders.end(),
-                                       [&](const auto& other) { return own(other) == own(folder); });
-  return namesakes == 1 ? own(folder) : folder;
-}
 
 /// None for a run that has no checkpoint yet, or whose model this program cannot build: its curves are still
 /// worth showing.
@@ -51,24 +41,27 @@ int run_report(Flags& flags) {
   shared.add_device();
   shared.parse({R"(widegrad report runs/master runs/nomaster --out report.html --prompt "Once")"});
 
-  WG_REQUIRE(out.extension() == ".html" || out.extension() == ".htm" || !std::filesystem::exists(out),
-             "--out: {} exists and is not an HTML page; choose a name that ends in .html", out.string());
   require_utf8(text, "--prompt");
+  const std::vector<std::string> names = report::run_names(folders);
   std::vector<report::Run> runs;
   runs.reserve(folders.size());
   for (const std::filesystem::path& folder : folders) {
     const bool starting = !path_exists(folder / "metrics.jsonl") && train::is_run_folder(folder);
-    runs.push_back({name_of(folder, folders),
-                    starting ? std::vector<train::StepMetrics>() : train::read_metrics(folder)});
+    runs.push_back(
+        {names[runs.size()], starting ? std::vector<train::StepMetrics>() : train::read_metrics(folder)});
     runs.back().manifest = train::find_manifest(folder);
+    // A sample says so itself.
+    if (const std::string damage = train::tokenizer_damage(folder); tokens == 0 && !damage.empty())
+      logging::warning("{}", damage);
   }
+  if (out.has_parent_path()) make_folder(out.parent_path());
+  const report::OutputFile page(out, report::is_runs_page);
   if (tokens > 0) {
     select_device(shared.job.machine.device);  // a missing device is an error, and not a missing sample
     for (size_t i = 0; i < runs.size(); ++i)
       runs[i].sample = sample(folders[i], text, tokens, shared.job.machine);
   }
-  if (out.has_parent_path()) make_folder(out.parent_path());
-  write_file(out, report::runs_page(runs));
+  page.write(report::runs_page(runs));
   print(printable(out.string()) + "\n");
   return 0;
 }

@@ -4,6 +4,7 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/tools/report/output_file.h>
 #include <widegrad/apps/tools/study/study.h>
 #include <widegrad/core/file.h>
 #include <widegrad/core/log.h>
@@ -57,12 +58,12 @@ int run_study(Flags& flags) {
       options.recipes.push_back(recipe);
   }
 
-  // Opened now, so that a folder that cannot be written is found before the work and not after it.
   make_folder(out);
-  AtomicFile(out / "study.html").write("");
+  const report::OutputFile page(out / "study.html", study::is_study_page, job.data),
+      figures(out / "study.json", study::is_study_json, job.data);
   const study::Results results = study::run(sources.train(), *sources.validation(), options);
-  write_file(out / "study.html", study::to_html(results));
-  write_file(out / "study.json", study::to_json(results));
+  page.write(study::to_html(results));
+  figures.write(study::to_json(results));
   print(json ? study::to_json(results) : study::to_text(results));
   logging::info("plots are in {}", (out / "study.html").string());
   return 0;

@@ -80,7 +80,7 @@ TEST(AuditCommand, TakesAPresetAFolderOrARun) {
     EXPECT_NE(page.find(part), std::string::npos) << part;
 
   const std::string text = read_file(shop / "text.txt");
-  EXPECT_TRUE(exited(shop.run(audit + Words{"--out", "text.txt"}), 2, {"not a page"}));
+  EXPECT_TRUE(exited(shop.run(audit + Words{"--out", "text.txt"}), 2, {"part of the input"}));
   EXPECT_EQ(read_file(shop / "text.txt"), text);
 
   // The fp32 pass does not depend on how the batch is cut.

@@ -62,6 +62,64 @@ TEST(Report, ListsOnlyTheSettingsThatDiffer) {
                        "<tr><td>settings: lr</td><td>0.1</td><td>0.2</td></tr>\n</table>"));
 }
 
+TEST(Report, NoNameTurnsThePageRoundAndASampleKeepsItsScript) {
+  const std::string sample = "\u05E9\u05DC\u05D5\u05DD\u200F! \U0001F469\u200D\U0001F52C";
+  const std::string turn = "\xE2\x80" + std::string("\xAE");
+  const std::string page =
+      report::runs_page({{"a" + turn + "b\u200B", {{.step = 1, .named = {{turn, 1}}}}, sample + turn}});
+  EXPECT_FALSE(contains(page, turn) || contains(page, "\u200B"));
+  EXPECT_TRUE(contains(page, "<td>a\\u202Eb\\u200B</td>"));
+  EXPECT_TRUE(contains(page, sample));
+}
+
+TEST(Report, ShowsOnlyTheLastNameOfAPath) {
+  const train::Manifest manifest = {
+      .settings = {{"data", R"(["/home/ann/my texts/a.txt","/home/ann/b/"])"}, {"end", "</s>"}},
+      .layout = {{"base", "/home/ann/base"}, {"way", "../../home/ann/base"}}};
+  const std::string page =
+      report::runs_page({{.name = "a", .manifest = manifest}, {.name = "b", .manifest = train::Manifest()}});
+  EXPECT_FALSE(contains(page, "/ann") || contains(page, "texts"));
+  for (const char* kept : {"/a.txt", "/b/", "/base<", "&#60;/s&#62;"})
+    EXPECT_TRUE(contains(page, kept)) << kept;
+  EXPECT_EQ(report::run_names({"/home/ann/a/run", "/home/ann/b/run/", "/home/ann/x", "/home/ann/x"}),
+            (std::vector<std::string>{"a/run", "b/run", "x", "x"}));
+}
+
+TEST(Report, ARunThatBlewUpLeavesTheScaleToTheOthers) {
+  report::Run good{"good"}, bad{"bad"}, other{"other"};
+  for (int64_t step = 1; step <= 20; ++step) {
+    const double loss = 5 - 0.1 * double(step);
+    good.metrics.push_back({.step = step, .loss = loss, .lr = 1e-3 * loss, .val_loss = loss});
+    bad.metrics.push_back(
+        {.step = step, .loss = step < 5 ? loss : 2e3, .lr = 1, .val_loss = step < 4 ? loss : 2e3});
+    other.metrics.push_back({.step = step, .loss = 10 * loss, .named = {{"initial_val_loss", 1}}});
+  }
+  const auto line_of_good = [](const std::string& page, const char* title) {
+    const size_t end = page.find("<title>good<", page.find(title)), begin = page.rfind("<path", end);
+    return page.substr(begin, end - begin);
+  };
+  const std::string alone = report::runs_page({good}), both = report::runs_page({good, bad});
+  for (const char* title : {"<h2>Training loss", "<h2>Validation loss", "<h2>Learning rate"})
+    EXPECT_EQ(line_of_good(both, title), line_of_good(alone, title)) << title;
+  EXPECT_TRUE(contains(both, "at its edge: bad."));
+  EXPECT_LT(both.rfind("<svg"), both.find("Settings that differ"));
+  // A run that is only far from the others has not blown up.
+  const std::string apart = report::runs_page({good, other});
+  EXPECT_FALSE(contains(apart, "Off the scale") || contains(apart, "initial_val_loss"));
+}
+
+TEST(Report, KnowsThePagesOfTheFirstRelease) {
+  EXPECT_TRUE(report::is_runs_page(R"(<!doctype html>
+<html lang="en">
+<head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Widegrad runs</title><style>
+body { margin: 0 auto;)"));
+}
+
+TEST(Chart, AMeanRecoversFromAHugeValue) {
+  EXPECT_EQ(report::smoothed({{1, 2}, {2, 1e30}, {3, 3}, {4, 4}, {5, 5}}, 2).back().y, 4.5);
+}
+
 TEST(Chart, ALongSeriesStaysSmallAndKeepsItsSpike) {
   report::Chart chart{{"x"}, {"y"}, {{"flat"}}};
   for (int i = 0; i < 200000; ++i) {

@@ -1,6 +1,9 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <numeric>
+
+#include <fmt/ranges.h>
 
 #include <widegrad/apps/tools/report/chart.h>
 #include <widegrad/apps/tools/report/html.h>
@@ -27,17 +30,28 @@ std::string series_stroke(size_t index) {
       index == 0 ? "" : fmt::format(R"( stroke-dasharray="{} {}")", 7 + 5 * (index % 4), 2 + index % 3));
 }
 
+double warped(double value, Scale scale) {
+  return scale == Scale::linear ? value : scale == Scale::log2 ? std::log2(value) : std::log10(value);
+}
+
+bool can_be_drawn(double value, Scale scale) { return std::abs(warped(value, scale)) < 1e100; }
+
 /// Maps an axis' values to pixels, and chooses its ticks.
 class Ruler {
  public:
-  Ruler(const Chart& chart, double Point::*coordinate, Scale scale, double from, double to, double margin)
-      : scale_(scale), from_(from), to_(to) {
+  Ruler(const Chart& chart, double Point::*coordinate, const Axis& axis, double from, double to,
+        double margin)
+      : scale_(axis.scale), from_(from), to_(to) {
     for (const Series& series : chart.series) {
       for (const Point& point : series.points) {
         if (!shows(point.*coordinate)) continue;
         low_ = std::min(low_, warp(point.*coordinate));
         high_ = std::max(high_, warp(point.*coordinate));
       }
+    }
+    if (axis.limits) {
+      low_ = std::fmax(low_, warp(axis.limits->first));
+      high_ = std::fmin(high_, warp(axis.limits->second));
     }
     if (low_ > high_) low_ = high_ = 0;
     const bool flat = high_ - low_ <= 1e-6 * std::abs(high_);
@@ -46,8 +60,10 @@ class Ruler {
     high_ += padding;
   }
 
-  bool shows(double value) const { return std::abs(warp(value)) < 1e100; }
-  double pixel(double value) const { return from_ + (warp(value) - low_) / (high_ - low_) * (to_ - from_); }
+  bool shows(double value) const { return can_be_drawn(value, scale_); }
+  double pixel(double value) const {
+    return from_ + (std::clamp(warp(value), low_, high_) - low_) / (high_ - low_) * (to_ - from_);
+  }
 
   std::vector<double> ticks() const {
     if (scale_ == Scale::log10 && high_ - low_ >= 0.7 && high_ - low_ < 3) return ticks_within_decades();
@@ -81,9 +97,7 @@ class Ruler {
     return values;
   }
 
-  double warp(double value) const {
-    return scale_ == Scale::linear ? value : scale_ == Scale::log2 ? std::log2(value) : std::log10(value);
-  }
+  double warp(double value) const { return warped(value, scale_); }
 
   Scale scale_;
   double from_, to_, low_ = INFINITY, high_ = -INFINITY;
@@ -202,8 +216,8 @@ std::string draw_legend(const Chart& chart, double& bottom) {
 }  // namespace
 
 std::string to_svg(const Chart& chart) {
-  const Ruler x(chart, &Point::x, chart.x.scale, kPlotLeft, kPlotRight, chart.scatter ? 0.08 : 0.02);
-  const Ruler y(chart, &Point::y, chart.y.scale, kPlotBottom, kPlotTop, 0.05);
+  const Ruler x(chart, &Point::x, chart.x, kPlotLeft, kPlotRight, chart.scatter ? 0.08 : 0.02);
+  const Ruler y(chart, &Point::y, chart.y, kPlotBottom, kPlotTop, 0.05);
   std::string body = draw_axes(chart, x, y);
   double height = kPlotBottom + 48;
   if (chart.scatter) {
@@ -218,6 +232,33 @@ std::string to_svg(const Chart& chart) {
                      kChartWidth, height, escape(chart.y.label), escape(chart.x.label), body);
 }
 
+std::string keep_in_view(Chart& chart, const std::vector<double>& values) {
+  const Scale scale = chart.y.scale;
+  double low = INFINITY, high = -INFINITY;
+  for (const double value : values) {
+    if (!can_be_drawn(value, scale)) continue;
+    low = std::min(low, value);
+    high = std::max(high, value);
+  }
+  if (low >= high) return "";
+  double lowest = low, highest = high;
+  std::vector<std::string> beyond;
+  for (const Series& series : chart.series) {
+    bool leaves = false;
+    for (const Point& point : series.points) {
+      if (!can_be_drawn(point.y, scale)) continue;
+      leaves = leaves || point.y < low || point.y > high;
+      lowest = std::min(lowest, point.y);
+      highest = std::max(highest, point.y);
+    }
+    if (leaves) beyond.push_back(series.name);
+  }
+  if (warped(highest, scale) - warped(lowest, scale) <= 2 * (warped(high, scale) - warped(low, scale)))
+    return "";
+  chart.y.limits = {low, high};
+  return fmt::format("Off the scale, and drawn at its edge: {}. ", fmt::join(beyond, ", "));
+}
+
 std::vector<Point> smoothed(const std::vector<Point>& points, size_t window) {
   std::vector<Point> result = points;
   std::deque<double> recent;
@@ -226,8 +267,11 @@ std::vector<Point> smoothed(const std::vector<Point>& points, size_t window) {
     if (!std::isfinite(point.y)) continue;
     sum += recent.emplace_back(point.y);
     if (recent.size() > std::max<size_t>(window, 1)) {
-      sum -= recent.front();
+      const double oldest = recent.front();
       recent.pop_front();
+      sum -= oldest;
+      // A huge value has rounded the others out of the sum.
+      if (std::abs(oldest) > 1e6 * std::abs(sum)) sum = std::accumulate(recent.begin(), recent.end(), 0.0);
     }
     point.y = sum / static_cast<double>(recent.size());
   }

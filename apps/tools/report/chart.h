@@ -1,6 +1,7 @@
 // Line and scatter charts as SVG.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ enum class Scale { linear, log10, log2 };
 struct Axis {
   std::string label;
   Scale scale = Scale::linear;
+  /// The lowest and highest value to make room for. Points beyond them are drawn at the edge.
+  std::optional<std::pair<double, double>> limits = {};
 };
 
 struct Chart {
@@ -30,6 +33,10 @@ struct Chart {
 
 /// A drawing that stands alone or goes inside a page. Its size does not grow with the number of points.
 std::string to_svg(const Chart& chart);
+
+/// Limits the y axis to the range of `values`, if the series would squeeze that into less than half of it.
+/// Returns a sentence that names the series that then leave the chart, or nothing.
+std::string keep_in_view(Chart& chart, const std::vector<double>& values);
 
 /// Each point replaced by the mean of the last `window` finite ones.
 std::vector<Point> smoothed(const std::vector<Point>& points, size_t window);

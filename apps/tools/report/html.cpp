@@ -23,20 +23,34 @@ th, td { padding: 6px 12px; text-align: right; border-bottom: 1px solid #eceef2;
 th { color: #566074; font-size: 14px; font-weight: 600; }
 th:first-child, td:first-child { text-align: left; }
 td:first-child { font-weight: 600; }
-pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 14px; }
+pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 14px; unicode-bidi: plaintext; }
+.fitted table { table-layout: fixed; overflow-wrap: anywhere; font-size: 14px; }
+.fitted th, .fitted td { padding: 6px; }
+.fitted th { width: 5em; }
+.fitted th:first-child { width: 10em; }
 )";
+
+/// Pages that are on users' disks are known by this, so it has to stay as it is.
+std::string page_start(std::string_view title) {
+  return fmt::format(R"(<!doctype html>
+<html lang="en">
+<head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{}</title><style>)",
+                     escape(title));
+}
 
 }  // namespace
 
 std::string escape(std::string_view text) {
   std::string out;
-  for (const char c : replace_invalid_utf8(text)) {
-    if (std::string_view("&<>\"'").find(c) != std::string_view::npos) {
-      out += fmt::format("&#{};", static_cast<int>(c));
-    } else if (static_cast<unsigned char>(c) < ' ' && c != '\n' && c != '\t' && c != '\r') {
-      out += "\uFFFD";
+  while (!text.empty()) {
+    const std::string_view before = text;
+    const int32_t code = take_character(text);
+    const std::string_view bytes = before.substr(0, before.size() - text.size());
+    if (std::string_view("&<>\"'").find(bytes) != std::string_view::npos) {
+      out += fmt::format("&#{};", code);
     } else {
-      out += c;
+      out += printable(bytes, "\n\t\r") == bytes ? bytes : "\uFFFD";
     }
   }
   return out;
@@ -58,6 +72,10 @@ std::string to_html(const Table& table) {
     html += "</tr>\n";
   }
   return html + "</table>";
+}
+
+std::string to_fitted_html(const Table& table) {
+  return R"(<div class="fitted">)" + to_html(table) + "</div>";
 }
 
 std::string to_text(const Table& table) {
@@ -83,15 +101,14 @@ std::string card(std::string_view title, std::string_view caption, std::string_v
 }
 
 std::string page(std::string_view title, std::string_view subtitle, std::string_view cards) {
-  return fmt::format(R"(<!doctype html>
-<html lang="en">
-<head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{0}</title><style>{1}</style></head>
+  return page_start(title) + fmt::format(R"({1}</style></head>
 <body><h1>{0}</h1><p>{2}</p>
 <main>
 {3}</main></body></html>
 )",
-                     escape(title), kPageStyle, escape(subtitle), cards);
+                                         escape(title), kPageStyle, escape(subtitle), cards);
 }
+
+bool is_page(std::string_view text, std::string_view title) { return text.starts_with(page_start(title)); }
 
 }  // namespace wg::report

@@ -7,8 +7,8 @@
 
 namespace wg::report {
 
-/// Any bytes as text that is safe between tags and inside quotes. Malformed UTF-8 and control characters
-/// become U+FFFD.
+/// Any bytes as text that is safe between tags and inside quotes. Malformed UTF-8 and the characters that
+/// printable() escapes in prose become U+FFFD.
 std::string escape(std::string_view text);
 
 struct Cell {
@@ -23,6 +23,8 @@ Cell share_cell(double share);
 using Table = std::vector<std::vector<Cell>>;
 
 std::string to_html(const Table& table);
+/// For a few columns of long words: they share the width, and break anywhere.
+std::string to_fitted_html(const Table& table);
 /// In aligned columns, for a terminal.
 std::string to_text(const Table& table);
 
@@ -31,5 +33,7 @@ std::string card(std::string_view title, std::string_view caption, std::string_v
 
 /// The whole document around some cards.
 std::string page(std::string_view title, std::string_view subtitle, std::string_view cards);
+/// Whether `text` begins as a page() of that title does.
+bool is_page(std::string_view text, std::string_view title);
 
 }  // namespace wg::report

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 
 #include <fmt/ranges.h>
 
@@ -15,6 +16,8 @@ namespace {
 
 using train::Audit;
 using train::ParameterAudit;
+
+constexpr const char* kAuditTitle = "Gradient audit";
 
 /// Shaded on a log scale, from 0.001 to 1.
 report::Cell error_cell(double error) {
@@ -47,10 +50,9 @@ report::Table parameter_table(const Audit& audit) {
 
 /// A row for each parameter of a block and a column for each block, with the other parameters in a last one.
 report::Table error_map(const Audit& audit) {
-  std::vector<std::string> blocks, parts;
-  const auto index_in = [](std::vector<std::string>& known, const std::string& name) {
-    if (std::ranges::count(known, name) == 0) known.push_back(name);
-    return 1 + (std::ranges::find(known, name) - known.begin());
+  std::map<std::string, size_t> blocks, parts;
+  const auto index_in = [](std::map<std::string, size_t>& known, const std::string& name) {
+    return known.emplace(name, known.size() + 1).first->second;
   };
   for (const bool in_block : {true, false}) {
     for (const ParameterAudit& p : audit.parameters) {
@@ -85,8 +87,9 @@ std::string path_drawing(const ParameterAudit& parameter) {
   constexpr int kBox = 170, kGap = 70;
   std::vector<PathStep> steps = parameter.path.steps;
   if (steps.size() > kNearest + 2) {
-    steps[kNearest] = {format_count(std::ssize(steps) - int64_t{kNearest} - 1, "more op"),
-                       steps.end()[-2].dtype};
+    steps[kNearest] = {
+        format_count(std::ssize(steps) + parameter.path.left_out - int64_t{kNearest} - 1, "more op"),
+        steps.end()[-2].dtype};
     steps.erase(steps.begin() + kNearest + 1, steps.end() - 1);
   }
   steps.insert(steps.begin(), {".grad", parameter.grad_dtype});
@@ -176,6 +179,8 @@ std::string to_json(const Audit& audit) {
          "\n";
 }
 
+bool is_audit_page(std::string_view text) { return report::is_page(text, kAuditTitle); }
+
 std::string to_html(const Audit& audit, std::string_view subject) {
   using report::card, report::escape;
   std::string findings = audit.findings.empty() ? fmt::format("<p>{}</p>", kNoFindings) : "";
@@ -183,7 +188,7 @@ std::string to_html(const Audit& audit, std::string_view subject) {
     findings += fmt::format("<b>{}</b><p>{}</p>\n", escape(names_of(finding)), escape(finding.text));
   const ParameterAudit& drawn = most_telling(audit);
   return report::page(
-      "Gradient audit", subject,
+      kAuditTitle, subject,
       card("Findings", audit_summary(audit), findings, true) +
           card("Error by layer",
                "Each gradient's distance from the fp32 run's, as a share of that one's size.",

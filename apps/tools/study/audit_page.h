@@ -9,5 +9,6 @@ std::string to_text(const train::Audit& audit);
 std::string to_json(const train::Audit& audit);
 /// `subject` says in a sentence what was audited.
 std::string to_html(const train::Audit& audit, std::string_view subject);
+bool is_audit_page(std::string_view text);
 
 }  // namespace wg::study

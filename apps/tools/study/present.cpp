@@ -1,9 +1,11 @@
 // The study's results as a table, as JSON and as a page.
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 
 #include <widegrad/apps/tools/report/chart.h>
 #include <widegrad/apps/tools/report/html.h>
+#include <widegrad/apps/tools/report/runs.h>
 #include <widegrad/apps/tools/study/study.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
@@ -15,6 +17,8 @@ using report::Chart;
 using report::Scale;
 using report::share_cell;
 using report::Table;
+
+constexpr const char* kStudyTitle = "What gradient and weight dtypes do";
 
 Table recipe_table(const Results& results) {
   const RecipeResult& first = results.recipes[0];
@@ -129,19 +133,36 @@ std::string to_json(const Results& results) {
          "\n";
 }
 
+bool is_study_json(std::string_view text) {
+  int end = 0;
+  std::sscanf(
+      std::string(text).c_str(),
+      R"({"steps": %*[0-9], "lr": %*[^,], "recipes": {"%*[^"]": {"val_loss": %*[^,], "bytes_per_parameter"%n)",
+      &end);
+  return end > 0;
+}
+
+bool is_study_page(std::string_view text) { return report::is_page(text, kStudyTitle); }
+
 std::string to_html(const Results& results) {
   const Options& options = results.options;
   const auto window = static_cast<size_t>(std::max<int64_t>(options.steps / 50, 1));
   Chart curves{{"step"}, {"training loss"}}, cost{{"bytes per parameter"}, {"validation loss"}, {}, true};
+  std::vector<double> ordinary, ordinary_ends;
   for (const RecipeResult& result : results.recipes) {
     std::vector<report::Point> losses;
     losses.reserve(result.steps.size());
-    for (const train::StepMetrics& step : result.steps)
+    for (const train::StepMetrics& step : result.steps) {
+      if (!report::is_blown_up(result.steps, losses.size())) ordinary.push_back(step.loss);
       losses.push_back({static_cast<double>(step.step), step.loss});
+    }
+    if (!losses.empty() && !report::is_blown_up(result.steps, losses.size() - 1))
+      ordinary_ends.push_back(result.val_loss);
     curves.series.push_back({to_string(result.recipe), report::smoothed(losses, window)});
     cost.series.push_back(
         {to_string(result.recipe), {{optim::bytes_per_parameter(result.recipe), result.val_loss}}});
   }
+  const std::string off_curves = keep_in_view(curves, ordinary), off_cost = keep_in_view(cost, ordinary_ends);
   using report::card;
   const std::string cards =
       card("Recipes",
@@ -149,11 +170,11 @@ std::string to_html(const Results& results) {
            "projected on the intended one: 1 means that all of it arrives, at least on average.",
            report::to_html(recipe_table(results)), true) +
       card("Loss curves",
-           fmt::format("{}Recipes that train alike share a line.",
+           fmt::format("{}{}Recipes that train alike share a line.", off_curves,
                        window > 1 ? fmt::format("Mean of the last {} steps. ", window) : ""),
            to_svg(curves)) +
-      card("Loss against memory", "Weights, gradients and AdamW state on one rank. Lower left is better.",
-           to_svg(cost)) +
+      card("Loss against memory",
+           off_cost + "Weights, gradients and AdamW state on one rank. Lower left is better.", to_svg(cost)) +
       card("Lost updates by layer",
            "Over the whole run. Stochastic rounding drops most small updates too, and makes up for them with "
            "rare large ones.",
@@ -165,7 +186,7 @@ std::string to_html(const Results& results) {
            "Against the same weights run with fp32 activations, so bf16 activations set a floor.",
            error_chart(results.model_errors));
   return report::page(
-      "What gradient and weight dtypes do",
+      kStudyTitle,
       fmt::format("A model of {} parameters ({}), trained from one seed under each recipe: {} of {} of "
                   "{}, peak learning rate {:g}, on {}.",
                   format_count(results.parameters), describe(options.model),

@@ -63,5 +63,8 @@ std::vector<AccumulationError> model_accumulation_errors(const nn::LanguageModel
 std::string to_text(const Results& results);
 std::string to_json(const Results& results);
 std::string to_html(const Results& results);
+/// Whether `text` begins as the result of to_json() or to_html() does.
+bool is_study_json(std::string_view text);
+bool is_study_page(std::string_view text);
 
 }  // namespace wg::study
