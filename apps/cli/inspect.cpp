@@ -9,6 +9,7 @@
 #include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/core/format.h>
+#include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/peft.h>
@@ -35,6 +36,8 @@ std::string facts_as_lines(std::string_view label, const train::Facts& facts) {
 
 void print_run(const std::filesystem::path& path, bool json) {
   const train::OpenCheckpoint checkpoint = train::read_run(path);
+  if (const std::string damage = train::tokenizer_damage(train::run_folder_of(path)); !damage.empty())
+    logging::warning("{}", damage);
   const train::Manifest& manifest = checkpoint.manifest;
   const optim::StateHeader& header = checkpoint.state.header();
   const dist::Layout layout = header.layout();

@@ -61,12 +61,12 @@ Sources::Sources(const Paths& train, const Paths& validation, const TokenOptions
   if (!validation.empty()) named.files = find_data_files(validation, {}, options.reading, Split::validation);
   const std::vector<SourceFiles> sources =
       find_sources(train, named.files, options.reading, !options.mix.empty());
-  if (!validation.empty()) {
-    std::vector<DataFile> files = named.files;
-    for (const SourceFiles& source : sources)
-      files.insert(files.end(), source.files.begin(), source.files.end());
-    require_one_tokenizer(files, tokens.tokenizer, tokens.vocab_size);
-  }
+  std::vector<DataFile> files = named.files;
+  for (const SourceFiles& source : sources)
+    files.insert(files.end(), source.files.begin(), source.files.end());
+  const std::optional<Vocabulary> made_with =
+      require_one_tokenizer(files, tokens.tokenizer, tokens.vocab_size);
+  lacks_tokenizer_ = made_with && made_with != vocabulary_of(tokens.tokenizer, made_with->size);
   TokenOptions fitted = tokens;
   fitted.seq_len = seq_len_ = read_training(name_paths(train), sources, tokens, options, validation.empty());
   if (!validation.empty()) {

@@ -74,6 +74,8 @@ class Sources {
   int64_t validation_tokens() const { return validation_.tokens; }
   /// The one that was asked for, unless `least_rows` has made a stream's windows shorter.
   int64_t seq_len() const { return seq_len_; }
+  /// Whether its shards say that a tokenizer made them, and none was given.
+  bool lacks_tokenizer() const { return lacks_tokenizer_; }
   /// What became of the training records. None for a stream.
   const std::optional<RecordCounts>& records() const { return records_; }
 
@@ -100,6 +102,7 @@ class Sources {
   std::shared_ptr<const Dataset> train_;
   EvaluationSet validation_;
   int64_t seq_len_ = 0;
+  bool lacks_tokenizer_ = false;
   std::optional<RecordCounts> records_;
   std::vector<SourceSummary> summaries_;
   std::vector<std::string> notes_;

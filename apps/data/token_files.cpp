@@ -174,8 +174,8 @@ Vocabulary vocabulary_of(const Tokenizer& tokenizer, int64_t size) {
   return {size, hash_of(as_bytes(tokens))};
 }
 
-void require_one_tokenizer(const std::vector<DataFile>& files, const Tokenizer& tokenizer,
-                           int64_t vocab_size) {
+std::optional<Vocabulary> require_one_tokenizer(const std::vector<DataFile>& files,
+                                                const Tokenizer& tokenizer, int64_t vocab_size) {
   const bool known = !tokenizer.is_bytes() || vocab_size <= tokenizer.vocab_size() ||
                      !std::ranges::all_of(files, &DataFile::holds_tokens);
   std::optional<Vocabulary> expected;
@@ -195,6 +195,7 @@ void require_one_tokenizer(const std::vector<DataFile>& files, const Tokenizer& 
     expected = own;
     first = file.name();
   }
+  return expected;
 }
 
 std::string checksum_of_ids(const std::vector<TokenFile>& files,

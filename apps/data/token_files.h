@@ -44,9 +44,9 @@ struct TokenFile {
 TokenFile open_token_file(const DataFile& file);
 
 /// Refuses a shard that was made with another tokenizer. Bytes beside a larger `vocab_size` stand for one
-/// that is not known, and the files then only have to agree.
-void require_one_tokenizer(const std::vector<DataFile>& files, const Tokenizer& tokenizer,
-                           int64_t vocab_size);
+/// that is not known, and the files then only have to agree. Returns what they say.
+std::optional<Vocabulary> require_one_tokenizer(const std::vector<DataFile>& files,
+                                                const Tokenizer& tokenizer, int64_t vocab_size);
 
 /// Of every byte of their ids. `on_bytes` is told of each further stretch.
 std::string checksum_of_ids(const std::vector<TokenFile>& files,

@@ -123,6 +123,8 @@ Score Evaluator::on_files(const Paths& paths) {
   if (const auto& checkpoint = open_.model.checkpoint) recall_reading(job, checkpoint->manifest.job);
   const std::vector<data::DataFile> files =
       data::find_data_files(paths, {}, job.reading, data::Split::validation);
+  if (!std::ranges::all_of(files, &data::DataFile::holds_tokens))
+    require_tokenizer(open_.model, open_.own_tokenizer);
   if (const auto questions = questions_of(files, asked.reading); !questions.empty())
     return on_questions(questions);
   // The run's way is for data like the run's.

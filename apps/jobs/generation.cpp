@@ -53,6 +53,7 @@ Sample Job::sample(const std::string& prompt, const nn::GenerateOptions& options
                    const ShowText& show) const {
   const ModelSource source = open_trained_model(*this);
   const TokenizerSource files = trained_tokenizer(*this, source);
+  require_tokenizer(source, files);
   warn_of_wrong_tokenizer(source, files);
   const std::vector<int32_t> start = encode_prompt(files.tokenizer, prompt, source.spec.vocab_size());
   const data::Place place = prompt.empty() ? data::Place::start : data::Place::inside;
@@ -71,6 +72,7 @@ Sample Job::sample(const std::string& prompt, const nn::GenerateOptions& options
 Chat Job::chat(const ChatOptions& options) const {
   ModelSource source = open_trained_model(*this);
   TokenizerSource files = trained_tokenizer(*this, source);
+  require_tokenizer(source, files);
   warn_of_wrong_tokenizer(source, files);
   const int64_t known_ids = files.tokenizer.vocab_size();
   const std::shared_ptr<const data::ChatFormat> format = reading_of(*this, files, source).chat;

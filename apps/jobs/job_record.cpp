@@ -2,6 +2,7 @@
 
 #include <widegrad/apps/jobs/job_record.h>
 #include <widegrad/apps/text/chat_templates.h>
+#include <widegrad/apps/text/tokenizer_source.h>
 #include <widegrad/core/text.h>
 #include <widegrad/dist/launch.h>
 
@@ -228,6 +229,10 @@ void recall_model(RecalledJob& recalled, const Recall& recall, const fs::path& c
   Job& job = recalled.job;
   bool changes = false;
   visit_model_changes(job, AnyGiven{changes});
+  // That one also has the tokenizer with which to mend the run's.
+  const auto first = recall.facts.find("model");
+  changes |= first != recall.facts.end() && !checkpoint.empty() && !tokenizer_damage(recall.run).empty() &&
+             (!first->second.starts_with('/') || path_exists(recall.find(first->second)));
   if (!job.model.given() && !changes && !checkpoint.empty())
     job.model = (checkpoint / "").string();  // no preset's name
   const auto* const name = std::get_if<std::string>(&*job.model);
@@ -236,9 +241,19 @@ void recall_model(RecalledJob& recalled, const Recall& recall, const fs::path& c
   const bool names_format = !job.chat_format.empty();
   visit_model_changes(job, recall);
   if (!names_format && job.chat_format.starts_with('/')) job.chat_format = recall.find(job.chat_format);
-  if (job.model.given() || !recall.facts.contains("model")) return;
-  const std::string& first = recall.facts.at("model");
-  job.model = first.starts_with('/') ? recall.find(first).string() : first;
+  if (job.model.given() || first == recall.facts.end()) return;
+  job.model = first->second.starts_with('/') ? recall.find(first->second).string() : first->second;
+}
+
+/// A companion that is a run may have gone on since, so the checkpoint that was used is taken again.
+void recall_companions(Job& job, const Recall& recall) {
+  for (size_t i = 0; i < job.companions.size(); ++i) {
+    const auto* const name = std::get_if<std::string>(&job.companions[i]);
+    fs::path used;
+    recall(companion_fact(i).c_str(), used);
+    if (name != nullptr && !used.empty() && is_same_place(run_folder_of(used), *name))
+      job.companions[i] = used.string();
+  }
 }
 
 void recall_settings(Job& job, const Recall& recall) {
@@ -263,6 +278,8 @@ void recall_settings(Job& job, const Recall& recall) {
 }
 
 }  // namespace
+
+std::string companion_fact(size_t number) { return fmt::format("companion-{}", number); }
 
 void recall_reading(Job& job, const Facts& facts) {
   bool names_fields = false;
@@ -309,6 +326,7 @@ RecalledJob::RecalledJob(Job asked) : job(std::move(asked)) {
 
   const Recall recall{facts, run};
   recall_model(*this, recall, checkpoint);
+  recall_companions(job, recall);
   recall_settings(job, recall);
   if (!facts.contains("held-out-tokens")) return;
   const auto value = [&]<class T>(const char* key, T otherwise) {

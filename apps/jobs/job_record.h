@@ -29,6 +29,11 @@ struct RecalledJob {
 /// For the run to record, once its job is settled. What it does not say stays as it was.
 Facts job_facts(const RecalledJob& settled);
 
+/// The fact that holds the checkpoint which a companion was.
+std::string companion_fact(size_t number);
+/// It is there if the run's token files were made with a tokenizer that the run was not given.
+inline constexpr const char* kUnknownTokenizerFact = "unknown-tokenizer";
+
 /// How the settings that decide a run's losses differ from those on record. Empty if they do not.
 std::string changed_settings(const RecalledJob& settled);
 

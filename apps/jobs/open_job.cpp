@@ -231,7 +231,9 @@ ModelSource open_trained_model(const Job& job) {
 }
 
 TokenizerSource trained_tokenizer(const Job& job, const ModelSource& source) {
-  return source.tokenizer(job.out.empty() ? job.tokenizer : std::nullopt);
+  const bool has_own =
+      !job.out.empty() && !source.record.tokenizer.empty() && tokenizer_damage(job.out).empty();
+  return source.tokenizer(has_own ? std::nullopt : job.tokenizer);
 }
 
 data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer) {
@@ -251,6 +253,18 @@ data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer, ModelSo
   // An embedding may have had rows to spare, which mean nothing yet.
   model.train_token_tables();
   return reading;
+}
+
+bool lacks_tokenizer(const ModelSource& model, const TokenizerSource& source) {
+  return source.tokenizer.is_bytes() && model.checkpoint &&
+         model.checkpoint->manifest.job.contains(kUnknownTokenizerFact);
+}
+
+void require_tokenizer(const ModelSource& model, const TokenizerSource& source) {
+  WG_REQUIRE(!lacks_tokenizer(model, source),
+             "{} was trained on token files, and does not have the tokenizer that made them; give that as "
+             "--tokenizer",
+             model.folder.string());
 }
 
 void warn_of_wrong_tokenizer(const ModelSource& model, const TokenizerSource& source) {

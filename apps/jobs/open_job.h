@@ -52,6 +52,11 @@ data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer);
 /// The same, and `model` gets room for the tokens that were added. Give it its LoRA adapter first.
 data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer, ModelSource& model);
 
+/// Whether the model is a run that was never given the tokenizer of its token files, and still is not.
+bool lacks_tokenizer(const ModelSource& model, const TokenizerSource& source);
+/// Refuses such a one, for work on text.
+void require_tokenizer(const ModelSource& model, const TokenizerSource& source);
+
 /// Warns when a model with weights is about to read or write text with a tokenizer that cannot be its own.
 void warn_of_wrong_tokenizer(const ModelSource& model, const TokenizerSource& source);
 

@@ -185,6 +185,11 @@ Options trainer_options(const OpenJob& open, const TrainingData& data) {
                   .validates_first = job.val_every > 0 && short_epoch(job, data),
                   .most_blown_steps = kMostBlownSteps,
                   .job = job_facts(open)};
+  for (size_t i = 0; i < open.companions.size(); ++i) {
+    if (const auto& checkpoint = open.companions[i].checkpoint)
+      options.job[companion_fact(i)] = canonical(checkpoint->folder);
+  }
+  if (data.lacks_tokenizer()) options.job[kUnknownTokenizerFact] = "true";
   options.settings.merge(data.settings());
   options.settings["dropout"] = fmt::to_string(*job.dropout);
   // The model is the architecture's own, even where dropout or LoRA change its layers.

@@ -44,6 +44,14 @@ void log_lora(const OpenJob& open, const nn::Module& model) {
   }
 }
 
+/// Of the weights that the run needs and does not hold.
+std::vector<BasePin> pins_of(const OpenJob& open) {
+  std::vector<BasePin> pins;
+  pins.emplace_back(open.model);
+  for (const ModelSource& companion : open.companions) pins.push_back(BasePin::of_weights(companion));
+  return pins;
+}
+
 /// Puts back what a job changes of the process's settings.
 class ProcessSettings : wg::detail::Scoped {
  public:
@@ -85,6 +93,7 @@ class Training::State {
   ProcessSettings settings_;
   std::shared_ptr<dist::Communicator> communicator_;
   OpenJob open_;
+  std::vector<BasePin> pins_ = pins_of(open_);
   Options options_;
   MemoryPlan plan_;
   int64_t free_memory_ = 0;
@@ -99,6 +108,7 @@ Training::State::State(const Job& job, const Job& recalled)
   require_trainable(open_);
   if (!communicator_) communicator_ = open_.job.machine.join();
   open_.agree_on_checkpoints(*communicator_);
+  pins_ = pins_of(open_);  // the ranks may have agreed on newer checkpoints
   settle_before_data(open_);
   fit_in_memory();
   with_memory_advice([&] { start(); });
@@ -149,7 +159,6 @@ void Training::State::start() {
 
   build_models();
   write_record(record(), options_.model_facts, options_.settings, options_.layout);
-  if (first_rank && open_.model.lora) pin_base(open_.model);
   if (first_rank) log_start();
   // Their maps would keep the files on the disk.
   open_.model = {};
@@ -159,6 +168,8 @@ void Training::State::start() {
   trainer_.emplace(model(), models_->objective, data.train(), data.validation(), options_, communicator_,
                    data.folder());
   data.keep();
+  if (first_rank) std::ranges::for_each(pins_, &BasePin::keep);
+  pins_.clear();
 }
 
 /// Otherwise the result of the old settings would pass for that of the new ones.
@@ -169,8 +180,7 @@ void Training::State::require_step_for_changes() const {
   const std::string changes = changed_settings(open_);
   WG_REQUIRE(changes.empty(),
              "{} is at step {} already, so no step is left for other settings: {}. Raise --steps to go on "
-             "with them, or "
-             "start a run in a new folder",
+             "with them, or start a run in a new folder",
              (open_.branches ? job.from : job.out).string(), step, changes);
 }
 
@@ -237,8 +247,8 @@ void Training::State::log_start() const {
 TrainResult Training::State::run() {
   const fs::path folder = trainer_->folder();
   on_first_rank(*communicator_, "saving the tokenizer", [&] {
-    if (trainer_->step() == 0 || !fs::exists(folder / "tokenizer" / "tokenizer.json"))
-      open_.tokenizer.save_in_run(folder);
+    trainer_->step() == 0 || data_->folder()->origin() != nullptr ? open_.tokenizer.save_in_run(folder)
+                                                                  : open_.tokenizer.mend_in_run(folder);
   });
   TrainResult result{.steps = options_.schedule.steps, .first_rank = communicator_->rank() == 0};
   const DetectAnomalies detect(open_.job.detect_anomalies || wg::detail::modes().anomaly);

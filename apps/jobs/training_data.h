@@ -22,6 +22,7 @@ class TrainingData {
   std::optional<int64_t> validation_tokens() const {
     return sources_ ? std::optional(sources_->validation_tokens()) : std::nullopt;
   }
+  bool lacks_tokenizer() const { return sources_ && sources_->lacks_tokenizer(); }
   /// As Sources::seq_len().
   int64_t seq_len() const { return sources_ ? sources_->seq_len() : train().layout().input_shape[0]; }
   /// That of the checkpoint which the run goes on from, or 0.

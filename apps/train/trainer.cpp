@@ -145,7 +145,6 @@ Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset&
   make_optimizer(checkpoint);
   if (checkpoint) resume(*checkpoint, buffers);
   if (folder_) folder_->continue_after(steps_done, options_.tensorboard, options_.job);
-  save();  // a branch then needs nothing of the run that it came from
   // The memory in which the model was built has no further use.
   empty_cache(communicator_->device());
 }
@@ -221,6 +220,7 @@ bool Trainer::Loop::saves_at(int64_t step) const {
 }
 
 std::optional<StepMetrics> Trainer::Loop::run() {
+  if (folder_ && folder_->origin() != nullptr) save();  // a branch then needs nothing of its parent
   if (!model_.is_training()) model_.train();
   if (lends_fp8_ && !nn::uses_fp8(model_)) nn::use_fp8(model_);
   const wg::detail::ScopeExit as_it_came([&] {

@@ -7,6 +7,7 @@
 #include <widegrad/core/file.h>
 
 #include "tests/cli/program.h"
+#include "tests/data/samples.h"
 
 namespace wg::testing {
 namespace {
@@ -295,6 +296,21 @@ TEST(LargeShard, AnyEditIsRefusedOnAResumeThoughItsTimeIsPutBack) {
   EXPECT_TRUE(exited(shop.run(train + Words{"2"}), 2, {"other data", "tokens_checksum"}));
   put(0);
   EXPECT_TRUE(exited(shop.run(train + Words{"2"}), 0));
+}
+
+TEST(TokenFiles, ARunThatWasNotGivenTheirTokenizerDoesNotPassForOneOnBytes) {
+  const Workshop shop;
+  shop.write("bpe/tokenizer.json", tokenizer_json({{"i", "s"}}));
+  ASSERT_TRUE(exited(shop.run({"tokenize", "text.txt", "--tokenizer", "bpe", "--out", "bpe.bin"}), 0));
+  const Words train = {"train", "--vocab-size", "300", "--steps", "1", "--batch",
+                       "1",     "--out",        "run", "--data"};
+  EXPECT_TRUE(exited(shop.run(train + Words{"text.txt", "bpe.bin"}), 2, {"bpe.bin", "another tokenizer"}));
+  ASSERT_TRUE(exited(shop.run(train + Words{"bpe.bin"}), 0));
+  EXPECT_TRUE(exited(shop.run({"sample", "--model", "run"}), 2, {"--tokenizer"}));
+  EXPECT_TRUE(exited(shop.run({"sample", "--model", "run", "--tokenizer", "bpe", "--tokens", "1"}), 0));
+  EXPECT_TRUE(exited(shop.run({"eval", "--model", "run", "--data", "bpe.bin"}), 0));
+  EXPECT_TRUE(exited(shop.run({"export", "run", "--out", "e"}), 0, {"no tokenizer files"}));
+  EXPECT_FALSE(exists(shop / "e/tokenizer.json"));
 }
 
 TEST(Help, HasGroupsKeepsItsExamplesAndKnowsOtherTrainersFlags) {

@@ -189,8 +189,9 @@ TEST_P(Jobs, FollowEachOtherOnSeveralRanks) {
         .batch = 3,
         .precision = optim::parse_recipe("fp32"),
         .machine = {.threads = 1, .communicator = ranks}};
-    job.train();
-    job.companions = {job.out};
+    // The next job waits for what the first rank does alone.
+    if (job.train().first_rank) job.export_to(testing::shared_dir() / "export");
+    job.companions = {testing::shared_dir() / "export"};
     job.objective = imitation;
     job.seed = 1;
     std::vector<double> losses;
@@ -202,6 +203,48 @@ TEST_P(Jobs, FollowEachOtherOnSeveralRanks) {
     }
     EXPECT_NEAR(losses[1] / losses[0], 1, 1e-5);
   });
+}
+
+TEST(Job, AStudentKeepsItsTeachersCheckpointWhileThatRunGoesOn) {
+  const JobShop shop;
+  const Job teacher{.out = shop / "start", .keep = 1};
+  const auto student = [&](const char* out, int64_t stop) {
+    Job job = shop.job("model", "text.txt", out);
+    job.companions = {teacher.out};
+    job.objective = imitation;
+    job.steps = 2;
+    job.stop_after = stop;
+    return job.train().last.value().loss;
+  };
+  student("broken", 1);
+  const double whole = student("whole", 2);
+  Job more = teacher;
+  more.steps = 4;
+  more.train();
+  EXPECT_EQ(student("broken", 2), whole);
+}
+
+TEST(Job, TakesAProgramsConfigAsItIsAndScoresAnObjectiveOnItsFields) {
+  const testing::ScratchDir dir;
+  const Tensor tokens = Tensor::from_vector<int32_t>({1, 2, 3, 4}, {2, 2});
+  const auto rows = std::make_shared<data::TensorDataset>(tokens, tokens,
+                                                          data::Fields{{"weights", Tensor::full({2, 2}, 3)}});
+  const auto weighted = [](nn::LanguageModel& model, const Companions& /*companions*/) {
+    return Objective{.sum = [&model](const data::Batch& b) {
+      return sum(model.loss(b.inputs, b.targets, Reduction::none) * Variable(b.field("weights"))) /
+             mean(b.field("weights"));
+    }};
+  };
+  const Job job{
+      .model = nn::GptConfig{.vocab_size = 17, .context_length = 2, .layers = 1, .width = 8, .heads = 1},
+      .out = dir / "run",
+      .dataset = rows,
+      .val_dataset = rows,
+      .objective = weighted,
+      .steps = 1};
+  const StepMetrics step = job.train().last.value();
+  EXPECT_NEAR(step.loss, std::log(17), 0.2);
+  EXPECT_NEAR(job.evaluate(*rows).loss, step.val_loss.value(), 1e-5);
 }
 
 TEST(JobExamples, FineTuneIsTheCommandWithItsDefaults) {
