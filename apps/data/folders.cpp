@@ -165,7 +165,7 @@ SplitName split_of(const fs::path& relative) {
 }
 
 /// Where the files are a training split and others, keeps those that are asked for.
-void keep_split(const fs::path& folder, std::vector<DataFile>& files, Split wanted) {
+void keep_split(const fs::path& folder, std::vector<DataFile>& files, Split wanted, bool strict) {
   const auto name = [&](const DataFile& file) { return split_of(file.path.lexically_relative(folder)); };
   // Among other texts, these words count only as whole names.
   const bool prose = std::ranges::any_of(files, [&](const DataFile& file) {
@@ -177,7 +177,13 @@ void keep_split(const fs::path& folder, std::vector<DataFile>& files, Split want
   };
   std::set<std::string_view> splits;
   for (const DataFile& file : files) splits.insert(split(file));
-  splits.erase("");
+  // Beside a test.jsonl the other files are the training split. A corpus of text may well have a folder
+  // test/.
+  const auto is_held_out = [&](const DataFile& file) {
+    return name(file).whole &&
+           (file.format != FileFormat::text || !file.path.lexically_relative(folder).has_parent_path());
+  };
+  if (splits.erase("") > 0 && strict && std::ranges::any_of(files, is_held_out)) splits.insert("train");
   if (!splits.contains("train") || splits.size() < 2) return;
   const std::string_view kept = wanted == Split::train          ? "train"
                                 : splits.contains("validation") ? "validation"
@@ -239,7 +245,7 @@ std::vector<DataFile> folder_files(const fs::path& folder, const std::set<fs::pa
     files = data_among(folder, paths, options, skipped);
     drop_copies(files);
   }
-  if (!tokens || options.splits_token_folders) keep_split(folder, files, split);
+  if (!tokens || options.strict_splits) keep_split(folder, files, split, options.strict_splits);
   std::erase_if(files,
                 [&](const DataFile& file) { return !taken.empty() && taken.contains(resolved(file.path)); });
   warn_of_held_out_names(folder, files);

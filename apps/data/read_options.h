@@ -21,8 +21,9 @@ struct ReadOptions {
   bool prefers_chats = false;  ///< For a record that has a conversation as well as a text or a prompt.
   /// Internal: more keys whose values a RecordReader fills in.
   std::vector<std::string> extra_keys = {};
-  /// False takes all of a folder of token files, its test.bin too. It is for resuming a run that began so.
-  bool splits_token_folders = true;
+  /// False takes all of a folder of token files, and of one in which nothing is called `train`, with any test
+  /// split. It is for resuming a run that began so.
+  bool strict_splits = true;
 };
 
 /// Refuses options that contradict each other.

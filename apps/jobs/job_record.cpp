@@ -102,6 +102,9 @@ fs::path whole_path(const fs::path& path) {
                   : fs::weakly_canonical(whole / "");
 }
 
+/// The folder that a run lies in.
+fs::path place_of(const fs::path& run) { return whole_path(run / ".."); }
+
 std::vector<std::string> names_of(OptimizerKind /*kind*/) { return {"adamw", "sgd", "muon"}; }
 std::vector<std::string> names_of(Recompute /*kind*/) { return {"none", "activations", "blocks"}; }
 std::vector<std::string> names_of(data::Packing /*kind*/) { return {"stream", "records", "by_kind"}; }
@@ -167,8 +170,8 @@ struct Recall {
     const auto is_there = [](const fs::path& path) {
       return path_exists(path) || path_exists(path.string() + ".idx");
     };
-    if (is_there(stored) || !facts.contains("out")) return stored;
-    const fs::path beside = whole_path(run / stored.lexically_relative(facts.at("out")));
+    if (is_there(stored) || !facts.contains("place")) return stored;
+    const fs::path beside = whole_path(place_of(run) / stored.lexically_relative(facts.at("place")));
     return is_there(beside) ? beside : stored;
   }
 
@@ -334,7 +337,7 @@ RecalledJob::RecalledJob(Job asked) : job(std::move(asked)) {
   };
   division = {{value("held-out-tokens", int64_t{0}), value("held-out-by-content", true)},
               value("least-rows", int64_t{0})};
-  job.reading.splits_token_folders = value("splits-token-folders", true);
+  job.reading.strict_splits = value("strict-splits", true);
 }
 
 Job Job::recalled() const { return RecalledJob(*this).job; }
@@ -346,7 +349,7 @@ Facts job_facts(const RecalledJob& settled) {
        {"epochs", "mix", "text-field", "prompt-field", "completion-field", "messages-field"})
     facts.erase(key);
   const Write write{facts};
-  write("out", job.out);
+  facts["place"] = place_of(job.out);
   write("from", job.from);
   write("epochs", job.epochs);
   write("own-objective", job.objective != nullptr);
@@ -376,7 +379,8 @@ Facts job_facts(const RecalledJob& settled) {
 std::string changed_settings(const RecalledJob& settled) {
   Facts now, before;
   visit_loss_settings(settled.job, Write{now});
-  std::erase_if(now, [&](const auto& fact) { return !settled.facts.contains(fact.first); });
+  std::erase_if(
+      now, [&](const auto& fact) { return fact.first == "steps" || !settled.facts.contains(fact.first); });
   for (const auto& fact : now) before[fact.first] = settled.facts.at(fact.first);
   return data::difference(before, now);
 }

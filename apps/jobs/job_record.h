@@ -34,7 +34,8 @@ std::string companion_fact(size_t number);
 /// It is there if the run's token files were made with a tokenizer that the run was not given.
 inline constexpr const char* kUnknownTokenizerFact = "unknown-tokenizer";
 
-/// How the settings that decide a run's losses differ from those on record. Empty if they do not.
+/// How the settings that decide a run's losses differ from those on record, its length aside. Empty if they
+/// do not.
 std::string changed_settings(const RecalledJob& settled);
 
 /// Gives the job its run's way to read data, where it names none.

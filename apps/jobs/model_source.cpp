@@ -220,7 +220,7 @@ TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice) co
 }
 
 std::unique_ptr<nn::LanguageModel> ModelSource::build(nn::ModelOptions options) const {
-  std::unique_ptr<nn::LanguageModel> model = build_base(*this, options);
+  std::unique_ptr<nn::LanguageModel> model = build_base(*this, std::move(options));
   if (!lora) return model;
   nn::add_lora(*model, lora->config, nn::peft_sites(spec));
   nn::load_adapter(*model, *lora);
@@ -228,7 +228,7 @@ std::unique_ptr<nn::LanguageModel> ModelSource::build(nn::ModelOptions options) 
 }
 
 std::unique_ptr<nn::LanguageModel> ModelSource::build_merged(nn::ModelOptions options) const {
-  std::unique_ptr<nn::LanguageModel> model = build_base(*this, options);
+  std::unique_ptr<nn::LanguageModel> model = build_base(*this, std::move(options));
   if (lora) nn::merge_adapter(*model, *lora, nn::peft_sites(spec));
   return model;
 }

@@ -98,6 +98,10 @@ int64_t fit_seq_len(OpenJob& open, bool is_trained) {
   int64_t usual = std::min(context, kDefaultSeqLen);
   for (const ModelSource& companion : open.companions)
     usual = std::min(usual, companion.spec.context_length());
+  // Another model than the run's is refused for that, and not for a length that the run remembers.
+  if (asked && !names_preset(open) && open.facts.contains("seq-len") &&
+      open.facts.at("seq-len") == fmt::to_string(*asked))
+    asked = std::min(*asked, context);
   const int64_t seq_len = asked.value_or(usual);
   WG_REQUIRE(seq_len >= 1, "--seq-len must be at least 1, got {}", seq_len);
   WG_REQUIRE(seq_len <= context || names_preset(open),

@@ -210,7 +210,7 @@ RunRecord Training::State::record() const {
   } else if (source.has_weights()) {
     record.initial_weights = weights_fingerprint(model().parameters());
   }
-  if (source.has_weights() && source.record.known_positions)
+  if (record.initial_weights != RunRecord::kRandomWeights && source.record.known_positions)
     record.known_positions = std::max(*source.record.known_positions, open_.seq_len);
   if (!source.lora) return record;
   LoraBase base = base_of(source, open_.job.seed);

@@ -44,7 +44,7 @@ Facts job_from_settings(const Manifest& saved, int64_t checkpoints) {
   for (const std::string key : {"rank", "alpha", "targets"}) {
     if (saved.model.contains("lora_" + key)) job["lora-" + key] = saved.model.at("lora_" + key);
   }
-  job.insert({{"held-out-by-content", "false"}, {"held-out-tokens", "0"}, {"splits-token-folders", "false"}});
+  job.insert({{"held-out-by-content", "false"}, {"held-out-tokens", "0"}, {"strict-splits", "false"}});
   if (checkpoints > 2) job["keep"] = "0";  // it was told to keep more than the default, and not how many
   return job;
 }

@@ -208,10 +208,10 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current, co
       WG_REQUIRE(change.empty() || !origin_,
                  "--from: a branch cannot have {}: {}. To start from its weights alone, give it as --model",
                  what, change);
-      WG_REQUIRE(change.empty(),
-                 "cannot resume {} with {}: {}. Change that back, or start a run in a new folder{}",
-                 name().string(), what, change,
-                 section == &Manifest::model ? ". Without `--model`, the run goes on with its own" : "");
+      WG_REQUIRE(
+          change.empty(), "cannot resume {} with {}: {}. Change that back, or start a run in a new folder{}",
+          name().string(), what, change,
+          section == &Manifest::model ? ". `--model` may also be left out, or name the run itself" : "");
     };
     require_same("another model", &Manifest::model);
     require_same("other data", &Manifest::data);

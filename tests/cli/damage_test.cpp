@@ -139,13 +139,13 @@ TEST(RunFolder, ReadersKeepUpWithARunThatPrunesAtEveryStep) {
   const Workshop shop;
   Process training(shop.path(),
                    shop.training("run") + Words{"--steps", "1000000", "--save-every", "1", "--keep", "1"});
-  ASSERT_TRUE(shop.reaches(training, "run", 2));
+  ASSERT_TRUE(shop.reaches(training, "run", 3));
   const train::OpenCheckpoint early = train::open_newest_checkpoint(shop / "run");
   for (int i = 0; i < 3; ++i) {
     EXPECT_TRUE(exited(shop.run({"eval", "--model", "run", "--data", "text.txt", "--ranks", "2"}), 0));
     EXPECT_TRUE(exited(shop.train(std::to_string(i), {"--model", "run", "--steps", "1", "--ranks", "2"}), 0));
   }
-  ASSERT_TRUE(shop.reaches(training, "run", early.manifest.step + 3));
+  ASSERT_TRUE(shop.reaches(training, "run", early.manifest.step + 4));
   ASSERT_FALSE(exists(early.folder));
   EXPECT_EQ(early.state.weight("final_norm.weight").shape(), Shape{16});
 }

@@ -64,7 +64,9 @@ TEST(Shards, EndEveryRecordAndBeginItIfTheTokenizerDoes) {
                                         R"("special_tokens":{"<mask>":{"ids":[257]}}},)"));
   shop.write("two.jsonl", "{\"text\": \"a<|endoftext|>\"}\n{\"text\": \"b\"}\n");
   ASSERT_TRUE(exited(shop.run({"tokenize", "two.jsonl", "--tokenizer", "tokenizer", "--out", "two.bin"}), 0));
-  EXPECT_EQ(read_file(shop / "two.bin"), llmc_shard<uint16_t>({257, 'a', 256, 257, 'b', 256}));
+  // All but the part of the header that names the tokenizer.
+  EXPECT_EQ(read_file(shop / "two.bin").replace(512, 24, 24, '\0'),
+            llmc_shard<uint16_t>({257, 'a', 256, 257, 'b', 256}));
 }
 
 }  // namespace

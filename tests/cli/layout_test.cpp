@@ -65,7 +65,8 @@ TEST(RecomputeFlag, TakesALevelOrWhatASwitchTakes) {
 
 TEST_P(Layouts, ARankMayGetNoExamples) {
   const Workshop shop(device());
-  const Words common = {"--precision", "fp32", "--batch", "2", "--steps", "4", "--val-tokens", "16"};
+  const Words common = {"--precision", "fp32",     "--batch",      "2", "--steps", "4",
+                        "--val",       "text.txt", "--val-tokens", "16"};
   ASSERT_TRUE(exited(shop.train("one", common), 0, {"validation is capped at 2 of"}));
   ASSERT_TRUE(exited(shop.train("three", common + Words{"--ranks", "3", "--cuda-graph"}), 0));
   expect_same_curves(shop, "three", "one");

@@ -105,7 +105,7 @@ TEST(LoraCommands, ExportMergedOrAsAnAdapterAndGoOnFromEither) {
 
   EXPECT_TRUE(exited(shop.train("c", {"--model", "run", "--lora-rank", "3"}), 2, {"has --lora-rank 2"}));
   EXPECT_TRUE(exited(shop.train("c", {"--lora-alpha", "3"}), 2, {"need --lora-rank"}));
-  EXPECT_TRUE(exited(shop.train("run", {"--model", "base", "--precision", "fp32"}), 2, {"lora_rank was 2"}));
+  EXPECT_TRUE(exited(shop.train("run", {"--model", "base", "--lora-rank", "3"}), 2, {"lora_rank was 2"}));
   EXPECT_TRUE(exited(shop.sample({"adapter"}), 2, {"--adapter adapter"}));
   EXPECT_TRUE(exited(shop.sample({"run", "--adapter", "adapter"}), 2, {"of its own"}));
   EXPECT_TRUE(exited(shop.sample({"merged", "--adapter", "adapter"}), 0, {"trained on other weights"}));

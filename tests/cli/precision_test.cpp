@@ -13,7 +13,8 @@ TEST_P(Fp8Run, ResumesExactlyAndIsTheSameInAGraph) {
   const Words flags = {"--precision", "fp8", "--steps", "6", "--val-every", "1", "--micro-batch", "3"};
   ASSERT_TRUE(exited(shop.train("whole", flags), 0));
   ASSERT_TRUE(exited(shop.train("run", flags + Words{"--stop-after", "2"}), 0));
-  EXPECT_TRUE(exited(shop.train("run", {"--steps", "6"}), 2, {"fp8", "bf16-master"}));
+  EXPECT_TRUE(
+      exited(shop.train("run", {"--steps", "6", "--precision", "bf16-master"}), 2, {"fp8", "bf16-master"}));
   ASSERT_TRUE(exited(shop.train("run", flags + Words{"--cuda-graph"}), 0));
   EXPECT_EQ(shop.history("run"), shop.history("whole"));
   EXPECT_EQ(shop.state("run"), shop.state("whole"));

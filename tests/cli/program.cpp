@@ -165,7 +165,7 @@ std::map<std::string, std::string> Workshop::state(const std::string& out) const
       sums[fmt::format("{} {}", parameter.name, kind)] = checksum({values.bytes(), size_t(values.nbytes())});
     };
     add("precise", saved.weight(parameter.name));
-    for (const std::string& kind : header.moments + Words{"weight"}) {
+    for (const std::string& kind : header.rule_of(parameter).moments + Words{"weight"}) {
       const Tensor values = Tensor::empty({parameter.shape.numel()});
       saved.read_into(values, parameter.name, kind);
       add(kind, values);

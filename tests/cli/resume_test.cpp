@@ -37,7 +37,7 @@ TEST(Resume, FollowsTheSameCurveOnTwoThenThreeThenOneRank) {
   ASSERT_TRUE(exited(shop.train("run", flags + Words{"--ranks", "2", "--stop-after", "4"}), 0));
   ASSERT_TRUE(exited(shop.train("run", flags + Words{"--ranks", "3", "--stop-after", "8"}), 0,
                      {"ranks was 2 and is now 3"}));
-  ASSERT_TRUE(exited(shop.train("run", flags), 0));
+  ASSERT_TRUE(exited(shop.train("run", flags + Words{"--ranks", "1"}), 0, {"ranks was 3 and is now 1"}));
   const std::vector<train::StepMetrics> got = shop.metrics("run"), expected = shop.metrics("whole");
   ASSERT_EQ(got.size(), 12);
   for (size_t i = 0; i < got.size(); ++i) EXPECT_NEAR(got[i].loss, expected[i].loss, 1e-4) << i + 1;
@@ -70,7 +70,7 @@ TEST(Resume, FiftyKillsLoseOnlyTheStepsSinceTheLastCheckpoint) {
     // One kill in five falls during start-up, and the others around a save.
     const bool early = kill % 5 == 0;
     if (!early) {
-      ASSERT_TRUE(shop.reaches(process, "run", saved + 2)) << process.wait().err;
+      ASSERT_TRUE(shop.reaches(process, "run", saved + 3)) << process.wait().err;
     }
     std::this_thread::sleep_for(std::chrono::microseconds(random() % (early ? 40000 : 8000)));
     process.send(SIGKILL);
@@ -81,12 +81,13 @@ TEST(Resume, FiftyKillsLoseOnlyTheStepsSinceTheLastCheckpoint) {
     const std::vector<int64_t> steps = train::checkpoint_steps(shop / "run");
     const int64_t newest = steps.empty() ? 0 : steps[0], recorded = std::ssize(shop.metrics("run"));
     ASSERT_GE(newest, saved);
-    ASSERT_TRUE(recorded == newest || recorded == newest + 1) << recorded << " against " << newest;
+    // One step may be being saved while the next is taken.
+    ASSERT_TRUE(recorded >= newest && recorded <= newest + 2) << recorded << " against " << newest;
     saved = newest;
   }
   const Words end = {"--stop-after", std::to_string(saved + 2)};
   ASSERT_TRUE(exited(shop.train("run", flags + end), 0));
-  ASSERT_TRUE(exited(shop.train("whole", flags + end + Words{"--save-every", "0"}), 0));
+  ASSERT_TRUE(exited(shop.train("whole", flags + end), 0));
   EXPECT_EQ(shop.history("run"), shop.history("whole"));
   EXPECT_EQ(shop.files("run/checkpoints"), shop.files("whole/checkpoints"));
 }

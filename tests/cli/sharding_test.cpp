@@ -53,7 +53,8 @@ TEST(ShardedCommands, MuonAndLoraResumeAtOtherStagesAndAreEvaluatedInShards) {
               muon = kShortRun + Words{"--optimizer", "muon", "--lr", "0.001"};
   ASSERT_TRUE(exited(shop.train("whole", muon), 0));
   ASSERT_TRUE(exited(shop.train("run", muon + third + Words{"--stop-after", "1"}), 0));
-  EXPECT_TRUE(exited(shop.train("run", kShortRun), 2, {"optimizer was adamw+muon"}));
+  EXPECT_TRUE(
+      exited(shop.train("run", kShortRun + Words{"--optimizer", "adamw"}), 2, {"optimizer was adamw+muon"}));
   ASSERT_TRUE(exited(shop.train("run", muon + Words{"--zero", "2", "--ranks", "2"}), 0, {"at step 1"}));
   shop.expect_curves("run", "whole");
 
@@ -93,7 +94,7 @@ TEST(ShardedCommands, PlanSaysWhatFits) {
   const Json unfit = plan({"--memory", "16GiB"});
   EXPECT_FALSE(unfit.get<bool>("fits"));
   EXPECT_EQ(unfit.get<std::string>("suggestion"), "--zero 3 --recompute --offload");
-  EXPECT_EQ(unfit.get<std::string>("device"), "cuda");
+  EXPECT_EQ(unfit.get<std::string>("device"), "cpu");
   const Exit advice = shop.run({"plan", "--model", "8b", "--seq-len", "2048", "--memory", "16GiB"});
   EXPECT_NE(advice.out.find("That pins 134.6"), std::string::npos) << advice.out;  // 18 bytes x 8.03 billion
   EXPECT_TRUE(exited(shop.run(command + Words{"--memory", ""}), 2, {"--memory"}));

@@ -103,7 +103,7 @@ TEST(HeldOut, ASmallSetTrainsAndEvaluatesWithoutFurtherFlags) {
     lines += fmt::format("{{\"prompt\": \"{0}?\", \"completion\": \" {0}!\"}}\n", i);
   shop.write("few.jsonl", lines);
   ASSERT_TRUE(exited(shop.run({"train", "--data", "few.jsonl", "--out", "run", "--epochs", "20"}), 0,
-                     {"packed 11 records in 1 row", "validation: 1 record in 1 row"}));
+                     {"packed 11 records in 3 rows", "validation: 1 record in 1 row"}));
   EXPECT_TRUE(shop.metrics("run").back().val_loss.has_value());
   EXPECT_TRUE(exited(shop.run({"eval", "--model", "run", "--data", "few.jsonl"}), 0));
 }
@@ -154,16 +154,14 @@ TEST(Tokens, DoNotHideAnEditThatKeepsTheSizeAndTheTime) {
 TEST(Tokens, TheReadingFlagsReachEveryCommandAndAResumeNamesAChange) {
   const Workshop shop;
   std::string lines;
-  for (int i = 0; i < 30; ++i)
-    lines += R"({"text": "aaaaa", "body": "bbbbbbbbbb"})"
-             "\n";
+  for (int i = 0; i < 30; ++i) lines += fmt::format(R"({{"text": "aaaaa", "body": "{:010}"}})", i) + "\n";
   shop.write("a.jsonl", lines);
   shop.write("body.toml", "data = ['a.jsonl']\ntext-field = 'body'");
   const Words body = {"--config", "body.toml"};
   const std::string all = "a.jsonl (JSON Lines): 270 tokens to train on, 30 to";
   ASSERT_TRUE(exited(shop.run(training_on("run", body + Words{"--stop-after", "1"})), 0, {all}));
-  EXPECT_TRUE(exited(shop.run(training_on("run", {"--data", "a.jsonl"})), 2,
-                     {"text-field was body and is now absent", "other data"}));
+  EXPECT_TRUE(exited(shop.run(training_on("run", {"--data", "a.jsonl", "--text-field", "text"})), 2,
+                     {"text-field was body and is now text", "other data"}));
   EXPECT_NE(shop.run(Words{"eval", "--model", "run"} + body).out.find("over 296 tokens"), std::string::npos);
   const Words study = {"study", "--out",   "study", "--steps",   "1",   "--batch",
                        "1",     "--depth", "1",     "--recipes", "fp32"};
@@ -198,7 +196,7 @@ TEST(Tokens, AnInterruptionAKillOrAFullDiskLeavesNothingInTheWay) {
     std::filesystem::remove_all(shop / "set/run");
   }
   const Exit exit = shop.run(command);
-  EXPECT_TRUE(exited(exit, 0, {"source set (text): 15,099,495 tokens"}));
+  EXPECT_TRUE(exited(exit, 0, {"source set (text): 16,777,207 tokens"}));
   EXPECT_EQ(shop.files("set/run/tokenized").size(), 2);
   // As a shell's set/* names them.
   EXPECT_TRUE(exited(shop.run(training_on("set/run", {"--data", "set/long.txt", "set/run", "--steps", "1"})),

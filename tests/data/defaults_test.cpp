@@ -96,7 +96,8 @@ TEST(Defaults, RecordsWithPromptsAreKeptApart) {
   EXPECT_EQ(first_documents(data::Sources({path}, {}, {.seq_len = 4}).train()), two_records);
   EXPECT_EQ(first_documents(*data::Sources::for_evaluation({path}, {.seq_len = 4}).data), two_records);
   EXPECT_EQ(first_documents(data::TokenDataset({path}, {.seq_len = 4})), two_records);
-  EXPECT_EQ(first_documents(data::TokenDataset::split({path}, {}, {.seq_len = 4}).validation), two_records);
+  EXPECT_EQ(first_documents(data::TokenDataset::split({path}, {path}, {.seq_len = 4}).validation),
+            two_records);
 }
 
 TEST(Defaults, ChatsTakeTheFormatOfTheTokenizersTemplate) {

@@ -109,14 +109,18 @@ TEST(HeldOut, ASmallSetsRowsShrinkAndCutNoRecord) {
   EXPECT_GE(text.train().size(), 50);
 }
 
-TEST(HeldOut, AFolderOfTokenFilesGivesOneSplit) {
+TEST(HeldOut, AFolderGivesOneSplitOfTokensTooAndWhateverItsTrainingFilesAreCalled) {
   const ScratchDir dir;
-  dir.write("set/web_train_000001.bin", llmc_shard(std::vector<uint16_t>(300, 1)));
-  dir.write("set/web_val_000000.bin", llmc_shard(std::vector<uint16_t>(40, 2)));
-  dir.write("set/test.bin", llmc_shard(std::vector<uint16_t>(50, 3)));
+  dir.write("set/web_train_000001.bin", llmc_shard<uint16_t>(std::vector<int64_t>(300, 1)));
+  dir.write("set/web_val_000000.bin", llmc_shard<uint16_t>(std::vector<int64_t>(40, 2)));
+  dir.write("set/test.bin", llmc_shard<uint16_t>(std::vector<int64_t>(50, 3)));
   const data::Sources sources({dir / "set"}, {dir / "set"}, {.seq_len = 8});
   EXPECT_EQ(sources.summaries()[0].train_tokens, 300);
   EXPECT_EQ(sources.validation_tokens(), 40);
+
+  dir.write("texts/book.txt", std::string(100, 'a'));
+  dir.write("texts/test.txt", std::string(50, 'b'));
+  EXPECT_EQ(data::TokenDataset({dir / "texts"}, {.seq_len = 8}).tokens(), 100);
 }
 
 TEST(Shards, GoOnlyWithTheTokenizerThatMadeThem) {

@@ -255,8 +255,10 @@ TEST(Readers, NoFolderMixesItsSplitsOrCopiesInSilence) {
 
   const std::string record = R"({"text":"a"})";
   const CapturedLog log;
-  EXPECT_EQ(folder({{"data.jsonl", record}, {"test.jsonl", record}}), "a|a");
-  EXPECT_EQ(log.count("test.jsonl: is named as held-out data"), 1);
+  EXPECT_EQ(folder({{"data.jsonl", record}, {"test.jsonl", record}}), "a");
+  EXPECT_EQ(log.count("leaving out the rest, such as test.jsonl"), 1);
+  EXPECT_EQ(folder({{"main.txt", "a"}, {"test/main.txt", "b"}}), "a|b");
+  EXPECT_EQ(log.count("test/main.txt: is named as held-out data"), 1);
   EXPECT_EQ(folder({{"a.json", record}, {"a.jsonl", record}, {"a.jsonl.gz", packed(record, "gzip")}}), "a");
   EXPECT_EQ(log.count("a.jsonl is taken for a copy of a.json, and is left out, as are 1 more"), 1);
   EXPECT_EQ(folder({{"part.1", "a"}, {"part.2", "b"}, {"Part.2", "c"}}), "c|a|b");

@@ -167,12 +167,12 @@ TEST(Packing, FillsItsRowsAndHoldsOutWholeRecords) {
   const data::RecordCounts counts = sources.records().value();
   EXPECT_GT(counts.filled, 0.98 * counts.places);
   EXPECT_NEAR(counts.records, 450, 10);
-  Texts trained(expected.begin(), expected.begin() + counts.records),
-      held(expected.begin() + counts.records, expected.end());
-  std::ranges::sort(trained);
-  std::ranges::sort(held);
-  EXPECT_EQ(documents_of_rows(sources.train()), trained);
-  EXPECT_EQ(documents_of_rows(*sources.validation()), held);
+  Texts both = documents_of_rows(sources.train());
+  EXPECT_EQ(std::ssize(both), counts.records);
+  std::ranges::copy(documents_of_rows(*sources.validation()), std::back_inserter(both));
+  std::ranges::sort(both);
+  std::ranges::sort(expected);
+  EXPECT_EQ(both, expected);
 }
 
 TEST(Packing, ItsRowsAreFixed) {

@@ -92,7 +92,7 @@ TEST(Report, ARunThatBlewUpLeavesTheScaleToTheOthers) {
     good.metrics.push_back({.step = step, .loss = loss, .lr = 1e-3 * loss, .val_loss = loss});
     bad.metrics.push_back(
         {.step = step, .loss = step < 5 ? loss : 2e3, .lr = 1, .val_loss = step < 4 ? loss : 2e3});
-    other.metrics.push_back({.step = step, .loss = 10 * loss, .named = {{"initial_val_loss", 1}}});
+    other.metrics.push_back({.step = step, .loss = 10 * loss, .initial_val_loss = 1});
   }
   const auto line_of_good = [](const std::string& page, const char* title) {
     const size_t end = page.find("<title>good<", page.find(title)), begin = page.rfind("<path", end);
