@@ -226,6 +226,10 @@ void Optimizer::copy_state(StateCopy& copy) const {
   copy_pieces(impl().shards.pieces(copy.header), copy.pieces);
 }
 
+void Optimizer::reserve_copy(StateCopy& copy) const {
+  reserve_pieces(impl().shards.pieces(impl().header()), copy.pieces);
+}
+
 int64_t Optimizer::saved_bytes() const {
   int64_t bytes = 0;
   for (const StatePiece& piece : impl().shards.pieces(impl().header())) bytes += piece.values.nbytes();

@@ -123,7 +123,9 @@ class Optimizer {
   StateFile save(const std::filesystem::path& folder) const;
   /// Copies what save() would write, for write_state_file(). The memory of an earlier copy is used again.
   void copy_state(StateCopy& copy) const;
-  /// How much that takes.
+  /// Only gives it that memory.
+  void reserve_copy(StateCopy& copy) const;
+  /// How much that is.
   int64_t saved_bytes() const;
   /// Loads what any number of ranks saved. Other parameters, another recipe or another rule are refused
   /// before anything changes. Collective.

@@ -165,16 +165,22 @@ std::string to_json(const StateHeader& header) {
 
 std::string state_file_name(int rank) { return fmt::format("rank-{:05}.safetensors", rank); }
 
-void copy_pieces(const std::vector<StatePiece>& pieces, std::vector<StatePiece>& copies) {
-  constexpr int64_t kPart = 4 << 20;
-  std::vector<std::pair<std::byte*, std::span<const std::byte>>> parts;
+void reserve_pieces(const std::vector<StatePiece>& pieces, std::vector<StatePiece>& copies) {
   copies.resize(pieces.size());
   for (size_t i = 0; i < pieces.size(); ++i) {
     const Tensor &from = pieces[i].values, earlier = copies[i].values;
     const bool fits = earlier.defined() && earlier.shape() == from.shape() && earlier.dtype() == from.dtype();
-    copies[i] = pieces[i];
-    const Tensor& to = copies[i].values =
-        fits ? earlier : Tensor::empty(from.shape(), from.dtype(), Device::cpu());
+    const Tensor values = fits ? earlier : Tensor::empty(from.shape(), from.dtype(), Device::cpu());
+    copies[i] = {pieces[i].parameter, pieces[i].kind, pieces[i].first, values};
+  }
+}
+
+void copy_pieces(const std::vector<StatePiece>& pieces, std::vector<StatePiece>& copies) {
+  constexpr int64_t kPart = 4 << 20;
+  reserve_pieces(pieces, copies);
+  std::vector<std::pair<std::byte*, std::span<const std::byte>>> parts;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const Tensor &from = pieces[i].values, &to = copies[i].values;
     if (from.device().is_cuda()) to.copy_from(from);
     for (int64_t at = 0; from.device().is_cpu() && at < from.nbytes(); at += kPart)
       parts.emplace_back(to.mutable_bytes() + at,

@@ -63,7 +63,9 @@ struct StateCopy {
   std::vector<StatePiece> pieces;
 };
 
-/// Makes `copies` copies of `pieces` on the CPU, in the memory that they have if it fits.
+/// Gives `copies` memory on the CPU for the values of `pieces`, unless they have it.
+void reserve_pieces(const std::vector<StatePiece>& pieces, std::vector<StatePiece>& copies);
+/// The same, and copies the values.
 void copy_pieces(const std::vector<StatePiece>& pieces, std::vector<StatePiece>& copies);
 
 /// Writes the file of one rank atomically, and returns its checksum.

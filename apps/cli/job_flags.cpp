@@ -202,7 +202,7 @@ std::optional<optim::Recipe> JobFlags::recipe() const {
     if (!value.empty()) text += fmt::format(",{}={}", field, value);
   }
   if (text.empty() && !precision_) return {};
-  text.insert(0, precision_.value_or(to_string(optim::Recipe())));
+  text.insert(0, precision_ ? *precision_ : to_string(job.recalled().precision.value_or(optim::Recipe())));
   try {
     return optim::parse_recipe(text);
   } catch (const InputError& error) {

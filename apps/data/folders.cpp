@@ -140,6 +140,7 @@ std::vector<DataFile> data_among(const fs::path& folder, const std::vector<fs::p
 struct SplitName {
   std::string_view split;  ///< "train", "validation", "test" or empty.
   bool whole = false;      ///< A folder or the file has no other word in its name.
+  bool last = false;       ///< It is held out, and no other word follows its word.
 };
 
 /// The last part of the path that is called just as a split is decides, and without one the last such word.
@@ -148,7 +149,7 @@ SplitName split_of(const fs::path& relative) {
   for (const fs::path& part : relative.parent_path() / plain_name(relative).stem()) {
     std::string_view split;
     std::string word;
-    int words = 0;
+    int words = 0, place = 0;
     for (const uint8_t c : part.string() + "/") {
       if (std::isalpha(c)) {
         word += static_cast<char>(std::tolower(c));
@@ -157,9 +158,10 @@ SplitName split_of(const fs::path& relative) {
       if (is_among(word, {"train", "training"})) split = "train";
       if (is_among(word, {"validation", "valid", "val", "dev", "eval"})) split = "validation";
       if (word == "test") split = "test";
+      if (is_among(word, {"validation", "valid", "val", "dev", "eval", "test"})) place = words + 1;
       words += is_among(std::exchange(word, ""), {"", "of"}) ? 0 : 1;  // as in train-00000-of-00002
     }
-    if (!split.empty() && (words == 1 || !found.whole)) found = {split, words == 1};
+    if (!split.empty() && (words == 1 || !found.whole)) found = {split, words == 1, place == words};
   }
   return found;
 }
@@ -180,8 +182,8 @@ void keep_split(const fs::path& folder, std::vector<DataFile>& files, Split want
   // Beside a test.jsonl the other files are the training split. A corpus of text may well have a folder
   // test/.
   const auto is_held_out = [&](const DataFile& file) {
-    return name(file).whole &&
-           (file.format != FileFormat::text || !file.path.lexically_relative(folder).has_parent_path());
+    if (file.format != FileFormat::text) return name(file).last;
+    return name(file).whole && !file.path.lexically_relative(folder).has_parent_path();
   };
   if (splits.erase("") > 0 && strict && std::ranges::any_of(files, is_held_out)) splits.insert("train");
   if (!splits.contains("train") || splits.size() < 2) return;

@@ -54,7 +54,7 @@ Hashed hash_records(const Corpus& corpus, TokenRange range, int64_t count, bool 
     }
   });
   // Validation reads no more than the limit, though it needs one record.
-  const bool too_many = is_limit ? taken > count && hashed.lowest.size() > 1
+  const bool too_many = is_limit ? taken > count && (hashed.lowest.size() > 1 || taken > range.size() / 5)
                                  : taken > 0 && 2 * (taken - count) > highest()->second;
   if (too_many) hashed.lowest.erase(highest());
   return hashed;

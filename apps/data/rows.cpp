@@ -43,7 +43,7 @@ Rows Rows::stream(const Corpus& corpus, std::span<const Portion> portions, int64
 }
 
 Rows Rows::packed(std::shared_ptr<const Corpus> corpus, std::span<const Portion> portions, int64_t seq_len,
-                  bool shares_rows) {
+                  bool shares_rows, int64_t most_pieces) {
   Rows rows(std::move(corpus), portions, seq_len);
   rows.shares_rows_ = shares_rows;
   for (const auto& [range, holds_records] : portions) {
@@ -55,7 +55,7 @@ Rows Rows::packed(std::shared_ptr<const Corpus> corpus, std::span<const Portion>
     if (targets >= seq_len) rows.add_windows(range.begin, targets / seq_len);
     if (rest > 0) rows.pieces_.push_back(rows.piece_at(range.end - 1 - rest, rest));
   }
-  rows.pack();
+  rows.pack(shares_rows ? most_pieces : 1);
   Checksum sum;
   sum.add(std::as_bytes(std::span(rows.pieces_)));
   sum.add(std::as_bytes(std::span(rows.order_)));
@@ -101,7 +101,7 @@ void Rows::add_windows(int64_t first, int64_t count) {
 }
 
 // Each row in turn takes the longest piece that still fits, and of those the earliest: first-fit decreasing.
-void Rows::pack() {
+void Rows::pack(int64_t most_pieces) {
   constexpr uint32_t kNone = UINT32_MAX;
   WG_REQUIRE(pieces_.size() < kNone, "{} records are too many to pack; give --packing stream",
              pieces_.size());
@@ -111,10 +111,10 @@ void Rows::pack() {
     next[piece] = std::exchange(earliest.try_emplace(pieces_[piece].length, kNone).first->second, piece);
   order_.reserve(pieces_.size());
   while (!earliest.empty()) {
-    int64_t room = seq_len_;
+    int64_t room = seq_len_, pieces = 0;
     for (auto fits = earliest.begin(); fits != earliest.end(); fits = earliest.lower_bound(room)) {
       order_.push_back(fits->second);
-      room = shares_rows_ ? room - fits->first : 0;
+      room = ++pieces < most_pieces ? room - fits->first : 0;
       fits->second = next[fits->second];
       if (fits->second == kNone) earliest.erase(fits);
     }

@@ -29,8 +29,9 @@ class Rows {
   /// window too.
   static Rows stream(const Corpus& corpus, std::span<const Portion> portions, int64_t length, bool pads);
   /// Whole records, and windows that stand alone as records do. Unless it `shares_rows`, each row has one.
+  /// A row that is shared takes at most `most_pieces`.
   static Rows packed(std::shared_ptr<const Corpus> corpus, std::span<const Portion> portions, int64_t seq_len,
-                     bool shares_rows);
+                     bool shares_rows, int64_t most_pieces = INT64_MAX);
 
   const Corpus& corpus() const { return *corpus_; }
   int64_t tokens() const { return tokens_; }
@@ -50,7 +51,7 @@ class Rows {
   Piece piece_at(int64_t first, int64_t length) const;
   void add_records(TokenRange range);
   void add_windows(int64_t first, int64_t count);
-  void pack();
+  void pack(int64_t most_pieces);
   int64_t packed_rows() const { return std::ssize(row_starts_) - 1; }
 
   std::shared_ptr<const Corpus> corpus_;

@@ -39,6 +39,10 @@ std::vector<fs::path> ShardWriter::earlier_shards() const {
   std::error_code ignored;
   WG_REQUIRE(!fs::is_regular_file(path_, ignored) || fs::is_empty(path_) || try_shard(path_),
              "{}: exists and is not an llm.c shard; remove it or choose another name", path_.string());
+  const auto is_part = [&](int64_t number) {
+    const std::optional<TokenFile> shard = try_shard(path_of(number));
+    return shard && shard->part == number;
+  };
   std::vector<fs::path> shards;
   const std::string prefix = path_.stem().string() + "_";
   for (const auto& entry : fs::directory_iterator(fs::absolute(path_).parent_path(), ignored)) {
@@ -47,12 +51,14 @@ std::vector<fs::path> ShardWriter::earlier_shards() const {
     if (name.starts_with(prefix))
       std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number);
     if (number <= 0 || name != path_of(number).filename()) continue;
-    const std::optional<TokenFile> shard = try_shard(shards.emplace_back(path_of(number)));
-    WG_REQUIRE(
-        shard && shard->vocabulary,
-        "{}: is named as a part of this output, and is not known to be from an earlier one; remove it or "
-        "choose another name",
-        shards.back().string());
+    if (is_part(number)) shards.push_back(path_of(number));
+  }
+  // One that only looks like the next part would be trained on with them.
+  for (int64_t number = 1; number < std::ssize(shards_) || path_exists(path_of(number)); ++number) {
+    WG_REQUIRE(!path_exists(path_of(number)) || is_part(number),
+               "{}: is named as a part of this output, and is not known to be from an earlier one; remove it "
+               "or choose another name",
+               path_of(number).string());
   }
   return shards;
 }
@@ -62,11 +68,12 @@ void ShardWriter::start_shard(AtomicFile::Access access) {
   AtomicFile& shard =
       shards_.empty() ? shards_.emplace_back(path, access) : shards_.emplace_back(path, shards_.front());
   tokens_in_shard_ = 0;
-  shard.write(shard_header(type_, 0, vocabulary_));
+  shard.write(shard_header(type_, 0, vocabulary_, 0));
 }
 
 void ShardWriter::end_shard() {
-  shards_.back().overwrite(0, as_bytes(shard_header(type_, tokens_in_shard_, vocabulary_)));
+  shards_.back().overwrite(
+      0, as_bytes(shard_header(type_, tokens_in_shard_, vocabulary_, std::ssize(shards_) - 1)));
   if (shards_.size() > 1) shards_.back().close();
 }
 

@@ -98,9 +98,9 @@ int64_t Sources::read_training(const std::string& name, const std::vector<Source
   const SplitCorpus split = split_sources(name, files, tokens, options, holds_out);
   summaries_ = split.summaries;
   validation_.tokens = tokens_in(split.held_out);
-  train_ = mix_rows(split.packs ? pack_records(name, split, split.seq_len, options.shares_rows)
-                                : cut_windows(split, split.seq_len),
-                    options.mix);
+  train_ = mix_rows(
+      split.packs ? pack_records(name, split, split.seq_len, options) : cut_windows(split, split.seq_len),
+      options.mix);
   const Tokenizer& tokenizer = tokens.tokenizer;
   if (!tokenizer.end_of_text() && split.corpus->prompt_tokens({0, split.corpus->size()}) > 0 &&
       !options.reading.chat && !own_chat_format(tokenizer)) {
@@ -138,12 +138,20 @@ std::vector<Rows> Sources::cut_windows(const SplitCorpus& split, int64_t seq_len
 }
 
 std::vector<Rows> Sources::pack_records(const std::string& name, const SplitCorpus& split, int64_t seq_len,
-                                        bool shares_rows) {
+                                        const SourceOptions& options) {
+  const bool shares_rows = options.shares_rows;
   std::vector<Rows> rows;
+  RecordCounts tight;
+  for (const SplitCorpus::Part& part : split.parts)
+    tight += rows.emplace_back(rows_of_records(split, part, seq_len, shares_rows)).counts();
   int64_t length = 0;
-  for (const SplitCorpus::Part& part : split.parts) {
-    rows.push_back(rows_of_records(split, part, seq_len, shares_rows));
-    length = std::max(length, rows.back().length());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    // One long record may keep the rows long, so they are then left partly empty.
+    if (tight.rows < options.least_rows) {
+      rows[i] = Rows::packed(split.corpus, split.parts[i].portions, seq_len, shares_rows,
+                             std::max<int64_t>((tight.records - tight.dropped) / options.least_rows, 1));
+    }
+    length = std::max(length, rows[i].length());
   }
   RecordCounts counts;
   for (Rows& part : rows) {

@@ -20,6 +20,8 @@ struct HeldOut {
   int64_t most_tokens = 1 << 20;  ///< Of all the sources together; 0 for no limit.
   /// Records are chosen by a hash of their tokens. False takes the end of each source, as it does for text.
   bool by_content = true;
+
+  bool operator==(const HeldOut&) const = default;
 };
 
 struct SourceOptions {
@@ -30,7 +32,8 @@ struct SourceOptions {
   Packing packing = Packing::by_kind;
   bool shares_rows = true;  ///< False gives each record a row, for a model that does not support documents.
   HeldOut held_out = {};
-  /// For a small set: rows get shorter, though never than a record, until there are about this many.
+  /// For a small set: rows get shorter, though never than a record, and then emptier, until there are about
+  /// this many.
   int64_t least_rows = 0;
 };
 
@@ -97,7 +100,7 @@ class Sources {
   // These two return the training rows of each part, and set the validation data.
   std::vector<Rows> cut_windows(const SplitCorpus& split, int64_t seq_len);
   std::vector<Rows> pack_records(const std::string& name, const SplitCorpus& split, int64_t seq_len,
-                                 bool shares_rows);
+                                 const SourceOptions& options);
 
   std::shared_ptr<const Dataset> train_;
   EvaluationSet validation_;

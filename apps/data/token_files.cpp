@@ -8,9 +8,9 @@ namespace wg::data {
 namespace {
 
 constexpr int64_t kShardHeaderBytes = 1024;
-/// A Vocabulary follows it.
+/// A Vocabulary follows it, and then the number of the part.
 constexpr std::string_view kShardMark = "widegrad";
-constexpr int64_t kShardMarkAt = 512;
+constexpr int64_t kShardMarkAt = 512, kShardPartAt = 536;
 
 struct LlmcKind {
   int32_t magic, version;
@@ -68,6 +68,7 @@ TokenFile open_llmc(const MappedFile& file) {
                      format_name("llm.c shard", *kind->type)};
   if (as_text(bytes.subspan(kShardMarkAt)).starts_with(kShardMark))
     shard.vocabulary = value_at<Vocabulary>(bytes, kShardMarkAt + std::ssize(kShardMark));
+  shard.part = shard.vocabulary ? value_at<int64_t>(bytes, kShardPartAt) : 0;
   return shard;
 }
 
@@ -214,13 +215,14 @@ std::string checksum_of_ids(const std::vector<TokenFile>& files,
   return sum.hex();
 }
 
-std::string shard_header(IdType type, int64_t tokens, const Vocabulary& vocabulary) {
+std::string shard_header(IdType type, int64_t tokens, const Vocabulary& vocabulary, int64_t part) {
   const LlmcKind& kind = *std::ranges::find(kLlmcKinds, type, &LlmcKind::type);
   const int32_t start[] = {kind.magic, kind.version, static_cast<int32_t>(tokens)};
   std::string header(kShardHeaderBytes, '\0');
   std::memcpy(header.data(), start, sizeof start);
   kShardMark.copy(header.data() + kShardMarkAt, kShardMark.size());
   std::memcpy(header.data() + kShardMarkAt + kShardMark.size(), &vocabulary, sizeof vocabulary);
+  std::memcpy(header.data() + kShardPartAt, &part, sizeof part);
   return header;
 }
 

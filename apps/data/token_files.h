@@ -37,7 +37,8 @@ struct TokenFile {
   std::span<const std::byte> ids;
   std::string format;  ///< Such as "llm.c shard, uint16".
   std::optional<int64_t> documents;
-  std::optional<Vocabulary> vocabulary = {};  ///< A shard from ShardWriter says which made it.
+  std::optional<Vocabulary> vocabulary = {};  ///< A shard from ShardWriter says which made it,
+  int64_t part = 0;                           ///< and its number among those of one output.
 };
 
 /// Maps a file and checks its header and size, in a time that does not grow with it.
@@ -58,6 +59,6 @@ bool has_llmc_magic(std::span<const std::byte> bytes);
 std::filesystem::path megatron_index_of(const std::filesystem::path& bin);
 
 /// For shard_writer.h: the header of an llm.c shard, with the vocabulary in a part that llm.c does not read.
-std::string shard_header(IdType type, int64_t tokens, const Vocabulary& vocabulary);
+std::string shard_header(IdType type, int64_t tokens, const Vocabulary& vocabulary, int64_t part);
 
 }  // namespace wg::data

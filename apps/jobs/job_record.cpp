@@ -147,11 +147,12 @@ bool is_given(const T& field) {
 /// Puts the fields that have a value into `facts`.
 struct Write {
   Facts& facts;
+  bool with_defaults = true;
 
   template <class T>
   void operator()(const char* key, const T& field) const {
     if constexpr (requires { field.given(); }) {
-      facts[key] = text_of(*field);
+      if (with_defaults || field.given()) facts[key] = text_of(*field);
     } else if constexpr (requires { field.has_value(); }) {
       if (field) facts[key] = text_of(*field);
     } else if (is_given(field)) {
@@ -308,9 +309,8 @@ RecalledJob::RecalledJob(Job asked) : job(std::move(asked)) {
         "{} is a run already, and no branch of {}; choose a new folder, or leave --from out to resume it",
         job.out.string(), job.from.string());
     job.from.clear();
-  } else if (Facts started =
-                 job.data.empty() && !job.dataset && job.from.empty() ? starting_job(job.out) : Facts();
-             started.contains("model") && !started.contains("own-objective")) {
+  } else if (Facts started = starting_job(job.out);
+             job.from.empty() && !started.empty() && !started.contains("programs-own")) {
     // It was stopped before its first checkpoint.
     recorded = std::move(started);
     Recall{*recorded, run}("from", job.from);
@@ -342,27 +342,28 @@ RecalledJob::RecalledJob(Job asked) : job(std::move(asked)) {
 
 Job Job::recalled() const { return RecalledJob(*this).job; }
 
-Facts job_facts(const RecalledJob& settled) {
-  const Job& job = settled.job;
-  Facts facts = settled.facts;
+Facts job_facts(const RecalledJob& recalled, bool settled) {
+  const Job& job = recalled.job;
+  Facts facts = recalled.facts;
   for (const char* key :
-       {"epochs", "mix", "text-field", "prompt-field", "completion-field", "messages-field"})
+       {"epochs", "mix", "strict-splits", "text-field", "prompt-field", "completion-field", "messages-field"})
     facts.erase(key);
-  const Write write{facts};
+  const Write write{facts, settled};
   facts["place"] = place_of(job.out);
   write("from", job.from);
   write("epochs", job.epochs);
-  write("own-objective", job.objective != nullptr);
+  write("programs-own", job.objective || !std::holds_alternative<std::string>(*job.model));
   visit_loss_settings(job, write);
   visit_other_settings(job, write);
   visit_field_names(job, write);
   visit_reading(job, write);
-  if (const auto& division = settled.division) {
+  if (const auto& division = recalled.division) {
     facts["held-out-tokens"] = text_of(division->held_out.most_tokens);
     facts["held-out-by-content"] = text_of(division->held_out.by_content);
     facts["least-rows"] = text_of(division->least_rows);
   }
-  if (!settled.is_own_model) {
+  if (!job.reading.strict_splits) facts["strict-splits"] = "false";
+  if (!recalled.is_own_model) {
     visit_model_changes(job, write);
     if (!job.chat_format.empty() && !data::built_in_chat_format(job.chat_format))
       write("chat-format", fs::path(job.chat_format));

@@ -10,12 +10,13 @@ namespace wg::train {
 struct Division {
   data::HeldOut held_out = {};
   int64_t least_rows = 0;
+
+  bool operator==(const Division&) const = default;
 };
 
 /// A job with what its run remembers.
 struct RecalledJob {
-  /// From the newest checkpoint of `out`, else that of `from`, else from how `out` began if the job names no
-  /// data.
+  /// From the newest checkpoint of `out`, else that of `from`, else from how `out` began.
   explicit RecalledJob(Job asked);
 
   Job job;
@@ -26,8 +27,9 @@ struct RecalledJob {
   bool is_own_model = false;         ///< Its model is the checkpoint that it goes on from.
 };
 
-/// For the run to record, once its job is settled. What it does not say stays as it was.
-Facts job_facts(const RecalledJob& settled);
+/// For the run to record. What the job does not say stays as it was. Defaults are among them if it is
+/// `settled`.
+Facts job_facts(const RecalledJob& recalled, bool settled);
 
 /// The fact that holds the checkpoint which a companion was.
 std::string companion_fact(size_t number);

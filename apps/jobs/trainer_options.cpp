@@ -131,8 +131,7 @@ void settle_before_data(OpenJob& open) {
   if (!job.precision) job.precision.emplace();
   if (!job.val_tokens) job.val_tokens = std::max((1 << 20) / open.seq_len, 20 * job.batch) * open.seq_len;
   if (open.division) return;
-  const int64_t cap = *job.val_tokens;
-  open.division = {{.most_tokens = cap == 0 ? 0 : std::max<int64_t>(cap / open.seq_len, 1) * open.seq_len}};
+  open.division = {held_out_for(open)};
   if (const std::optional<double> epochs = epochs_of(open); epochs && open.fits_rows)
     open.division->least_rows = ample_rows(*epochs, job.batch.given() ? *job.batch : 1);
 }
@@ -184,7 +183,7 @@ Options trainer_options(const OpenJob& open, const TrainingData& data) {
                   .trained_only = open.model.lora.has_value(),
                   .validates_first = job.val_every > 0 && short_epoch(job, data),
                   .most_blown_steps = kMostBlownSteps,
-                  .job = job_facts(open)};
+                  .job = job_facts(open, /*settled=*/true)};
   for (size_t i = 0; i < open.companions.size(); ++i) {
     if (const auto& checkpoint = open.companions[i].checkpoint)
       options.job[companion_fact(i)] = canonical(checkpoint->folder);

@@ -94,6 +94,7 @@ class Training::State {
   std::shared_ptr<dist::Communicator> communicator_;
   OpenJob open_;
   std::vector<BasePin> pins_ = pins_of(open_);
+  Facts given_;
   Options options_;
   MemoryPlan plan_;
   int64_t free_memory_ = 0;
@@ -109,6 +110,7 @@ Training::State::State(const Job& job, const Job& recalled)
   if (!communicator_) communicator_ = open_.job.machine.join();
   open_.agree_on_checkpoints(*communicator_);
   pins_ = pins_of(open_);  // the ranks may have agreed on newer checkpoints
+  given_ = job_facts(open_, /*settled=*/false);
   settle_before_data(open_);
   fit_in_memory();
   with_memory_advice([&] { start(); });
@@ -151,6 +153,7 @@ void Training::State::start() {
   const bool first_rank = communicator_->rank() == 0;
   if (first_rank) warn_of_wrong_tokenizer(open_.model, open_.own_tokenizer);
   TrainingData& data = data_.emplace(open_, *communicator_);
+  data.folder()->set_starting_job(given_);
   settle_for_data(open_, data);
   require_step_for_changes();
   if (open_.job.batch != plan_.job.batch || open_.seq_len != plan_.seq_len()) fit_in_memory();

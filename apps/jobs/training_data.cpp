@@ -30,7 +30,7 @@ Paths without_run(Paths paths, const RunFolder& folder) {
 
 }  // namespace
 
-TrainingData::TrainingData(const OpenJob& open, dist::Communicator& communicator)
+TrainingData::TrainingData(OpenJob& open, dist::Communicator& communicator)
     : job_(open.job),
       folder_(std::make_shared<RunFolder>(job_.out, communicator)),
       saved_(open.origin ? open.origin->checkpoint.value().manifest
@@ -39,33 +39,46 @@ TrainingData::TrainingData(const OpenJob& open, dist::Communicator& communicator
       cache_(folder_->path(), open.tokenizer, communicator, job_.machine.threads_for_one_rank()) {
   WG_REQUIRE(!open.origin || !newest_manifest(*folder_, communicator),
              "{} has become a run meanwhile; give the command again", job_.out.string());
-  if (!job_.dataset) {
-    data::SourceOptions options = open.source_options(&cache_);
-    options.reading = reading_;
-    sources_.emplace(without_run(job_.data, *folder_), job_.val, open.token_options(), options);
-  }
+  read(open);
   if (open.origin) branch(open, communicator.rank() == 0);
 }
 
+void TrainingData::read(const OpenJob& open) {
+  if (job_.dataset) return;
+  data::SourceOptions options = open.source_options(&cache_);
+  options.reading = reading_;
+  sources_.emplace(without_run(job_.data, *folder_), job_.val, open.token_options(), options);
+}
+
 /// A branch may have another seed, and other data if it asks for that, as a cooldown often does.
-void TrainingData::branch(const OpenJob& open, bool verbose) {
+void TrainingData::branch(OpenJob& open, bool verbose) {
   OpenCheckpoint origin = open.origin.value().checkpoint.value();
   Manifest& manifest = origin.manifest;
   manifest.fixed["seed"] = fmt::to_string(*job_.seed);
-  if (open.names_data) {
-    const Manifest now{.data = train().fingerprint(),
-                       .validation = validation() != nullptr ? validation()->fingerprint() : Facts()};
-    gain_checksums(manifest, now, "_checksum");
-    if (manifest.data != now.data) {
-      if (verbose) logging::info("the branch has other data, and starts at its beginning");
-      manifest.position = 0;
-      manifest.loss_watch.clear();
-    }
-    manifest.data = now.data;
-    manifest.validation = now.validation;
+  const auto now = [&] {
+    return Manifest{.data = train().fingerprint(),
+                    .validation = validation() != nullptr ? validation()->fingerprint() : Facts()};
+  };
+  gain_checksums(manifest, now(), "_checksum");
+  if (open.names_data && manifest.data != now().data) {
+    if (verbose) logging::info("the branch has other data, and starts at its beginning");
+    const Division usual = {held_out_for(open)},
+                   inherited = std::exchange(open.division, usual).value_or(usual);
+    reading_.strict_splits = open.job.reading.strict_splits = true;
+    if (inherited != usual) read(open);
+    manifest.data = now().data;
+    manifest.position = 0;
+    manifest.loss_watch.clear();
   }
+  const bool same_validation = manifest.validation == now().validation;
+  if (open.names_data) manifest.validation = now().validation;
   saved_ = manifest;
-  folder_->branch_from(std::move(origin));
+  folder_->branch_from(std::move(origin), same_validation);
+}
+
+data::HeldOut held_out_for(const OpenJob& open) {
+  const int64_t cap = open.job.val_tokens.value();
+  return {.most_tokens = cap == 0 ? 0 : std::max<int64_t>(cap / open.seq_len, 1) * open.seq_len};
 }
 
 std::optional<data::Packing> TrainingData::packing() const {

@@ -7,11 +7,15 @@
 
 namespace wg::train {
 
+/// What a new run holds out, once its `val_tokens` is settled.
+data::HeldOut held_out_for(const OpenJob& open);
+
 /// Every rank makes the same calls. Until keep(), destroying it leaves the run's folder as it was.
 class TrainingData {
  public:
-  /// Opens and locks the run's folder, and tokenizes what is not there yet. `open` outlives this.
-  TrainingData(const OpenJob& open, dist::Communicator& communicator);
+  /// Opens and locks the run's folder, and tokenizes what is not there yet. `open` outlives this, and gets
+  /// another division if it is a branch with other data.
+  TrainingData(OpenJob& open, dist::Communicator& communicator);
 
   const data::Dataset& train() const { return sources_ ? sources_->train() : *job_.dataset; }
   const data::Dataset* validation() const {
@@ -38,7 +42,8 @@ class TrainingData {
   void keep() { cache_.keep(); }
 
  private:
-  void branch(const OpenJob& open, bool verbose);
+  void read(const OpenJob& open);
+  void branch(OpenJob& open, bool verbose);
 
   const Job& job_;
   std::shared_ptr<RunFolder> folder_;

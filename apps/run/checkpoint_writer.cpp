@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <charconv>
+#include <cstring>
 
 #include <widegrad/apps/run/checkpoint_writer.h>
 #include <widegrad/apps/run/together.h>
@@ -111,9 +112,33 @@ fs::path CheckpointWriter::partial() const {
   return checkpoint_folder(run_, save_.manifest.step).string() + kPartialSuffix;
 }
 
+void CheckpointWriter::release() {
+  preparing_ = {};
+  copy_ = {};
+}
+
+/// False if there is no room.
+bool CheckpointWriter::reserve(const optim::Optimizer& optimizer) {
+  preparing_ = {};  // which waits for it
+  try {
+    if (copy_.pieces.empty() && host_has_room(optimizer.saved_bytes())) optimizer.reserve_copy(copy_);
+  } catch (const OutOfMemory&) {
+    release();
+  }
+  return !copy_.pieces.empty() || optimizer.saved_bytes() == 0;
+}
+
+void CheckpointWriter::prepare(const optim::Optimizer& optimizer) {
+  if (!copy_.pieces.empty() || !reserve(optimizer)) return;
+  preparing_ = std::async([this] {
+    for (const optim::StatePiece& piece : copy_.pieces)
+      std::memset(piece.values.mutable_bytes(), 0, piece.values.nbytes());
+  });
+}
+
 /// False if there is no room.
 bool CheckpointWriter::copy_state(const optim::Optimizer& optimizer) {
-  if (copy_.pieces.empty() && !host_has_room(optimizer.saved_bytes())) return false;
+  if (!reserve(optimizer)) return false;
   try {
     optimizer.copy_state(copy_);
     for (nn::NamedBuffer& buffer : save_.buffers)

@@ -32,17 +32,21 @@ class CheckpointWriter : wg::detail::Scoped {
   /// Clears the way for the steps after `step`: removes what an interrupted save left, and renames the
   /// checkpoints of later steps, which are the damaged ones, to NAME.damaged.
   void roll_back(int64_t step);
+  /// Gets the memory of a copy ready on another thread, since its first use takes as long as a save. Not
+  /// collective.
+  void prepare(const optim::Optimizer& optimizer);
   /// In the `background`, it returns once the state is copied to host memory. Otherwise, and if any rank
   /// lacks room for that copy, it returns once the checkpoint is whole. No other save may be going on.
   void start(Save save, const optim::Optimizer& optimizer, bool background);
   /// Takes a save as far as it has got or, with `wait`, to its end. Returns its step, once, when it is whole.
   std::optional<int64_t> advance(bool wait);
   /// Gives the copy's memory back.
-  void release() { copy_ = {}; }
+  void release();
 
  private:
   enum class Stage { idle, writing, committing, whole };
 
+  bool reserve(const optim::Optimizer& optimizer);
   bool copy_state(const optim::Optimizer& optimizer);
   void commit(const std::vector<std::string>& checksums) const;
   bool is_busy(const char* label) const;
@@ -54,7 +58,9 @@ class CheckpointWriter : wg::detail::Scoped {
   Stage stage_ = Stage::idle;
   Save save_;
   optim::StateCopy copy_;
-  std::future<std::string> work_;  // last, since its thread uses the rest
+  // Last, since their threads use the rest.
+  std::future<void> preparing_;
+  std::future<std::string> work_;
 };
 
 }  // namespace wg::train

@@ -1,5 +1,6 @@
 #include <cmath>
 #include <random>
+#include <sstream>
 
 #include <unistd.h>
 
@@ -174,10 +175,19 @@ void RunFolder::require_locked() const {
             name().string());
 }
 
-void RunFolder::branch_from(OpenCheckpoint origin) {
+void RunFolder::branch_from(OpenCheckpoint origin, bool same_validation) {
   on_first_rank(communicator_, "reading the metrics", [&] {
     origin_metrics_ = metrics_text(run_folder_of(origin.folder));
     origin_metrics_.resize(find_metrics_end(origin_metrics_, origin.manifest.step).bytes);
+    if (same_validation) return;
+    // They could not be compared with those to come.
+    std::istringstream lines(std::exchange(origin_metrics_, ""));
+    for (std::string line; std::getline(lines, line);) {
+      StepMetrics metrics = parse_metrics(line, shown_path(run_folder_of(origin.folder) / "metrics.jsonl"));
+      metrics.val_loss = metrics.initial_val_loss = std::nullopt;
+      std::erase_if(metrics.named, [](const auto& each) { return each.first.starts_with("val_"); });
+      origin_metrics_ += to_json(metrics) + "\n";
+    }
   });
   origin_ = std::move(origin);
 }
@@ -226,7 +236,7 @@ std::optional<Checkpoint> RunFolder::find_checkpoint(const Manifest& current, co
   return checkpoint;
 }
 
-void RunFolder::start_afresh(const Facts& job) {
+void RunFolder::start_afresh() {
   if (const std::string earlier = metrics_text(path_); !earlier.empty()) {
     const fs::path old = path_ / "metrics.old.jsonl";
     write_file(old, (fs::exists(old) ? read_file(old) : "") + earlier);
@@ -234,13 +244,13 @@ void RunFolder::start_afresh(const Facts& job) {
                      name().string());
   }
   write_file(path_ / "metrics.jsonl", std::exchange(origin_metrics_, ""));
-  write_file(path_ / kRunMarker, new_run_marker(job));
+  write_file(path_ / kRunMarker, new_run_marker(starting_job_));
 }
 
-void RunFolder::continue_after(int64_t step, bool tensorboard, const Facts& job) {
+void RunFolder::continue_after(int64_t step, bool tensorboard) {
   writer().roll_back(step);
   on_first_rank(communicator_, "opening the metrics", [&] {
-    if (step == 0 || origin_) start_afresh(job);
+    if (step == 0 || origin_) start_afresh();
     const fs::path file = path_ / "metrics.jsonl";
     const MetricsEnd end = find_metrics_end(metrics_text(path_), step);
     if (end.step < step) logging::warning("{} has lost steps {} to {}", shown_path(file), end.step + 1, step);

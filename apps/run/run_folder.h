@@ -24,7 +24,7 @@ RunRecord record_of(const Checkpoint& checkpoint);
 
 /// Manifest::job of a checkpoint, or of a run's newest, migrated. None if there is no such checkpoint.
 std::optional<Facts> recorded_job(const std::filesystem::path& path);
-/// That of a run which has no checkpoint yet. Empty if it does not say.
+/// What a run was given when it began, for as long as it has no checkpoint. Empty if it does not say.
 Facts starting_job(const std::filesystem::path& run);
 
 /// The checkpoint of a run that has the lowest validation loss.
@@ -54,7 +54,7 @@ class RunFolder : wg::detail::Scoped {
   std::filesystem::path name() const { return shown_path(path_); }
 
   /// Makes it a branch: until it has a checkpoint of its own, it goes on from that one, with its metrics.
-  void branch_from(OpenCheckpoint origin);
+  void branch_from(OpenCheckpoint origin, bool same_validation);
   /// Null unless it is a branch that has yet to save.
   const OpenCheckpoint* origin() const { return origin_ ? &*origin_ : nullptr; }
 
@@ -63,9 +63,11 @@ class RunFolder : wg::detail::Scoped {
   /// `defaults`. Changes nothing.
   std::optional<Checkpoint> find_checkpoint(const Manifest& now, const Facts& defaults = {}) const;
 
+  /// What a run that starts keeps as its starting_job().
+  void set_starting_job(Facts job) { starting_job_ = std::move(job); }
   /// Drops what is left of the steps after `step`, and opens the metrics for those to come. A run that starts
-  /// gets an id, and keeps `job` until it has a checkpoint.
-  void continue_after(int64_t step, bool tensorboard, const Facts& job = {});
+  /// gets an id.
+  void continue_after(int64_t step, bool tensorboard);
   void record(const StepMetrics& metrics);
   /// If the record of `step`, which is the newest, has no val_loss, has `validate` add one on every rank.
   void complete_record(int64_t step, const std::function<void(StepMetrics&)>& validate);
@@ -77,7 +79,7 @@ class RunFolder : wg::detail::Scoped {
 
  private:
   void require_locked() const;
-  void start_afresh(const Facts& job);
+  void start_afresh();
 
   Descriptor folder_;
   std::filesystem::path path_;
@@ -90,6 +92,7 @@ class RunFolder : wg::detail::Scoped {
   std::map<int64_t, double> val_losses_;
   std::optional<OpenCheckpoint> origin_;
   std::string origin_metrics_;
+  Facts starting_job_;
   std::optional<CheckpointWriter> writer_;  // last, since its thread uses the rest
 };
 

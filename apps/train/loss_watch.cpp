@@ -27,16 +27,22 @@ LossWatch::LossWatch(const Facts& saved) {
   block_sum_ = number("block_sum").value_or(0);
   latest_ = number("latest").value_or(0);
   block_steps_ = count("block_steps");
-  steps_over_ = count("steps_over");
-  blown_at_ = count("blown_at");
-  sound_step_ = count("sound_step");
+  recent_ = number("recent").value_or(0);
+  steps_blown_ = count("steps_blown");
+  first_over_ = count("first_over");
+  has_blown_ = count("has_blown") != 0;
 }
 
 Facts LossWatch::facts() const {
-  const Json::Members values = {
-      {"first", first_},       {"lowest", lowest_},           {"block_sum", block_sum_},
-      {"latest", latest_},     {"block_steps", block_steps_}, {"steps_over", steps_over_},
-      {"blown_at", blown_at_}, {"sound_step", sound_step_}};
+  const Json::Members values = {{"first", first_},
+                                {"lowest", lowest_},
+                                {"block_sum", block_sum_},
+                                {"latest", latest_},
+                                {"recent", recent_},
+                                {"block_steps", block_steps_},
+                                {"steps_blown", steps_blown_},
+                                {"first_over", first_over_},
+                                {"has_blown", int{has_blown_}}};
   Facts facts;
   for (const auto& [key, value] : values) {
     if (!value.is_null()) facts[key] = value.dump();
@@ -47,27 +53,30 @@ Facts LossWatch::facts() const {
 void LossWatch::add(int64_t step, double loss) {
   constexpr int64_t kBlockSteps = 20;
   if (!std::isfinite(loss)) return;  // its step is skipped, and the optimizer counts those
-  if (!first_) first_ = loss;
+  if (!first_) first_ = recent_ = loss;
   double limit = first_limit(*first_);
-  if (lowest_) limit = std::min(limit, *lowest_ + 2 * std::abs(*lowest_) + 2);
+  if (lowest_) limit = std::clamp(*lowest_ + 2 * std::abs(*lowest_) + 2, *first_ + 1, limit);
   latest_ = loss;
-  steps_over_ = loss > limit ? steps_over_ + 1 : 0;
-  if (steps_over_ == kStepsToBlowUp) blown_at_ = step + 1 - kStepsToBlowUp;
-  // A step's loss is that of the weights before it, so the update before that did the harm.
-  if (steps_over_ == 1 && sound_step_ == 0) sound_step_ = std::max<int64_t>(step - 2, 0);
-  if (steps_over_ == 0 && blown_at_ == 0) sound_step_ = 0;
+  // No single step can carry it over the limit.
+  recent_ += 0.1 * (std::min(loss, limit + 2 * std::abs(limit)) - recent_);
+  steps_blown_ = recent_ > limit ? steps_blown_ + 1 : 0;
+  has_blown_ = has_blown_ || blown_up();
+  if (loss > limit && first_over_ == 0) first_over_ = step;
 
   block_sum_ += loss;
   if (++block_steps_ < kBlockSteps) return;
-  const double mean = block_sum_ / kBlockSteps, lowest = reference();
-  if (steps_over_ == 0 && mean <= lowest + 0.1 * std::abs(lowest)) blown_at_ = sound_step_ = 0;
+  const double mean = block_sum_ / kBlockSteps, sound = reference();
+  if (!blown_up() && loss <= limit && (!has_blown_ || mean <= sound + 0.1 * std::abs(sound))) {
+    first_over_ = 0;
+    has_blown_ = false;
+  }
   lowest_ = std::min(lowest_.value_or(mean), mean);
   block_sum_ = 0;
   block_steps_ = 0;
 }
 
 std::string LossWatch::describe() const {
-  return fmt::format("the loss blew up at step {}, from {:.4g}, and is {:.4g}", blown_at_, reference(),
+  return fmt::format("the loss blew up at step {}, from {:.4g}, and is {:.4g}", first_over_, reference(),
                      latest_);
 }
 

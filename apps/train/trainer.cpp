@@ -144,7 +144,7 @@ Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset&
   }
   make_optimizer(checkpoint);
   if (checkpoint) resume(*checkpoint, buffers);
-  if (folder_) folder_->continue_after(steps_done, options_.tensorboard, options_.job);
+  if (folder_) folder_->continue_after(steps_done, options_.tensorboard);
   // The memory in which the model was built has no further use.
   empty_cache(communicator_->device());
 }
@@ -286,12 +286,17 @@ StepMetrics Trainer::Loop::take_steps(StepRunner& runner, StepProfiler& profiler
 
   std::deque<StepRunner::Queued> unread;
   StepMetrics latest;
+  // After the first step, it is known how much memory training leaves.
+  const int64_t first_step = steps_done + 1, every = options_.save_every;
+  const bool will_copy =
+      folder_ && options_.saves_in_background && every > 0 && round_up(first_step + 1, every) < last_step_;
   const auto read_oldest = [&] {
     const StepRunner::Outcome outcome = runner.collect(unread.front());
     unread.pop_front();
     // Ranks read a vote when the next step is queued, at the latest, so that is where they can all stop.
     if (outcome.stop_wanted) last_step_ = std::min(last_step_, outcome.metrics.step + 1);
     latest = finish_step(outcome);
+    if (will_copy && latest.step == first_step) folder_->writer().prepare(*optimizer);
     const double epoch = double(position_) / double(data_.size());
     if (progress) progress->update(latest.step, fmt::format("epoch {:.2f}, {}", epoch, step_summary(latest)));
   };
@@ -331,9 +336,9 @@ std::string Trainer::Loop::blow_up() const {
 /// Every rank has the same loss, and so stops at the same step.
 void Trainer::Loop::watch_loss(const StepMetrics& metrics) {
   watch_.add(metrics.step, metrics.loss);
-  if (watch_.steps_over() == LossWatch::kStepsToBlowUp && communicator_->rank() == 0)
+  if (watch_.steps_blown() == 1 && communicator_->rank() == 0)
     logging::warning("step {}: {}", metrics.step, watch_.describe());
-  if (watch_.blown_up() && is_due(watch_.steps_over(), options_.most_blown_steps))
+  if (watch_.blown_up() && is_due(watch_.steps_blown(), options_.most_blown_steps))
     last_step_ = std::min(last_step_, metrics.step + 1);
 }
 

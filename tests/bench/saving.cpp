@@ -1,5 +1,5 @@
 // Times how long a save of GPT-2's state holds up training, in the background and not:  saving-bench FOLDER
-// The two ways take turns. Each run saves twice, and the first save also pays for the copy's memory.
+// The two ways take turns. Each run saves twice.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
@@ -11,14 +11,14 @@ namespace {
 using namespace wg;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kRepeats = 5;
+constexpr int kRepeats = 3;
 
 /// Seconds from the end of a step that saves to the start of the next, for each save.
 std::vector<double> stalls(const std::filesystem::path& folder, bool background) {
   WG_REQUIRE(!exists(folder), "{} is there already", folder.string());
   nn::Gpt model(nn::GptConfig::preset("gpt2"));
   const auto data =
-      data::TokenDataset::from_text(std::string(2000, 'a'), {.seq_len = 256, .vocab_size = 50257});
+      data::TokenDataset::from_text(std::string(2000, 'a'), {.seq_len = 128, .vocab_size = 50257});
   constexpr int64_t kSaveEvery = 6;
   std::vector<double> seconds;
   std::optional<Clock::time_point> ended;

@@ -94,7 +94,9 @@ TEST(Memory, ARunThatNeverSavedStartsAgainByItselfWithANewId) {
   const std::string first = id();
   for (int again = 0; again < 2; ++again) {
     fs::remove_all(shop / "run/checkpoints");
-    ASSERT_TRUE(exited(shop.run({"train", "--out", "run"}), 0, {"starts again"}));
+    ASSERT_TRUE(exited(
+        shop.run(Words{"train", "--out", "run"} + (again == 0 ? Words() : Words{"--data", "text.txt"})), 0,
+        {"starts again"}));
   }
   EXPECT_EQ(shop.history("run"), whole);
   EXPECT_EQ(shop.metrics("run/metrics.old.jsonl").size(), 24);
@@ -118,6 +120,13 @@ TEST(Memory, AFlagWinsEvenAtItsDefaultAndNeedsAStepToActOn) {
       exited(shop.run({"train", "--out", "run", "--steps", "14"}), 0, {"14 steps of 16 x 8", "lr 0.01"}));
 }
 
+TEST(Memory, AFieldOfTheRecipeLeavesTheRestOfIt) {
+  const Workshop shop;
+  ASSERT_TRUE(
+      exited(shop.train("run", {"--precision", "fp32", "--moment-dtype", "bf16", "--stop-after", "1"}), 0));
+  EXPECT_TRUE(exited(shop.run({"train", "--out", "run", "--moment-dtype", "bf16"}), 0, {"at step 1"}));
+}
+
 TEST(Branch, CoolsDownOnOtherDataAndOutlivesItsParent) {
   const Workshop shop;
   shop.write("better.txt", std::string(500, 'b'));
@@ -138,6 +147,7 @@ TEST(Branch, CoolsDownOnOtherDataAndOutlivesItsParent) {
   const auto metrics = shop.metrics("cool");
   ASSERT_EQ(metrics.size(), 16);
   EXPECT_DOUBLE_EQ(metrics[11].lr, 0.01);
+  EXPECT_EQ(metrics[11].val_loss, std::nullopt);  // it was of other data, so it cannot be the best
   EXPECT_NEAR(metrics[15].lr, 0.001, 1e-12);
   EXPECT_TRUE(shop.state("cool")["counters"].starts_with("16 20 16 "));
 }
@@ -169,8 +179,8 @@ TEST(BlowUp, FailsTheRunAndKeepsTheCheckpointsFromBefore) {
   ASSERT_TRUE(exited(shop.train("run", flags + Words{"--stop-after", "45"}), 0));
   const Exit blown = shop.run({"train", "--out", "run", "--lr", "30", "--clip", "0", "--weight-decay", "0"});
   ASSERT_TRUE(exited(blown, 1, {"blew up at step 47", "run/checkpoints/step-00000045", "--from"}));
-  EXPECT_EQ(train::checkpoint_steps(shop / "run"), (Steps{247, 240, 45, 40}));
-  EXPECT_TRUE(exited(shop.run({"train", "--out", "run", "--stop-after", "247"}), 1, {"has diverged"}));
+  EXPECT_EQ(train::checkpoint_steps(shop / "run"), (Steps{250, 240, 45, 40}));
+  EXPECT_TRUE(exited(shop.run({"train", "--out", "run", "--stop-after", "250"}), 1, {"has diverged"}));
   EXPECT_TRUE(exited(
       shop.run({"train", "--from", "run/checkpoints/step-00000045", "--out", "again", "--steps", "60"}), 0));
 }

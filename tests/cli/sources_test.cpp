@@ -103,7 +103,7 @@ TEST(HeldOut, ASmallSetTrainsAndEvaluatesWithoutFurtherFlags) {
     lines += fmt::format("{{\"prompt\": \"{0}?\", \"completion\": \" {0}!\"}}\n", i);
   shop.write("few.jsonl", lines);
   ASSERT_TRUE(exited(shop.run({"train", "--data", "few.jsonl", "--out", "run", "--epochs", "20"}), 0,
-                     {"packed 11 records in 3 rows", "validation: 1 record in 1 row"}));
+                     {"packed 11 records in 6 rows", "validation: 1 record in 1 row"}));
   EXPECT_TRUE(shop.metrics("run").back().val_loss.has_value());
   EXPECT_TRUE(exited(shop.run({"eval", "--model", "run", "--data", "few.jsonl"}), 0));
 }

@@ -102,6 +102,7 @@ TEST(HeldOut, ASmallSetsRowsShrinkAndCutNoRecord) {
   const data::Sources records({file}, {}, {.seq_len = 512}, {.least_rows = 50});
   EXPECT_EQ(records.train().layout().input_shape[0], 48);
   EXPECT_EQ(records.records().value().cut, 0);
+  EXPECT_GE(records.train().size(), 50);
   EXPECT_EQ(records.seq_len(), 512);
   const data::Sources text({dir.write("a.txt", std::string(4000, 'a'))}, {}, {.seq_len = 512},
                            {.least_rows = 50});
@@ -118,6 +119,9 @@ TEST(HeldOut, AFolderGivesOneSplitOfTokensTooAndWhateverItsTrainingFilesAreCalle
   EXPECT_EQ(sources.summaries()[0].train_tokens, 300);
   EXPECT_EQ(sources.validation_tokens(), 40);
 
+  dir.write("wiki/wiki.bin", llmc_shard<uint16_t>(std::vector<int64_t>(300, 1)));
+  dir.write("wiki/wiki_test.bin", llmc_shard<uint16_t>(std::vector<int64_t>(50, 3)));
+  EXPECT_EQ(data::TokenDataset({dir / "wiki"}, {.seq_len = 8}).tokens(), 300);
   dir.write("texts/book.txt", std::string(100, 'a'));
   dir.write("texts/test.txt", std::string(50, 'b'));
   EXPECT_EQ(data::TokenDataset({dir / "texts"}, {.seq_len = 8}).tokens(), 100);

@@ -301,7 +301,7 @@ TEST(TokenDataset, NoticesDataThatChangesUnderIt) {
 TEST(ShardWriter, WritesLlmcShardsAndReplacesNothingElse) {
   const ScratchDir dir;
   const auto without_mark = [&](const char* name) {
-    return read_file(dir / name).replace(512, 24, 24, '\0');
+    return read_file(dir / name).replace(512, 32, 32, '\0');
   };
   data::ShardWriter narrow(dir / "out.bin", {65536, 7}, 3);
   narrow.write(std::vector<int32_t>{1, 2});
@@ -310,17 +310,19 @@ TEST(ShardWriter, WritesLlmcShardsAndReplacesNothingElse) {
   EXPECT_EQ(without_mark("out.bin"), llmc_shard<uint16_t>({1, 2, 3}));
   EXPECT_EQ(without_mark("out_000001.bin"), llmc_shard<uint16_t>({4, 5, 65535}));
 
+  data::ShardWriter(dir / "out_202401.bin", {256, 7}).finish();
   data::ShardWriter wide(dir / "out.bin", {65537, 7});
   wide.write(std::vector<int32_t>{65536});
   wide.finish();
   EXPECT_EQ(without_mark("out.bin"), llmc_shard<uint32_t>({65536}));
   EXPECT_FALSE(exists(dir / "out_000001.bin"));
-  dir.write("out_000007.bin", llmc_shard<uint16_t>({1}));
+  EXPECT_TRUE(exists(dir / "out_202401.bin"));
+  dir.write("out_000001.bin", llmc_shard<uint16_t>({1}));
   EXPECT_TRUE(refuses(
       [&] {
         data::ShardWriter(dir / "out.bin", {256, 7});
       },
-      {"out_000007.bin", "remove it"}));
+      {"out_000001.bin", "remove it"}));
   EXPECT_TRUE(refuses(
       [&] {
         data::ShardWriter(dir.write("notes.txt", "mine"), {256, 7});

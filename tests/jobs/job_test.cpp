@@ -254,6 +254,16 @@ TEST(JobExamples, FineTuneIsTheCommandWithItsDefaults) {
   chatty.steps = 1;
   chatty.train();
   chatty.export_to(shop / "instruct");
+  // Enough for a thousand steps, so that a signal finds it running.
+  std::string chats;
+  for (int i = 0; i < 6000; ++i) {
+    chats +=
+        fmt::format(
+            R"({{"messages": [{{"role": "user", "content": "{}"}}, {{"role": "assistant", "content": "ok"}}]}})",
+            i) +
+        "\n";
+  }
+  shop.write("chats.jsonl", chats);
 
   const testing::ProcessOptions example = {
       .example = "fine_tune", .variables = {{"OMP_NUM_THREADS", "1"}, {"CUDA_VISIBLE_DEVICES", ""}}};

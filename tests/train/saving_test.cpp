@@ -121,16 +121,20 @@ TEST(LossWatch, TellsABlowUpFromAnEasyStartAndFromASpike) {
   take(watch, step, 40, 1);
   take(watch, step, 2, 500);
   EXPECT_FALSE(watch.blown_up());
-  take(watch, step, 18, 4.9);
+  take(watch, step, 15, 1);
+  take(watch, step, 3, 6);
+  EXPECT_FALSE(watch.blown_up());
+  take(watch, step, 20, 1);
   EXPECT_EQ(watch.sound_step(), 0);
 
-  take(watch, step, 3, 5.1);
+  take(watch, step, 9, 40);
+  take(watch, step, 1, 1);
   EXPECT_TRUE(watch.blown_up());
-  EXPECT_EQ(watch.sound_step(), 79);
+  EXPECT_EQ(watch.sound_step(), 99);
   // Under the limit is not yet back where it was.
-  take(watch, step, 57, 3);
+  take(watch, step, 50, 3);
   EXPECT_FALSE(watch.blown_up());
-  EXPECT_EQ(watch.sound_step(), 79);
+  EXPECT_EQ(watch.sound_step(), 99);
   take(watch, step, 20, 1);
   EXPECT_EQ(watch.sound_step(), 0);
 }
