@@ -125,8 +125,8 @@ std::string text_of(const T& value) {
   } else if constexpr (std::is_same_v<T, Json::Members>) {
     return Json(std::map<std::string, Json>(value.rbegin(), value.rend())).dump();
   } else if constexpr (kIsList<T>) {
-    std::vector<std::string> texts;
-    for (const auto& each : value) texts.push_back(text_of(each));
+    std::vector<std::string> texts(value.size());
+    std::ranges::transform(value, texts.begin(), text_of<typename T::value_type>);
     return Json(texts).dump();
   } else {
     return fmt::to_string(value);

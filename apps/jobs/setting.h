@@ -10,6 +10,8 @@ template <class T>
 struct Default {
   T value;
 };
+template <class T>
+Default(T) -> Default<T>;
 
 /// Give it a value as you would a T. One that is left out keeps the value of the job's run or, for a new run,
 /// its default.

@@ -30,7 +30,7 @@ std::string new_run_marker(const Facts& job = {}) {
 /// An empty object for a run that has lost it.
 Json read_marker(const fs::path& run) {
   try {
-    const Json marker = Json::read(run / kRunMarker);
+    Json marker = Json::read(run / kRunMarker);
     if (marker.is_object()) return marker;
   } catch (const InputError& error) {
     logging::debug("{}", error.what());
