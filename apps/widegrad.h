@@ -26,6 +26,7 @@
 #include <widegrad/apps/train/trainer.h>
 #include <widegrad/autograd/attention_ops.h>
 #include <widegrad/autograd/gradcheck.h>
+#include <widegrad/autograd/group_ops.h>
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/autograd/metrics.h>
@@ -33,6 +34,7 @@
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
 #include <widegrad/autograd/record.h>
+#include <widegrad/autograd/recurrent_ops.h>
 #include <widegrad/autograd/saved.h>
 #include <widegrad/autograd/variable.h>
 #include <widegrad/config.h>
@@ -61,6 +63,7 @@
 #include <widegrad/nn/architecture.h>
 #include <widegrad/nn/attention.h>
 #include <widegrad/nn/auxiliary_loss.h>
+#include <widegrad/nn/experts.h>
 #include <widegrad/nn/fp8.h>
 #include <widegrad/nn/generate.h>
 #include <widegrad/nn/gpt.h>
@@ -72,7 +75,10 @@
 #include <widegrad/nn/lora.h>
 #include <widegrad/nn/module.h>
 #include <widegrad/nn/peft.h>
+#include <widegrad/nn/recurrent.h>
+#include <widegrad/nn/verify.h>
 #include <widegrad/optim/adamw.h>
+#include <widegrad/optim/after_step.h>
 #include <widegrad/optim/muon.h>
 #include <widegrad/optim/optimizer.h>
 #include <widegrad/optim/recipe.h>

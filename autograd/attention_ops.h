@@ -11,12 +11,12 @@ namespace wg {
 using kernels::AttentionMask;
 using kernels::Documents;
 
-/// softmax(scale * q.k) @ v over the keys that `mask` allows, shaped like q. The default scale is
-/// 1 / sqrt(head_dim).
+/// softmax(scale * q.k) @ v over the keys that `mask` allows: [batch, Tq, heads, value_dim]. The default
+/// scale is 1 / sqrt(head_dim).
 ///
-/// q is [batch, Tq, heads, head_dim], and k and v are [batch, Tk, kv_heads, head_dim], in any layout. Query
-/// head h reads KV head h / (heads / kv_heads). Without gradients Tk may exceed Tq, as for a KV cache: the
-/// queries are then the last ones.
+/// q is [batch, Tq, heads, head_dim], k is [batch, Tk, kv_heads, head_dim] and v is [batch, Tk, kv_heads,
+/// value_dim], in any layout. Query head h reads KV head h / (heads / kv_heads). Without gradients Tk may
+/// exceed Tq, as for a KV cache: the queries are then the last ones.
 Variable attention(const Variable& q, const Variable& k, const Variable& v, const AttentionMask& mask = {},
                    std::optional<float> scale = {});
 
@@ -30,9 +30,10 @@ struct HeadLayout {
 Variable attention(const Variable& qkv, HeadLayout layout, const AttentionMask& mask = {},
                    std::optional<float> scale = {});
 
-/// Rotates the q and k heads of a packed projection by rows of kernels::rotary_table(): [T, 2, head_dim / 2]
-/// for every sequence, or [batch, T, 2, head_dim / 2] with a row for each token. With gains [head_dim], each
-/// of those heads goes through RMSNorm first.
+/// Rotates the q and k heads of a packed projection by rows of kernels::rotary_table(): [T, 2, pairs]
+/// for every sequence, or [batch, T, 2, pairs] with a row for each token. The first 2 * pairs elements of a
+/// head turn, which may be fewer than all. With gains [head_dim], each of those heads goes through RMSNorm
+/// first.
 Variable rotary(const Variable& qkv, HeadLayout layout, const Tensor& table, const Variable& q_gain = {},
                 const Variable& k_gain = {}, float epsilon = 1e-6F);
 /// Rotates a separate q or k [batch, T, heads, head_dim].

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 
+#include <widegrad/autograd/group_ops.h>
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/kernels/fp8.h>
 
@@ -29,5 +30,9 @@ Variable fp8_linear(const Variable& x, const Variable& weight, const Variable& b
 /// activate(kind, fp8_linear(...)), in which the activation finds the peaks that the products around it need.
 Variable fp8_linear_activate(Activation kind, const Variable& x, const Variable& weight, const Variable& bias,
                              Fp8Weight& kept);
+
+/// grouped_linear(), in which each group has scales of its own. `kept` has a place for each.
+Variable fp8_grouped_linear(const Variable& x, const Variable& weight, const Groups& groups,
+                            std::span<Fp8Weight> kept);
 
 }  // namespace wg

@@ -19,19 +19,12 @@ struct WayOnward {
   const Node* last_but_one = nullptr;
 };
 
-/// The graph does not know which constants are data. One counts as a mask or a frozen weight if it is joined
-/// to a parameter, or meets one element by element.
 bool takes_data(const Node& node) {
+  if (node.of_parameters || node.kind == Node::Kind::view) return false;
   const auto with_gradient =
       std::ranges::count_if(node.inputs, [](const auto& input) { return bool(input); });
   // An op watches its result and each input that it was given.
-  if (node.kind == Node::Kind::view || std::ssize(node.watches) == with_gradient + 1)
-    return node.name == "recompute";
-  static const std::set<std::string> elementwise = {"add",     "subtract", "multiply", "divide",
-                                                    "maximum", "minimum",  "where"};
-  const auto as_large = [&](const auto& input) { return input && input->shape == node.shape; };
-  return node.name != "concat" &&
-         !(elementwise.contains(node.name) && std::ranges::any_of(node.inputs, as_large));
+  return node.name == "recompute" || std::ssize(node.watches) != with_gradient + 1;
 }
 
 }  // namespace

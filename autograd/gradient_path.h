@@ -8,9 +8,8 @@ namespace wg {
 struct PathStep {
   std::string op;
   DType dtype = DType::fp32;  ///< Of the gradient that the op is handed.
-  /// The op's result depends on parameters alone, so that gradient has been summed over the batch already,
-  /// and it is kept in a narrower dtype than the parameter's own. The sum in `x * (1 + gain)` is such a
-  /// result.
+  /// The op's result depends on parameters alone, and its gradient is kept in a narrower dtype than the
+  /// parameter's own. So it is for linear() of a parameter with three dimensions, which passes for a batch.
   bool narrows = false;
 
   bool operator==(const PathStep&) const = default;

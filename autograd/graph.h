@@ -34,6 +34,9 @@ struct Node : Scoped {
   Tensor grad;
   bool has_grad = false;
   bool borrowed = false;  ///< `grad` came from Sinks::pass, so others may share it.
+  /// It is a leaf, or made of leaves and constants alone. Its gradient is then a sum over the batch already,
+  /// and is kept as wide as theirs.
+  bool of_parameters = kind == Kind::leaf;
 
   // Ops. `backward` is empty once it has run.
   Backward backward;
@@ -59,6 +62,8 @@ struct Node : Scoped {
   Sink claim(bool must_add);
   /// Contributes `gradient` as it is, sharing its memory if this is the first contribution.
   void receive(const Tensor& gradient);
+  /// Makes grad_dtype as wide as that of each input.
+  void widen();
   /// Makes `grad` safe to write to.
   void unshare();
   /// Sends the complete gradient on to the inputs, and frees what was kept for that.
@@ -141,6 +146,10 @@ Variable record_add(const Tensor& value, const Variable& a, const Variable& b);
 
 /// Returns `result`, whose op added its input `bias`, if that is defined, to each row and did nothing after.
 Variable with_bias(Variable result, size_t bias);
+
+/// Returns `result`, a projection of `x`. That is an activation if `x` is a constant or has a batch, even
+/// where the batch is a leaf.
+Variable as_projection(Variable result, const Variable& x);
 
 /// The ops and views made from order `since` on that `root` depends on, newest first, which is an order in
 /// which a backward pass can run them.

@@ -33,6 +33,29 @@ Variable flattened(const char* op, const Variable& x) {
   return reshape(x, {x.numel()});
 }
 
+/// A NaN ranks above everything, and wins here either way, so that it is not hidden.
+Variable extreme_indices(const char* op, const Variable& x, int dim, bool largest) {
+  detail::require_defined(op, {{"x", x}});
+  if (largest || !is_float(x.dtype())) return ranked_indices(op, x, 1, dim, largest);
+  return ranked_indices(op, -x.detach(), 1, dim, true);
+}
+
+ValuesAndIndices extreme_along(const char* op, const Variable& x, int dim, bool keep_dim, bool largest) {
+  const Variable indices = extreme_indices(op, x, dim, largest);
+  return {reduced(gather_op(op, x, dim, indices), dim, keep_dim), reduced(indices, dim, keep_dim)};
+}
+
+Variable extreme(const char* op, const Variable& x, bool largest) {
+  const Variable all = flattened(op, x);
+  const Tensor top = kernels::gather(all.value(), 0, extreme_indices(op, all, 0, largest).value()).view({});
+  return detail::record_copy(op, top, {all}, [all = all.value(), top](const Tensor& dy, Sinks& grad) {
+    // If there is a NaN then that is the result, which equals nothing.
+    const Variable ties = maximum(eq(all, top), ne(all, all));
+    const Variable share = dy / sum(cast(ties, DType::bf16));
+    kernels::copy_into(grad[0], where(ties, share, 0).value());
+  });
+}
+
 }  // namespace
 
 Tensor arange(int64_t count, DType dtype, Device device) {
@@ -80,25 +103,32 @@ ValuesAndIndices topk(const Variable& x, int64_t k, int dim, bool largest) {
 }
 
 ValuesAndIndices max(const Variable& x, int dim, bool keep_dim) {
-  const Variable indices = ranked_indices("max", x, 1, dim, true);
-  return {reduced(gather_op("max", x, dim, indices), dim, keep_dim), reduced(indices, dim, keep_dim)};
+  return extreme_along("max", x, dim, keep_dim, true);
 }
-
-Variable max(const Variable& x) {
-  const Variable all = flattened("max", x);
-  const Tensor top = kernels::gather(all.value(), 0, ranked_indices("max", all, 1, 0, true).value()).view({});
-  return detail::record_copy("max", top, {all}, [all = all.value(), top](const Tensor& dy, Sinks& grad) {
-    // If there is a NaN then the largest is NaN, which equals nothing.
-    const Variable ties = maximum(eq(all, top), ne(all, all));
-    const Variable share = dy / sum(cast(ties, DType::bf16));
-    kernels::copy_into(grad[0], where(ties, share, 0).value());
-  });
+ValuesAndIndices min(const Variable& x, int dim, bool keep_dim) {
+  return extreme_along("min", x, dim, keep_dim, false);
 }
+Variable max(const Variable& x) { return extreme("max", x, true); }
+Variable min(const Variable& x) { return extreme("min", x, false); }
 
 Variable argmax(const Variable& x, int dim, bool keep_dim) {
-  return reduced(ranked_indices("argmax", x, 1, dim, true), dim, keep_dim);
+  return reduced(extreme_indices("argmax", x, dim, true), dim, keep_dim);
+}
+Variable argmin(const Variable& x, int dim, bool keep_dim) {
+  return reduced(extreme_indices("argmin", x, dim, false), dim, keep_dim);
+}
+Variable argmax(const Variable& x) { return argmax(flattened("argmax", x), 0); }
+Variable argmin(const Variable& x) { return argmin(flattened("argmin", x), 0); }
+
+Variable argsort(const Variable& x, int dim, bool descending) {
+  detail::require_defined("argsort", {{"x", x}});
+  return ranked_indices("argsort", x, x.size(kernels::check_dim("argsort", x.value(), dim)), dim, descending);
 }
 
-Variable argmax(const Variable& x) { return argmax(flattened("argmax", x), 0); }
+Variable bincount(const Variable& index, int64_t count) {
+  detail::require_defined("bincount", {{"the index", index}});
+  return detail::record_constant("bincount", kernels::count_indices("bincount", index.value(), count),
+                                 {index});
+}
 
 }  // namespace wg

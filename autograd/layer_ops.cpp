@@ -49,7 +49,7 @@ Variable linear(const Variable& x, const Variable& weight, const Variable& bias)
                linear_backward(dy, x, weight, grad);
                if (grad[2]) kernels::sum_into(grad[2], dy);
              });
-  return detail::with_bias(result, 2);
+  return detail::as_projection(detail::with_bias(result, 2), x);
 }
 
 Variable detail::add_terms(const Variable& product, const std::vector<LowRankTerm>& terms) {
@@ -102,7 +102,8 @@ Variable linear_activate(Activation kind, const Variable& x, const Variable& wei
         kernels::activate_backward(kind, dhidden, grad[2], dy, hidden);
         linear_backward(dhidden, x, weight, grad);
       });
-  return remakeable(result, [kind, hidden] { return kernels::activate(kind, hidden); });
+  return remakeable(detail::as_projection(result, x),
+                    [kind, hidden] { return kernels::activate(kind, hidden); });
 }
 
 Variable embedding(const Variable& table, const Tensor& ids, const Variable& positions) {

@@ -151,6 +151,7 @@ Variable abs(const Variable& x) { return unary_op("abs", Unary::abs, x); }
 Variable sin(const Variable& x) { return unary_op("sin", Unary::sin, x); }
 Variable cos(const Variable& x) { return unary_op("cos", Unary::cos, x); }
 Variable log_sigmoid(const Variable& x) { return unary_op("log_sigmoid", Unary::log_sigmoid, x); }
+Variable detail::softplus(const Variable& x) { return unary_op("softplus", Unary::softplus, x); }
 
 Variable sum(const Variable& x) { return sum_op("sum", x, {}, {}, DType::fp32, 1); }
 Variable mean(const Variable& x) {

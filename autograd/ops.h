@@ -68,6 +68,15 @@ Variable sin(const Variable& x);
 Variable cos(const Variable& x);
 Variable log_sigmoid(const Variable& x);
 
+namespace detail {
+Variable softplus(const Variable& x);
+}
+/// log(1 + exp(x)). As a template it yields to a program's own function of this name.
+template <class = void>
+Variable softplus(const Variable& x) {
+  return detail::softplus(x);
+}
+
 // Reductions. Over all elements the result is an fp32 scalar, as a loss should be; over one dimension it
 // keeps the input's dtype.
 
@@ -127,7 +136,10 @@ Variable index_select(const Variable& x, int dim, const Variable& index);
 /// in a fixed order, and rounded once.
 Variable index_add(const Variable& x, int dim, const Variable& index, const Variable& source);
 
-// The largest elements. NaN is larger than everything else, and of equal elements the first wins.
+/// int32 [count]: how often each number below `count` occurs. One out of range makes all of them -1 on a GPU.
+Variable bincount(const Variable& index, int64_t count);
+
+// Order. NaN is larger than everything else, and of equal elements the first wins.
 
 struct ValuesAndIndices {
   Variable values, indices;
@@ -141,9 +153,16 @@ Variable max(const Variable& x);
 Variable argmax(const Variable& x, int dim, bool keep_dim = false);
 /// Counted in row-major order.
 Variable argmax(const Variable& x);
+// The same for the smallest. A NaN is the result of these too.
+ValuesAndIndices min(const Variable& x, int dim, bool keep_dim = false);
+Variable min(const Variable& x);
+Variable argmin(const Variable& x, int dim, bool keep_dim = false);
+Variable argmin(const Variable& x);
+/// The indices that sort `dim`.
+Variable argsort(const Variable& x, int dim = -1, bool descending = false);
 
 #if WG_CUDA_SOURCE
-using ::max;  // CUDA's own, which kernels inside this namespace would no longer find
+using ::max, ::min;  // CUDA's own, which kernels inside this namespace would no longer find
 #endif
 
 }  // namespace wg

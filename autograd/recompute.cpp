@@ -53,6 +53,7 @@ Variable recompute(std::function<Variable()> segment) {
   const auto inner = detail::nodes_behind(VariableAccess::node(result), since);
   if (inner.empty()) return result;
   auto node = std::make_shared<Node>(Node::Kind::op, "recompute", result.value(), result.grad_dtype());
+  node->of_parameters = inner.front()->of_parameters;
   node->inputs = segment_inputs(inner);
   node->watches = std::move(reads);
   node->watches.emplace_back(result.value());

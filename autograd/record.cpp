@@ -25,6 +25,20 @@ void end_loans(const std::vector<Variable>& inputs) {
   }
 }
 
+/// The graph does not know which constants are data. One counts as a mask or a table if it is a scalar, or
+/// leaves the shape of a parameter as it was.
+bool is_of_parameters(const Tensor& value, const std::vector<Variable>& inputs) {
+  bool takes_constant = false, keeps_shape = false;
+  for (const Variable& input : inputs) {
+    if (!input.defined()) continue;
+    const Node* const node = VariableAccess::state(input).node.get();  // a frozen parameter has one
+    if (node != nullptr && !node->of_parameters) return false;
+    takes_constant = takes_constant || (node == nullptr && input.rank() > 0);
+    keeps_shape = keeps_shape || (node != nullptr && input.shape() == value.shape());
+  }
+  return !takes_constant || keeps_shape;
+}
+
 }  // namespace
 
 bool needs_grad(const std::vector<Variable>& inputs) {
@@ -46,6 +60,8 @@ Variable record(const char* op, const Tensor& value, const std::vector<Variable>
       node->inputs.push_back(VariableAccess::node(input));
       if (input.defined()) node->watches.emplace_back(input.value());
     }
+    node->of_parameters = is_of_parameters(value, inputs);
+    if (node->of_parameters) node->widen();
   }
   end_loans(inputs);
   return detail::as_mean(VariableAccess::make(value, std::move(node)),
@@ -79,6 +95,15 @@ Variable detail::with_bias(Variable result, size_t bias) {
   return result;
 }
 
+Variable detail::as_projection(Variable result, const Variable& x) {
+  const std::shared_ptr<Node> node = VariableAccess::node(result);
+  if (node && (!VariableAccess::state(x).node || (x.rank() > 2 && x.size(0) > 1))) {
+    node->of_parameters = false;
+    node->grad_dtype = result.dtype();
+  }
+  return result;
+}
+
 Variable record_view(const char* op, const Tensor& value, const Variable& source, ViewMap map) {
   note_read(source);
   if (!needs_grad({source}) || !is_float(value.dtype()))
@@ -86,6 +111,7 @@ Variable record_view(const char* op, const Tensor& value, const Variable& source
   const auto source_node = VariableAccess::node(source);
   auto node = std::make_shared<Node>(Node::Kind::view, op, value, source_node->grad_dtype);
   node->inputs = {source_node};
+  node->of_parameters = source_node->of_parameters;
   node->map = std::move(map);
   node->strided = source_node->strided || !source.value().is_contiguous() || !value.is_contiguous();
   return detail::as_mean(VariableAccess::make(value, std::move(node)), detail::holds_mean(source));

@@ -10,7 +10,7 @@ namespace wg::detail {
 Variable record_copy(const char* op, const Tensor& value, const std::vector<Variable>& sources,
                      Backward backward);
 
-/// For an integer `value`, which has no gradient. recompute() still has to know what the op read.
+/// For a `value` that needs no gradient. recompute() still has to know what the op read.
 inline Variable record_constant(const char* op, const Tensor& value, const std::vector<Variable>& inputs) {
   return record(op, value, inputs, [](const Tensor& /*dy*/, Sinks& /*grad*/) {});
 }

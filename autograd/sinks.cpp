@@ -29,6 +29,12 @@ Node& Node::owner() {
   return *node;
 }
 
+void Node::widen() {
+  for (const auto& input : inputs) {
+    if (input) grad_dtype = promote(grad_dtype, input->grad_dtype);
+  }
+}
+
 void Node::unshare() {
   if (borrowed && !grad.is_sole_owner()) grad = kernels::clone(grad);
   borrowed = false;

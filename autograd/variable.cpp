@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <ostream>
 #include <utility>
 
@@ -145,7 +146,7 @@ void Variable::set_row_parts(std::vector<RowPart> parts) const {
     WG_REQUIRE(part.rows > 0, "set_row_parts: the part '{}' has {} rows", part.name, part.rows);
     rows += part.rows;
   }
-  WG_REQUIRE(parts.empty() || (rank() >= 1 && rows == size(0)),
+  WG_REQUIRE(parts.empty() || (rank() >= 1 && rows == size(std::max(rank() - 2, 0))),
              "set_row_parts: the parts have {} rows, and the parameter has shape {}", rows, shape());
   leaf("set_row_parts").row_parts = std::move(parts);
 }

@@ -100,7 +100,7 @@ class Variable {
 
   // Leaves only, for modules and optimizers.
 
-  /// The parts that the rows fall into, in order. Empty for a parameter that is not packed.
+  /// The parts that the rows of each matrix fall into, in order. Empty for a parameter that is not packed.
   const std::vector<RowPart>& row_parts() const;
   void set_row_parts(std::vector<RowPart> parts) const;
   /// Swaps in other memory of the same shape, of any float dtype and on any device.

@@ -21,11 +21,7 @@ Variable view_op(const char* op, const Variable& x, const ViewMap& map) {
 Variable detail::record_copy(const char* op, const Tensor& value, const std::vector<Variable>& sources,
                              Backward backward) {
   Variable result = record(op, value, sources, std::move(backward));
-  if (const auto node = VariableAccess::node(result)) {
-    for (const auto& source : node->inputs) {
-      if (source) node->grad_dtype = promote(node->grad_dtype, source->grad_dtype);
-    }
-  }
+  if (const auto node = VariableAccess::node(result)) node->widen();
   return result;
 }
 
@@ -81,9 +77,15 @@ Variable concat(const std::vector<Variable>& parts, int dim) {
     if (part.value().labels().defined()) labels.emplace_back(part.value().labels());
   }
   if (labels.size() == parts.size()) y.set_labels(concat(labels, dim).value());
-  return record_copy("concat", y, parts, [dim, edges](const Tensor& dy, Sinks& grad) {
+  Variable result = record_copy("concat", y, parts, [dim, edges](const Tensor& dy, Sinks& grad) {
     for (size_t i = 0; i + 1 < edges.size(); ++i) grad.pass(i, dy.slice(dim, edges[i], edges[i + 1]));
   });
+  // Constants that are only joined to parameters are no data.
+  if (const auto node = VariableAccess::node(result)) {
+    node->of_parameters =
+        std::ranges::all_of(node->inputs, [](const auto& part) { return !part || part->of_parameters; });
+  }
+  return result;
 }
 
 }  // namespace wg

@@ -57,8 +57,7 @@ bool find_shared_gpu(Roster& roster, Device device, bool allowed) {
         allowed,
         "rank {} and rank {} are on the same GPU (bus id {}), and NCCL needs one each; start no more ranks "
         "on a machine than it has GPUs, and check CUDA_VISIBLE_DEVICES and the device that each asks for. "
-        "For a test, let "
-        "the ranks share a GPU",
+        "For a test, let the ranks share a GPU",
         twin - gpus.begin(), rank, gpu->substr(gpu->rfind(' ') + 1));
     shared = true;
   }

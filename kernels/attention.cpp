@@ -12,26 +12,23 @@ AttentionInputs checked_attention_inputs(const AttentionInputs& in) {
   WG_REQUIRE(q.dtype() == k.dtype() && q.dtype() == v.dtype(),
              "attention: q, k and v are {}, {} and {}; they need one dtype", q.dtype(), k.dtype(), v.dtype());
   WG_REQUIRE(
-      q.rank() == 4 && k.rank() == 4 && k.shape() == v.shape() && k.size(0) == q.size(0) &&
-          k.size(1) >= q.size(1) && k.size(3) == q.size(3),
-      "attention: needs q [batch, Tq, heads, dim] and k, v [batch, Tk >= Tq, kv_heads, dim], got {}, {} "
-      "and {}",
+      q.rank() == 4 && k.rank() == 4 && v.rank() == 4 && k.shape().without(3) == v.shape().without(3) &&
+          k.size(0) == q.size(0) && k.size(1) >= q.size(1) && k.size(3) == q.size(3) &&
+          (q.size(3) > 0) == (v.size(3) > 0),
+      "attention: needs q [batch, Tq, heads, dim], k [batch, Tk >= Tq, kv_heads, dim] and v like k but for "
+      "its dim, got {}, {} and {}",
       q.shape(), k.shape(), v.shape());
   WG_REQUIRE(k.size(2) > 0 && q.size(2) % k.size(2) == 0,
              "attention: {} heads are not a multiple of {} KV heads", q.size(2), k.size(2));
   WG_REQUIRE(in.mask.window >= 0, "attention: the window is {}; it needs to be positive, or 0 for none",
              in.mask.window);
-  const Tensor& positions = in.mask.documents.positions();
-  WG_REQUIRE(!positions.defined() ||
-                 (positions.shape() == Shape{k.size(0), k.size(1)} && positions.device() == k.device()),
-             "attention: the documents come from ids {}, but need an id for each key of k {}",
-             describe(positions), describe(k));
+  in.mask.documents.require_for("attention", k);
 
   const auto dense = [](const Tensor& x) { return x.stride(3) == 1 ? x : clone(x); };
   // No query sees the keys of a cache that come before the first one's window.
   const int64_t keys = k.size(1), window = in.mask.window;
   const int64_t first =
-      window > 0 && !positions.defined() ? std::max<int64_t>(keys - q.size(1) - window + 1, 0) : 0;
+      window > 0 && !in.mask.documents.defined() ? std::max<int64_t>(keys - q.size(1) - window + 1, 0) : 0;
   return {dense(q),
           dense(k.slice(1, first, keys)),
           dense(v.slice(1, first, keys)),
@@ -39,12 +36,14 @@ AttentionInputs checked_attention_inputs(const AttentionInputs& in) {
           {in.mask.causal, window < keys - first ? window : 0, in.mask.documents}};
 }
 
+Shape attention_shape(const AttentionInputs& in) { return in.q.shape().with(3, in.v.size(3)); }
+
 /// The bytes that the backward pass takes for itself on a GPU.
 int64_t gpu_scratch_bytes(const AttentionInputs& in) {
-  const int64_t q = in.q.numel(), qkv = q + 2 * in.k.numel(), element = size_of(in.q.dtype());
+  const int64_t q = in.q.numel(), qkv = q + in.k.numel() + in.v.numel(), element = size_of(in.q.dtype());
   // cuDNN sums dq in fp32 and, for grouped queries, holds a 16-bit dk and dv for each query head.
   // Its repeatable algorithm also keeps every score's gradient.
-  if (in.q.dtype() != DType::fp32 && in.q.size(3) % 8 == 0)
+  if (in.q.dtype() != DType::fp32 && in.q.size(3) % 8 == 0 && in.v.size(3) % 8 == 0)
     return (in.k.size(2) < in.q.size(2) ? 8 : 4) * q +
            (deterministic() ? 2 * q / in.q.size(3) * in.k.size(1) : 0);
   // Plain attention copies its operands, sums their gradients in fp32, and has three matrices of scores.
@@ -58,7 +57,7 @@ void count_attention(const AttentionInputs& in, bool backward) {
   ShapesOnly::Counts& counts = *shapes_only();
   const auto keys = double(in.k.size(1)), reach = in.mask.window > 0 ? double(in.mask.window) : keys;
   const double keys_per_query = (2 * keys - reach) * reach / keys / (in.mask.causal ? 2 : 1);
-  counts.flops += (backward ? 8 : 4) * double(in.q.numel()) * keys_per_query;
+  counts.flops += (backward ? 4 : 2) * double(in.q.numel() + attention_shape(in).numel()) * keys_per_query;
   if (backward && counts.device.is_cuda()) {
     counts.peak_bytes = std::max(counts.peak_bytes, counts.live_bytes + gpu_scratch_bytes(in));
   }
@@ -69,7 +68,7 @@ void count_attention(const AttentionInputs& in, bool backward) {
 AttentionResult attention(const AttentionInputs& in) {
   const AttentionInputs inputs = checked_attention_inputs(in);
   const Tensor& q = inputs.q;
-  AttentionResult result{Tensor::empty_like(q),
+  AttentionResult result{Tensor::empty(attention_shape(in), q.dtype(), q.device()),
                          Tensor::empty({q.size(0), q.size(2), q.size(1)}, DType::fp32, q.device())};
   if (q.numel() == 0) return result;
   count_attention(inputs, false);
@@ -86,12 +85,12 @@ void attention_backward(const AttentionSinks& grad, const Tensor& dout, const At
       check_floats(op, {q, dout, result.out, result.stats}, {grad.dq.tensor, grad.dk.tensor, grad.dv.tensor});
   WG_REQUIRE(q.size(1) == in.k.size(1), "{}: needs as many queries as keys, got {} and {}", op, q.size(1),
              in.k.size(1));
-  check_shape(op, "dout", dout, q.shape());
-  check_shape(op, "out", result.out, q.shape());
+  check_shape(op, "dout", dout, attention_shape(in));
+  check_shape(op, "out", result.out, attention_shape(in));
   check_shape(op, "stats", result.stats, {q.size(0), q.size(2), q.size(1)});
   check_shape(op, "dq", grad.dq.tensor, q.shape());
   check_shape(op, "dk", grad.dk.tensor, in.k.shape());
-  check_shape(op, "dv", grad.dv.tensor, in.k.shape());
+  check_shape(op, "dv", grad.dv.tensor, in.v.shape());
   if (q.numel() == 0) return write_nothing({grad.dk, grad.dv});
   const auto or_scratch = [](const Sink& sink, const Tensor& x) {
     return sink ? sink : Sink(Tensor::empty_like(x));

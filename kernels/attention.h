@@ -11,14 +11,15 @@ namespace wg::kernels {
 /// Views of one dtype with stride(3) == 1, usually into one packed projection or a KV cache. Query head h
 /// reads KV head h / (heads / kv_heads). The queries are the last ones: query i is at position Tk - Tq + i.
 struct AttentionInputs {
-  Tensor q;     ///< [batch, Tq, heads, head_dim]
-  Tensor k, v;  ///< [batch, Tk, kv_heads, head_dim], with Tk >= Tq
+  Tensor q;  ///< [batch, Tq, heads, head_dim]
+  Tensor k;  ///< [batch, Tk, kv_heads, head_dim], with Tk >= Tq
+  Tensor v;  ///< [batch, Tk, kv_heads, value_dim]
   float scale = 1;
   AttentionMask mask;
 };
 
 struct AttentionResult {
-  Tensor out;    ///< Contiguous, shaped like q.
+  Tensor out;    ///< Contiguous [batch, Tq, heads, value_dim].
   Tensor stats;  ///< Contiguous fp32 [batch, heads, Tq]: the log of each row's sum of exp(scale * q.k).
 };
 
@@ -30,7 +31,7 @@ struct AttentionSinks {
   Sink dq, dk, dv;
 };
 
-/// Needs Tq == Tk. `dout` is shaped like q.
+/// Needs Tq == Tk. `dout` is shaped like the result.
 void attention_backward(const AttentionSinks& grad, const Tensor& dout, const AttentionInputs& in,
                         const AttentionResult& result);
 

@@ -16,4 +16,11 @@ Documents::Documents(const Tensor& ids, int64_t most) {
   WG_ON_DEVICE(ids.device(), find_documents, *this, contiguous(ids));
 }
 
+void Documents::require_for(std::string_view op, const Tensor& x) const {
+  WG_REQUIRE(
+      !defined() || (positions_.shape() == Shape{x.size(0), x.size(1)} && positions_.device() == x.device()),
+      "{}: the documents come from ids {}, but need an id for each token of {}", op, describe(positions_),
+      describe(x));
+}
+
 }  // namespace wg::kernels

@@ -35,6 +35,9 @@ class Documents {
   /// batch * T in the places that are left.
   const Tensor& starts() const { return starts_; }
 
+  /// Refuses documents that are not those of the tokens of x [batch, T, ...].
+  void require_for(std::string_view op, const Tensor& x) const;
+
  private:
   Tensor positions_, begins_, ends_, starts_;
 };

@@ -35,6 +35,8 @@ struct UnaryValue {
         return sinf(x);
       case Unary::log_sigmoid:
         return fminf(x, 0) - log1pf(expf(-fabsf(x)));
+      case Unary::softplus:
+        return fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
       default:
         return cosf(x);
     }
@@ -67,6 +69,8 @@ struct UnaryGradient {
         return dy * cosf(x);
       case Unary::log_sigmoid:
         return dy * logistic(-x);
+      case Unary::softplus:
+        return dy * logistic(x);
       default:
         return dy * -sinf(x);
     }

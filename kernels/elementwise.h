@@ -5,7 +5,7 @@
 
 namespace wg::kernels {
 
-enum class Unary { exp, log, sqrt, rsqrt, tanh, sigmoid, relu, silu, abs, sin, cos, log_sigmoid };
+enum class Unary { exp, log, sqrt, rsqrt, tanh, sigmoid, relu, silu, abs, sin, cos, log_sigmoid, softplus };
 enum class Binary { add, subtract, multiply, divide, maximum, minimum, power };
 
 Tensor unary(Unary op, const Tensor& x);

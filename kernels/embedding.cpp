@@ -2,6 +2,7 @@
 #include <widegrad/kernels/along.h>
 #include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/embedding.h>
+#include <widegrad/kernels/exact.h>
 
 namespace wg::kernels {
 namespace {
@@ -119,6 +120,18 @@ Tensor index_select(const Tensor& x, int dim, const Tensor& index) {
 
 void index_add(const Sink& out, int dim, const Tensor& index, const Tensor& source) {
   Lookup::of_slices("index_add", out.tensor, dim, index).add_to("index_add", out, source);
+}
+
+Tensor count_indices(std::string_view name, const Tensor& index, int64_t count) {
+  WG_REQUIRE(count >= 0 && count < INT32_MAX, "{}: the count has to be from 0 to 2^31 - 2, got {}", name,
+             count);
+  check_indices(name, "indices", index, index.device(), 0, count);
+  WG_REQUIRE(index.numel() <= INT32_MAX, "{}: int32 cannot count {} indices", name, index.numel());
+  const Tensor counts = Tensor::zeros({count + 1}, DType::int32, index.device());
+  if (index.numel() > 0) WG_ON_DEVICE(index.device(), count_indices, counts, contiguous(index));
+  Tensor result = Tensor::empty({count}, DType::int32, index.device());
+  exact_into(name, result, Exact::where, counts.select(0, count), -1, counts.slice(0, 0, count));
+  return result;
 }
 
 }  // namespace wg::kernels

@@ -1,6 +1,8 @@
 // Look-ups by index, and the sums by index that are their gradients.
 #pragma once
 
+#include <string_view>
+
 #include <widegrad/kernels/backend.h>
 #include <widegrad/kernels/sink.h>
 
@@ -28,6 +30,10 @@ Tensor index_select(const Tensor& x, int dim, const Tensor& index);
 /// out[i][index[j]][k] (+)= source[i][j][k]
 void index_add(const Sink& out, int dim, const Tensor& index, const Tensor& source);
 
+/// int32 [count]: how often each number occurs in `index`. One outside [0, count) is refused on the CPU, and
+/// on a GPU makes every count -1. `name` is for errors.
+Tensor count_indices(std::string_view name, const Tensor& index, int64_t count);
+
 // Everything is contiguous: ids [rows], y and dy [rows, width]. Row r takes positions[r % T]. Each tensor has
 // its own float dtype. The backward always adds, and skips ids outside the table.
 WG_BACKENDS(void embedding(const Tensor& y, const Tensor& table, const Tensor& ids, const Tensor& positions))
@@ -37,6 +43,8 @@ WG_BACKENDS(void embedding_backward(const Tensor& dtable, const Tensor& dy, cons
 // [outer, n, lanes, width]. scatter_add always adds.
 WG_BACKENDS(void gather(const Tensor& y, const Tensor& x, const Tensor& index))
 WG_BACKENDS(void scatter_add(const Tensor& out, const Tensor& source, const Tensor& index))
+// Adds to `counts`, whose last place is for the numbers that have no other. Both are contiguous int32.
+WG_BACKENDS(void count_indices(const Tensor& counts, const Tensor& index))
 
 namespace detail {
 

@@ -11,7 +11,7 @@ Rotary checked_rotary(const Rotary& args, const Tensor& packed) {
   check_floats("rotary", {packed, args.table}, {args.qkv, args.q_gain, args.k_gain});
   const Shape& shape = packed.shape();
   WG_REQUIRE(shape.rank() == 4 && args.heads > 0 && args.kv_heads >= 0 &&
-                 shape[2] == args.heads + 2 * args.kv_heads && shape[3] % 2 == 0,
+                 shape[2] == args.heads + 2 * args.kv_heads && shape[3] % 2 == 0 && shape[3] <= INT32_MAX / 2,
              "rotary: needs [batch, T, {} + 2 * {} heads, an even head_dim], got {}", args.heads,
              args.kv_heads, shape);
   WG_REQUIRE(args.table.dtype() == DType::fp32, "rotary: the table must be fp32, got {}", args.table.dtype());
@@ -19,7 +19,8 @@ Rotary checked_rotary(const Rotary& args, const Tensor& packed) {
              "rotary: give gains for both q and k, or neither");
   WG_REQUIRE(args.kv_heads > 0 || !args.q_gain.defined(), "rotary: gains need q, k and v packed together");
   check_shape("rotary", "qkv", args.qkv, shape);
-  const Shape per_token = {shape[0], shape[1], 2, shape[3] / 2};
+  const int64_t pairs = args.table.rank() > 0 ? args.table.size(-1) : 0;
+  const Shape per_token = {shape[0], shape[1], 2, std::min(std::max<int64_t>(pairs, 1), shape[3] / 2)};
   WG_REQUIRE(args.table.shape() == per_token.without(0) || args.table.shape() == per_token,
              "rotary: the table has shape {}, but needs {}, or {} with a row for each token",
              args.table.shape(), per_token.without(0), per_token);

@@ -8,12 +8,11 @@ namespace wg::kernels {
 
 struct Rotary {
   /// [batch, T, heads + 2 * kv_heads, head_dim]: the q heads, then k, then v, which is only copied.
-  /// With no KV heads and no gains it is a q or a k alone. head_dim is even, and element i pairs with element
-  /// i + head_dim / 2.
+  /// With no KV heads and no gains it is a q or a k alone. head_dim is even.
   Tensor qkv;
   int64_t heads = 0, kv_heads = 0;
-  /// fp32 [T, 2, head_dim / 2]: each position's cosines, then its sines. Or [batch, T, 2, head_dim / 2],
-  /// with a row for each token.
+  /// fp32 [T, 2, pairs]: each position's cosines, then its sines. Or [batch, T, 2, pairs], with a row for
+  /// each token. Element i of a head pairs with element i + pairs, and those from 2 * pairs on do not turn.
   Tensor table;
   /// Both or neither, [head_dim]: the gains of an RMSNorm that comes before the rotation.
   Tensor q_gain, k_gain;

@@ -3,9 +3,7 @@
 #include <typeinfo>
 
 #include <widegrad/autograd/ops.h>
-#include <widegrad/autograd/record.h>
 #include <widegrad/core/shapes_only.h>
-#include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/rotary.h>
 #include <widegrad/nn/attention.h>
 
@@ -15,22 +13,8 @@ Variable attend(const Variable& q, const Variable& k, const Variable& v, const A
                 const AttendOptions& options) {
   const AttentionMask mask{.window = options.window, .documents = context.documents};
   if (context.cache == nullptr) return attention(q, k, v, mask, options.scale);
-  WG_REQUIRE(!needs_grad({q, k, v}), "attend: a cache carries no gradients; use it under NoGrad");
-  WG_REQUIRE(k.rank() == 4 && v.shape() == k.shape(),
-             "attend: needs k and v as [batch, T, kv_heads, head_dim], got {} and {}", k.shape(), v.shape());
-  LayerCache& cache = *context.cache;
-  const Shape shape = k.shape().with(1, cache.capacity);
-  if (!cache.keys.defined() || cache.keys.shape() != shape || cache.keys.dtype() != k.dtype() ||
-      cache.keys.device() != k.device()) {
-    WG_REQUIRE(context.start == 0, "the KV cache holds tokens of another batch size or model; clear() it");
-    cache.keys = Tensor::empty(shape, k.dtype(), k.device());
-    cache.values = Tensor::empty_like(cache.keys);
-  }
-  const int64_t end = context.start + k.size(1);
-  kernels::copy_into(cache.keys.slice(1, context.start, end), k.value());
-  kernels::copy_into(cache.values.slice(1, context.start, end), v.value());
-  ++cache.appends;
-  return attention(q, cache.keys.slice(1, 0, end), cache.values.slice(1, 0, end), mask, options.scale);
+  const Tensor keys = context.cache->append(k), values = context.cache->append(v);
+  return attention(q, keys, values, mask, options.scale);
 }
 
 Variable attend(const Variable& qkv, HeadLayout layout, const AttentionContext& context,

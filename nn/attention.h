@@ -1,23 +1,17 @@
-// Attention within a model: the context that a pass gives it, its cache, the standard layer, and RoPE.
+// Attention within a model: the context that a pass gives it, the standard layer, and RoPE.
 #pragma once
 
+#include <widegrad/nn/cache.h>
 #include <widegrad/nn/gpt_config.h>
 #include <widegrad/nn/layers.h>
 
 namespace wg::nn {
 
-/// What one block remembers of earlier tokens. The layer allocates it on first use.
-struct LayerCache {
-  int64_t capacity = 0;  ///< In tokens.
-  Tensor keys, values;   ///< [batch, capacity, kv_heads, head_dim]
-  int64_t appends = 0;   ///< Calls of attend() in this pass.
-};
-
 /// Where in their sequences the T tokens of a forward pass are.
 struct AttentionContext {
   int64_t start = 0;            ///< The first token's position. Above 0 only with a cache.
   Tensor rotary;                ///< Their T rows of the table that wg::rotary() takes, if the model has RoPE.
-  LayerCache* cache = nullptr;  ///< Holds positions [0, start), and takes the new ones.
+  LayerCache* cache = nullptr;  ///< If there is one, it remembers positions [0, start).
   Documents documents = {};     ///< If defined, a token sees only its own document. Never with a cache.
 };
 
@@ -70,7 +64,7 @@ class CausalSelfAttention : public AttentionLayer {
 class RotaryTable {
  public:
   explicit RotaryTable(std::vector<double> frequencies) : frequencies_(std::move(frequencies)) {}
-  /// Pair i turns by theta^(-2i / head_dim) per position.
+  /// Pair i turns by theta^(-2i / head_dim) per position. To turn only the start of a head, give that size.
   RotaryTable(int64_t head_dim, double theta);
 
   /// The rows for positions [begin, end).

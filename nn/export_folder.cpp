@@ -47,8 +47,7 @@ void require_export_folder(const std::filesystem::path& folder) {
              "{} is the base of a LoRA run that is starting; export to another folder", folder.string());
   WG_REQUIRE(!path_exists(pin),
              "{} is the base of a LoRA run, or a run's companion, and is needed as it is; export to another "
-             "folder, or delete "
-             "{} once no run or adapter needs these weights",
+             "folder, or delete {} once no run or adapter needs these weights",
              folder.string(), pin.string());
 }
 

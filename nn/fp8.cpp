@@ -4,25 +4,31 @@
 #include <widegrad/autograd/leaves.h>
 #include <widegrad/core/format.h>
 #include <widegrad/nn/fp8.h>
-#include <widegrad/nn/language_model.h>
+#include <widegrad/nn/matrices.h>
 
 namespace wg::nn {
 namespace {
 
 class ProductInFp8 final : public Product {
  public:
+  explicit ProductInFp8(const Linear& layer) : kept_(layer.is_stack() ? layer.base_weight().size(0) : 1) {}
+
   Variable forward(const Linear& layer, const Variable& x) override {
-    return layer.is_training() ? fp8_linear(x, layer.weight(), layer.bias(), kept_)
+    return layer.is_training() ? fp8_linear(x, layer.base_weight(), layer.bias(), kept_[0])
                                : Product::forward(layer, x);
   }
   Variable forward_activate(const Linear& layer, Activation kind, const Variable& x) override {
-    return layer.is_training() ? fp8_linear_activate(kind, x, layer.weight(), layer.bias(), kept_)
+    return layer.is_training() ? fp8_linear_activate(kind, x, layer.base_weight(), layer.bias(), kept_[0])
                                : Product::forward_activate(layer, kind, x);
+  }
+  Variable forward_grouped(const Linear& layer, const Variable& x, const Groups& groups) override {
+    return layer.is_training() ? fp8_grouped_linear(x, layer.base_weight(), groups, kept_)
+                               : Product::forward_grouped(layer, x, groups);
   }
   bool is_fp8() const override { return true; }
 
  private:
-  Fp8Weight kept_;
+  std::vector<Fp8Weight> kept_;
 };
 
 /// The model's projections, or the model if it is one itself.
@@ -51,8 +57,9 @@ std::vector<std::string> use_fp8(Module& model, bool on) {
     for (const NamedParameter& each : linear->parameters())
       fp8_use(each.variable) = on ? Fp8Use::on : Fp8Use::off;
     if (on != linear->product().is_fp8())
-      linear->set_product(on ? std::make_unique<ProductInFp8>() : std::make_unique<Product>());
+      linear->set_product(on ? std::make_unique<ProductInFp8>(*linear) : std::make_unique<Product>());
   }
+  for (const NamedParameter& each : detail::bare_matrices(model)) left.push_back(each.name);
   return left;
 }
 

@@ -7,7 +7,8 @@ namespace wg::nn {
 
 /// Turns fp8 on or off in the product of each Linear other than a language model's head. It applies while the
 /// model is training, and never to an adapter. Returns the names of the projections that it cannot be on in:
-/// subclasses, and those with a side that is not a multiple of 16. Refuses a GPU without fp8.
+/// subclasses, those with a side that is not a multiple of 16, and hidden matrices that are no Linear's.
+/// Refuses a GPU without fp8.
 std::vector<std::string> use_fp8(Module& model, bool on = true);
 /// Whether it is on in any projection.
 bool uses_fp8(const Module& model);

@@ -66,6 +66,7 @@ void Generator::start_from(std::span<const int32_t> prompt, int64_t capacity) {
   const int64_t shared = std::ranges::mismatch(prompt, seen_).in1 - prompt.begin();
   reused_ = std::min({shared, cache_->length(), std::ssize(prompt) - 1});
   cache_->truncate(reused_);
+  if (cache_->replays()) cache_->truncate(reused_ = 0);  // one pass then takes the whole prompt
   seen_.assign(prompt.begin(), prompt.end());
 }
 

@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <set>
 
 #include <widegrad/core/json.h>
 #include <widegrad/core/safetensors.h>
+#include <widegrad/kernels/aliasing.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/lazy.h>
@@ -81,11 +83,15 @@ std::vector<fs::path> check_export_folder(const fs::path& folder, const NamedFil
   return stale;
 }
 
-void write_hf_weights(const std::vector<HfTensor>& tensors, const fs::path& path, DType dtype,
-                      const NamedFiles& files, const std::string& origin) {
+/// Buffers keep their dtype, since a router's bias moves by less than bf16 can tell.
+void write_hf_weights(const std::vector<HfTensor>& tensors, const std::vector<NamedBuffer>& buffers,
+                      const fs::path& path, DType dtype, const NamedFiles& files, const std::string& origin) {
   NamedFiles sums;
   for (const auto& [name, bytes] : files) sums[name] = checksum(as_bytes(bytes));
-  const auto stored_dtype = [&](const Tensor& view) { return is_float(view.dtype()) ? dtype : view.dtype(); };
+  const auto stored_dtype = [&](const Tensor& view) {
+    const auto holds_it = [&](const NamedBuffer& each) { return kernels::may_overlap(each.value, view); };
+    return is_float(view.dtype()) && std::ranges::none_of(buffers, holds_it) ? dtype : view.dtype();
+  };
   std::vector<TensorSpec> specs;
   specs.reserve(tensors.size());
   for (const auto& [name, view] : tensors) specs.push_back({name, stored_dtype(view), view.shape()});
@@ -128,7 +134,7 @@ void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const fs
   make_folder(folder);
   // The weights go first: they are the file that a full disk stops, and then an earlier export is still
   // whole.
-  write_hf_weights(tensors, folder / detail::kHfWeights, dtype, files, options.origin);
+  write_hf_weights(tensors, model.buffers(), folder / detail::kHfWeights, dtype, files, options.origin);
   for (const auto& [name, bytes] : files) write_file(folder / name, bytes);
   for (const fs::path& path : stale) {
     std::error_code error;

@@ -4,7 +4,7 @@
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
 #include <widegrad/autograd/saved.h>
-#include <widegrad/kernels/copy.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/embedding.h>
 #include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/language_model.h>
@@ -18,33 +18,16 @@ Variable soft_capped(const Variable& logits, float cap) {
 
 }  // namespace
 
-KvCache::KvCache(int64_t capacity) : capacity_(capacity) {
-  WG_REQUIRE(capacity > 0, "KvCache: the capacity has to be positive, got {}", capacity);
-}
-
-void KvCache::reserve(int64_t capacity) {
-  if (capacity <= capacity_) return;
-  const auto grown = [&](const Tensor& old) {
-    if (!old.defined()) return old;
-    Tensor room = Tensor::empty(old.shape().with(1, capacity), old.dtype(), old.device());
-    kernels::copy_into(room.slice(1, 0, length_), old.slice(1, 0, length_));
-    return room;
-  };
-  for (LayerCache& layer : layers_) layer = {capacity, grown(layer.keys), grown(layer.values)};
-  capacity_ = capacity;
-}
-
-void KvCache::truncate(int64_t length) {
-  WG_REQUIRE(length >= 0 && length <= length_, "KvCache: cannot keep {} of its {} tokens", length, length_);
-  length_ = length;
-}
-
-Pass::Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model)
+Pass::Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model,
+           const BlockObserver& observer)
     : tokens_(std::move(tokens)),
       cache_(cache),
       context_{.start = cache ? cache->length() : 0, .documents = std::move(documents)},
       recompute_(recompute && grad_enabled()),
-      model_(std::move(model)) {}
+      model_(std::move(model)),
+      observer_(observer) {
+  if (cache_ != nullptr) cache_->begin_pass();
+}
 
 Variable Pass::positions(const Embedding& table) const {
   if (context_.documents.defined()) return embedding(table.weight(), context_.documents.positions());
@@ -61,17 +44,14 @@ void Pass::use(RotaryTable& table) {
 
 AttentionContext Pass::next_context() {
   AttentionContext context = context_;
-  if (cache_ != nullptr) {
-    if (blocks_ == cache_->layers_.size()) cache_->layers_.push_back({.capacity = cache_->capacity()});
-    context.cache = &cache_->layers_[blocks_];
-    context.cache->appends = 0;
-  }
+  if (cache_ != nullptr) context.cache = &cache_->layer(blocks_);
   ++blocks_;
   return context;
 }
 
 Variable Pass::recomputed(const Module& block, std::function<Variable()> forward) const {
-  const std::vector<NamedBuffer> buffers = block.buffers();
+  std::vector<NamedBuffer> buffers = block.buffers();
+  std::ranges::move(block.buffers(BufferKind::unsaved), std::back_inserter(buffers));
   std::vector<WriteWatch> watches;
   watches.reserve(buffers.size());
   for (const NamedBuffer& buffer : buffers) watches.emplace_back(buffer.value);
@@ -81,9 +61,9 @@ Variable Pass::recomputed(const Module& block, std::function<Variable()> forward
   });
   for (size_t i = 0; i < buffers.size(); ++i) {
     WG_REQUIRE(!watches[i].written(),
-               "block {} writes its buffer '{}', and recompute would do so twice; turn that off, or write "
-               "the buffer outside the block",
-               blocks_ - 1, buffers[i].name);
+               "block {} writes {}, and recompute would do so twice; turn that off, or write the buffer in "
+               "after_step()",
+               blocks_ - 1, buffers[i].name.empty() ? "a buffer" : "its buffer '" + buffers[i].name + "'");
   }
   return y;
 }
@@ -91,13 +71,10 @@ Variable Pass::recomputed(const Module& block, std::function<Variable()> forward
 void Pass::finish() const {
   WG_REQUIRE(blocks_ > 0 || (cache_ == nullptr && !context_.documents.defined()),
              "a KV cache and packed documents reach only blocks that trunk() runs with Pass::through()");
-  if (cache_ == nullptr) return;
-  for (size_t i = 0; i < blocks_; ++i) {
-    WG_REQUIRE(
-        cache_->layers_[i].appends <= 1,
-        "block {} calls attend() more than once, and has one place in the KV cache; make it two blocks", i);
-  }
-  cache_->length_ += tokens_.size(1);
+  // A plan may try it on any model.
+  WG_REQUIRE(blocks_ > 0 || !recompute_ || shapes_only(),
+             "recompute reaches only blocks that trunk() runs with Pass::through(), and there are none");
+  if (cache_ != nullptr) cache_->end_pass(tokens_, blocks_);
 }
 
 LanguageModel::LanguageModel(int64_t context_length) : context_length_(context_length) {
@@ -107,22 +84,6 @@ LanguageModel::LanguageModel(int64_t context_length) : context_length_(context_l
 Linear& LanguageModel::head() const {
   WG_REQUIRE(head_ != nullptr, "the model has no head; call set_head() in its constructor");
   return *head_;
-}
-
-std::vector<NamedParameter> LanguageModel::hidden_matrices() const {
-  std::vector<NamedParameter> matrices = parameters();
-  std::erase_if(matrices, [&](const NamedParameter& each) {
-    return each.variable.rank() < 2 || each.variable.is_same(head().weight());
-  });
-  for (std::vector<const Module*> open = {this}; !open.empty();) {
-    const Module* const module = open.back();
-    open.pop_back();
-    for (const Child& child : module->children()) open.push_back(child.module.get());
-    if (const auto* const table = dynamic_cast<const Embedding*>(module))
-      std::erase_if(matrices,
-                    [&](const NamedParameter& each) { return each.variable.is_same(table->weight()); });
-  }
-  return matrices;
 }
 
 void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,
@@ -156,12 +117,13 @@ Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Docum
   const bool labelled = !documents.defined() && tokens.labels().defined();
   const Documents packed = labelled ? Documents(tokens.labels()) : documents;
   check_input(tokens, cache, packed);
+  if (cache != nullptr && cache->replays()) hidden(cache->take_tokens(), cache);
   const wg::detail::ReportScope reports(detail::reports_within(*this));
   std::optional<AuxiliaryLoss> unclaimed;
   if (const auto& now = wg::detail::modes().reports;
       is_training() && !now.muted && now.auxiliary_loss == nullptr)
     unclaimed.emplace();
-  Pass pass(tokens, cache, packed, recompute_, alive_);
+  Pass pass(tokens, cache, packed, recompute_, alive_, observer_);
   const RecomputeActivations remaking(recompute_activations_ || wg::detail::modes().recompute_activations);
   Variable x = trunk(pass);
   WG_REQUIRE(x.defined() && x.rank() == 3 && x.shape().without(2) == tokens.shape(),
@@ -202,22 +164,6 @@ Variable LanguageModel::loss(const Tensor& tokens, const Tensor& targets, Reduct
   if (!auxiliary || !auxiliary->sum().defined()) return loss;
   if (reduction == Reduction::sum) return loss + auxiliary->sum();
   return loss + auxiliary->sum() / clamp(sum(cast(ge(targets, 0), DType::fp32)), 1);
-}
-
-std::vector<std::pair<std::string, Linear*>> projections(const Module& model) {
-  const auto* const language_model = dynamic_cast<const LanguageModel*>(&model);
-  const Module* const head = language_model != nullptr ? &language_model->head() : nullptr;
-  std::vector<std::pair<std::string, Linear*>> found;
-  const std::function<void(const Module&, const std::string&)> visit = [&](const Module& parent,
-                                                                           const std::string& prefix) {
-    for (const auto& [name, child] : parent.children()) {
-      auto* const linear = dynamic_cast<Linear*>(child.get());
-      if (linear == nullptr) visit(*child, prefix + name + ".");
-      if (linear != nullptr && linear != head) found.emplace_back(prefix + name, linear);
-    }
-  };
-  visit(model, "");
-  return found;
 }
 
 }  // namespace wg::nn

@@ -2,36 +2,13 @@
 // from tokens to hidden states, and a head.
 #pragma once
 
-#include <deque>
-
 #include <widegrad/nn/attention.h>
+#include <widegrad/nn/matrices.h>
 
 namespace wg::nn {
 
-/// The tokens that a model has seen, so that it can go on from them without running them again.
-class KvCache {
- public:
-  /// For up to `capacity` tokens per sequence. Memory is taken on first use.
-  explicit KvCache(int64_t capacity);
-  /// There are no copies, which would overwrite each other's keys.
-  KvCache(KvCache&&) = default;
-  KvCache& operator=(KvCache&&) = default;
-
-  int64_t capacity() const { return capacity_; }
-  int64_t length() const { return length_; }
-  /// Forgets the tokens and keeps the memory.
-  void clear() { length_ = 0; }
-  /// Forgets all but the first `length` tokens.
-  void truncate(int64_t length);
-  /// Raises the capacity to at least this, and keeps the tokens.
-  void reserve(int64_t capacity);
-
- private:
-  friend class Pass;
-  int64_t capacity_;
-  int64_t length_ = 0;
-  std::deque<LayerCache> layers_;
-};
+/// Is shown the stream before and after each block. Internal, for verify().
+using BlockObserver = std::function<void(const Module& block, const Tensor& stream)>;
 
 /// One forward pass, as a trunk sees it. Blocks that run through it get their share of the KV cache, the
 /// documents and RoPE, and are recomputed when that is on.
@@ -45,21 +22,24 @@ class Pass : wg::detail::Scoped {
   /// Gives the blocks from now on the rows of `table` for these tokens, as their context's `rotary`.
   void use(RotaryTable& table);
 
-  /// block.forward(x, context, extra...), where x is a Variable or a Residual. The block is a Module. It may
-  /// call attend() once.
+  /// block.forward(x, context, extra...), where x is a Variable or a Residual. The block is a Module.
   template <class Block, class Stream, class... Extra>
   Stream through(Block& block, Stream x, const Extra&... extra) {
     const AttentionContext context = next_context();
-    if (!recompute_) return block.forward(std::move(x), context, extra...);
-    return Stream(recomputed(block, [&block, context, input = value_of(x), extra...] {
-      Stream y = block.forward(Stream(input), context, extra...);
-      return value_of(y);
-    }));
+    if (observer_) observer_(block, value_of(x).value());
+    Stream y = !recompute_ ? Stream(block.forward(std::move(x), context, extra...))
+                           : Stream(recomputed(block, [&block, context, input = value_of(x), extra...] {
+                               Stream result = block.forward(Stream(input), context, extra...);
+                               return value_of(result);
+                             }));
+    if (observer_) observer_(block, value_of(y).value());
+    return y;
   }
 
  private:
   friend class LanguageModel;
-  Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model);
+  Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model,
+       const BlockObserver& observer);
   static Variable value_of(const Variable& x) { return x; }
   static Variable value_of(Residual& x) { return x.value(); }
   AttentionContext next_context();
@@ -72,6 +52,7 @@ class Pass : wg::detail::Scoped {
   AttentionContext context_;
   bool recompute_;
   std::weak_ptr<void> model_;
+  const BlockObserver& observer_;
   size_t blocks_ = 0;
 };
 
@@ -94,25 +75,27 @@ class LanguageModel : public Module {
                 const Documents& documents = {});
 
   Linear& head() const;
-  /// The parameters of two or more dimensions that belong to no Embedding and not to the head: those for
-  /// Muon.
+  /// The parameters of two or more dimensions that belong to no Embedding and not to the head, and are
+  /// neither a router's nor a depthwise kernel: those for Muon.
   std::vector<NamedParameter> hidden_matrices() const;
   /// The head's soft cap and z-loss.
   virtual LogitOptions logit_options() const { return {}; }
-  /// Say so if positions come from the Pass, and attend() is all that mixes them. Otherwise generation runs
-  /// the whole text for each token, and packed documents are refused.
+  /// Say so if positions come from the Pass, and all that mixes them honours its context, as attend() does.
+  /// Otherwise generation runs the whole text for each token, and packed documents are refused. verify()
+  /// checks both claims.
   virtual bool supports_cache() const { return false; }
   virtual bool supports_documents() const { return supports_cache(); }
 
-  int64_t vocab_size() const { return head().weight().size(0); }
+  int64_t vocab_size() const { return head().base_weight().size(0); }
   /// The most tokens in a sequence.
   int64_t context_length() const { return context_length_; }
-  Device device() const { return head().weight().device(); }
-  DType dtype() const { return head().weight().dtype(); }
+  Device device() const { return head().base_weight().device(); }
+  DType dtype() const { return head().base_weight().dtype(); }
   /// Keeps only each block's input, and runs the block again in the backward pass.
   void set_recompute(bool on) { recompute_ = on; }
   /// Runs the trunk under RecomputeActivations, which saves less and repeats no product.
   void set_recompute_activations(bool on) { recompute_activations_ = on; }
+  void set_observer(BlockObserver observer) { observer_ = std::move(observer); }
 
  protected:
   explicit LanguageModel(int64_t context_length);
@@ -127,10 +110,8 @@ class LanguageModel : public Module {
   int64_t context_length_;
   Linear* head_ = nullptr;
   bool recompute_ = false, recompute_activations_ = false;
+  BlockObserver observer_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // a graph may outlive the blocks it recomputes
 };
-
-/// Each Linear below `model` but a language model's head, with its dotted name.
-std::vector<std::pair<std::string, Linear*>> projections(const Module& model);
 
 }  // namespace wg::nn

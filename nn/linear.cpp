@@ -30,24 +30,44 @@ class Replacement final : public Product {
     return other_.forward_cross_entropy(x, targets, reduction, options);
   }
   Tensor forward_fp32(const Linear& /*layer*/, const Tensor& x) override { return other_.forward_fp32(x); }
+  const Linear& worker(const Linear& /*layer*/) const override { return other_; }
 
  private:
   Linear& other_;
 };
 
+/// `part` as [begin, begin + its size) of a dimension that has `size`, among zeros.
+Variable among_zeros(const Variable& part, int dim, int64_t begin, int64_t size) {
+  if (part.size(dim) == size) return part;
+  const auto zeros = [&](int64_t count) {
+    return Tensor::zeros(part.shape().with(dim, count), part.dtype(), part.device());
+  };
+  return concat({zeros(begin), part, zeros(size - begin - part.size(dim))}, dim);
+}
+
+/// A mask belongs to a choice's place in the batch, and not to the row that it has been sorted into.
+Variable grouped_dropout(const Variable& x, const Groups& groups, float probability) {
+  if (probability == 0) return x;
+  const Tensor& slots = groups.slots();
+  const Variable by_token =
+      reshape(index_select(x, 0, slots.view({-1})), slots.shape().inserted(-1, x.size(1)));
+  return index_add(Tensor::zeros(x.shape(), x.dtype(), x.device()), 0, slots.view({-1}),
+                   reshape(dropout(by_token, probability), {-1, x.size(1)}));
+}
+
 }  // namespace
 
 Variable Product::forward(const Linear& layer, const Variable& x) {
-  return linear(x, layer.weight(), layer.bias());
+  return linear(x, layer.base_weight(), layer.bias());
 }
 
 Variable Product::forward_activate(const Linear& layer, Activation kind, const Variable& x) {
-  return linear_activate(kind, x, layer.weight(), layer.bias());
+  return linear_activate(kind, x, layer.base_weight(), layer.bias());
 }
 
 Variable Product::forward_cross_entropy(const Linear& layer, const Variable& x, const Tensor& targets,
                                         Reduction reduction, const LogitOptions& options) {
-  const Variable& weight = layer.weight();
+  const Variable& weight = layer.base_weight();
   if (!layer.bias().defined()) return linear_cross_entropy(x, weight, targets, reduction, options);
   // The bias becomes a column of the weight, which meets ones in x. Seven more of zeros keep the rows
   // aligned.
@@ -60,15 +80,22 @@ Variable Product::forward_cross_entropy(const Linear& layer, const Variable& x, 
 }
 
 Tensor Product::forward_fp32(const Linear& layer, const Tensor& x) {
-  Tensor y = Tensor::empty(x.shape().with(-1, layer.weight().size(0)), DType::fp32, x.device());
-  kernels::matmul_into(y, x, layer.weight().value().t(),
+  Tensor y = Tensor::empty(x.shape().with(-1, layer.base_weight().size(0)), DType::fp32, x.device());
+  kernels::matmul_into(y, x, layer.base_weight().value().t(),
                        layer.bias().defined() ? layer.bias().value() : Tensor());
   return y;
 }
 
+Variable Product::forward_grouped(const Linear& layer, const Variable& x, const Groups& groups) {
+  return grouped_linear(x, layer.base_weight(), groups);
+}
+
 Linear::Linear(int64_t in, int64_t out, const Options& options) {
   WG_REQUIRE(in > 0 && out > 0, "Linear: sizes have to be positive, got {} in and {} out", in, out);
-  weight_ = add_parameter("weight", {out, in}, options.init);
+  WG_REQUIRE(options.stack == 0 || (options.stack > 0 && !options.bias),
+             "Linear: a stack needs a positive size and .bias = false, got a size of {}", options.stack);
+  weight_ = add_parameter("weight", options.stack > 0 ? Shape{options.stack, out, in} : Shape{out, in},
+                          options.init);
   weight_.set_row_parts(options.parts);
   if (suits_fp8()) wg::detail::fp8_use(weight_) = wg::detail::Fp8Use::off;
   if (!options.bias) return;
@@ -89,8 +116,8 @@ Linear::Linear(const Variable& weight, const Variable& bias) : weight_(tie_param
 bool Linear::is_subclass() const { return typeid(*this) != typeid(Linear); }
 
 bool Linear::suits_fp8() const {
-  return !is_subclass() && weight_.size(0) % kernels::kFp8Multiple == 0 &&
-         weight_.size(1) % kernels::kFp8Multiple == 0;
+  return !is_subclass() && weight_.size(-2) % kernels::kFp8Multiple == 0 &&
+         weight_.size(-1) % kernels::kFp8Multiple == 0;
 }
 
 void Linear::set_product(std::unique_ptr<Product> product) {
@@ -101,12 +128,13 @@ void Linear::set_product(std::unique_ptr<Product> product) {
 void Linear::add_term(const TermOptions& options) {
   // An optimizer's masters then start unrounded, whatever the weight's dtype.
   const BuildScope wide({.dtype = DType::fp32, .device = weight_.device(), .initialize = true});
-  const int64_t in = weight_.size(1);
+  const int64_t in = weight_.size(-1);
   const float bound = 1 / std::sqrt(static_cast<float>(in));
-  const Variable a = add_parameter(options.prefix + "lora_a", {options.rank, in}, {});
+  const Variable a = add_parameter(options.prefix + "lora_a", weight_.shape().with(-2, options.rank), {});
   kernels::fill_uniform(a.value(), next_random_key(), -bound, bound);
   const Variable b =
-      add_parameter(options.prefix + "lora_b", {options.end - options.begin, options.rank}, {});
+      add_parameter(options.prefix + "lora_b",
+                    weight_.shape().with(-2, options.end - options.begin).with(-1, options.rank), {});
   wg::detail::fp8_use(a) = wg::detail::fp8_use(weight_);  // the optimizer may not be given a frozen weight
   terms_.push_back({options, a, b});
 }
@@ -120,6 +148,29 @@ Variable Linear::forward(const Variable& x) {
   }
   const Variable y = product_->forward(*this, x);
   return terms.empty() ? y : wg::detail::add_terms(y, terms);
+}
+
+Variable Linear::forward_grouped(const Variable& x, const Groups& groups) {
+  WG_REQUIRE(is_stack(), "Linear: forward_grouped() is for a stack, and this has a weight {}",
+             weight_.shape());
+  Variable y = product_->forward_grouped(*this, x, groups);
+  for (const auto& [options, a, b] : terms_) {
+    const Variable kept = grouped_dropout(x, groups, is_training() ? options.dropout : 0);
+    const Variable low = grouped_linear(kept, cast(a, x.dtype()), groups) * options.scale;
+    y = y + among_zeros(grouped_linear(low, cast(b, x.dtype()), groups), 1, options.begin, y.size(1));
+  }
+  return y;
+}
+
+Variable Linear::weight() const {
+  const Linear& layer = product_->worker(*this);
+  if (!layer.has_terms()) return weight_;
+  Variable sum = cast(weight_, DType::fp32);
+  for (const auto& [options, a, b] : layer.terms_) {
+    const Variable change = matmul(cast(b, DType::fp32) * options.scale, cast(a, DType::fp32));
+    sum = sum + among_zeros(change, -2, options.begin, weight_.size(-2));
+  }
+  return cast(sum, weight_.dtype());
 }
 
 Variable Linear::forward_activate(Activation kind, const Variable& x) {
@@ -158,8 +209,10 @@ void replace_linears(Module& model, const LinearFactory& make) {
         visit(*child.module, name + ".");
         continue;
       }
+      if (old->is_stack()) continue;
       const BuildScope like_old(
-          {.dtype = old->weight().dtype(), .device = old->weight().device(), .initialize = true});
+          {.dtype = old->weight_.dtype(), .device = old->weight_.device(), .initialize = true});
+      const NoGrad no_grad;  // so that the weight() of one with an adapter can be tied, and refused below
       std::unique_ptr<Linear> other = make(name, *old);
       if (!other) continue;
       WG_REQUIRE(old->is_plain(), "replace_linears: '{}' {} would be lost", name,

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include <widegrad/autograd/group_ops.h>
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/losses.h>
 #include <widegrad/nn/module.h>
@@ -17,6 +18,8 @@ struct LinearOptions {
   bool bias = true;
   Init init = Init::normal(kInitStddev);  ///< Of the weight. The bias starts at zero.
   std::vector<RowPart> parts = {};        ///< For several projections packed into one.
+  /// Above 0, the weight is [stack, out, in]: a matrix for each expert, with no bias. See forward_grouped().
+  int64_t stack = 0;
 };
 
 /// Given a projection's dotted name and the projection, makes the one to take its place, or null to keep it.
@@ -34,6 +37,9 @@ class Product {
   virtual Variable forward_cross_entropy(const Linear& layer, const Variable& x, const Tensor& targets,
                                          Reduction reduction, const LogitOptions& options);
   virtual Tensor forward_fp32(const Linear& layer, const Tensor& x);
+  virtual Variable forward_grouped(const Linear& layer, const Variable& x, const Groups& groups);
+  /// The layer that does the work.
+  virtual const Linear& worker(const Linear& layer) const { return layer; }
   virtual bool is_fp8() const { return false; }
 };
 
@@ -64,9 +70,17 @@ class Linear : public Layer {
                                          const LogitOptions& options);
   /// forward(x) for x [rows, in], with no gradient and not rounded to less than fp32.
   virtual Tensor forward_fp32(const Tensor& x);
+  /// For a stack, which is run in no other way: grouped_linear(), in any fp8 and with any adapter.
+  Variable forward_grouped(const Variable& x, const Groups& groups);
   std::string details() const override;
 
-  const Variable& weight() const { return weight_; }
+  /// The matrix that the layer multiplies by. That is the parameter itself or, with an adapter, a new sum
+  /// through which the adapter learns. So a layer may read it in place of calling forward(), anew in each
+  /// pass.
+  Variable weight() const;
+  /// The parameter, whatever is added to it.
+  const Variable& base_weight() const { return weight_; }
+  bool is_stack() const { return weight_.rank() == 3; }
   /// Undefined if there is none.
   const Variable& bias() const { return bias_; }
 
@@ -74,7 +88,7 @@ class Linear : public Layer {
   const Product& product() const { return *product_; }
   void set_product(std::unique_ptr<Product> product);
   /// A [rank, in] and B [rows, rank] start in fp32, with A uniform within 1 / sqrt(in) and B zero, and
-  /// multiply in the input's dtype.
+  /// multiply in the input's dtype. A stack has a pair for each matrix.
   void add_term(const TermOptions& options);
   bool has_terms() const { return !terms_.empty(); }
 
@@ -97,9 +111,9 @@ class Linear : public Layer {
   std::unique_ptr<Linear> replaced_;  // the layer around this one still holds a reference to that
 };
 
-/// Offers each Linear below `model` to `make`, under a BuildScope with its dtype and device. What that makes
-/// takes the old one's name and every call to it, and may tie its weights. Only a plain Linear can be
-/// replaced. Do it before making an optimizer.
+/// Offers each Linear below `model` that is no stack to `make`, under a BuildScope with its dtype and device.
+/// What that makes takes the old one's name and every call to it, and may tie its weights. Only a plain
+/// Linear can be replaced. Do it before making an optimizer.
 void replace_linears(Module& model, const LinearFactory& make);
 
 }  // namespace wg::nn

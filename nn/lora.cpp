@@ -10,8 +10,8 @@
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/lazy.h>
 #include <widegrad/kernels/matmul.h>
-#include <widegrad/nn/language_model.h>
 #include <widegrad/nn/lora.h>
+#include <widegrad/nn/matrices.h>
 
 namespace wg::nn {
 namespace {
@@ -50,6 +50,16 @@ void write_adapter_weight(const Module& model, const std::string& name, const Te
   kernels::copy_into(rows, value.to(whole.device()));
 }
 
+void write_adapter_buffers(const Module& model, const Adapter& adapter) {
+  const std::vector<NamedBuffer> buffers = model.buffers();
+  for (const auto& [name, value] : adapter.buffers) {
+    const auto own = std::ranges::find(buffers, name, &NamedBuffer::name);
+    WG_REQUIRE(own != buffers.end() && own->value.shape() == value.shape(),
+               "the adapter has a buffer '{}' of shape {}, and the model does not", name, value.shape());
+    kernels::copy_into(own->value, value.to(own->value.device()));
+  }
+}
+
 }  // namespace
 
 float LoraConfig::scale() const {
@@ -63,8 +73,8 @@ std::vector<LoraSite> lora_sites(const Module& model) {
   std::vector<LoraSite> sites;
   for (const auto& [name, linear] : projections(model)) {
     if (!linear->is_plain()) continue;
-    std::vector<RowPart> parts = linear->weight().row_parts();
-    if (parts.empty()) parts = {{"", linear->weight().size(0)}};
+    std::vector<RowPart> parts = linear->base_weight().row_parts();
+    if (parts.empty() || linear->is_stack()) parts = {{"", linear->base_weight().size(-2)}};
     int64_t row = 0;
     for (const auto& [part, rows] : parts) {
       sites.push_back({dotted(name, part), name, part, row, row + rows});
@@ -126,8 +136,8 @@ void add_lora(Module& model, const LoraConfig& config, const std::vector<LoraSit
                "LoRA cannot adapt '{}': it needs a projection that is neither the head nor a subclass of "
                "Linear, and has no adapter yet",
                site.linear);
-    const Shape& shape = by_name.at(site.linear)->weight().shape();
-    WG_REQUIRE(0 <= site.begin && site.begin < site.end && site.end <= shape[0],
+    const Shape& shape = by_name.at(site.linear)->base_weight().shape();
+    WG_REQUIRE(0 <= site.begin && site.begin < site.end && site.end <= shape[-2],
                "LoRA: a weight of shape {} has no rows {} to {}", shape, site.begin, site.end);
     terms[site.linear].push_back({site.part.empty() ? "" : site.part + ".", site.begin, site.end, config.rank,
                                   config.scale(), config.dropout});
@@ -150,6 +160,7 @@ bool has_lora(const Module& model) {
 
 void load_adapter(Module& model, const Adapter& adapter) {
   for (const auto& [name, value] : adapter.weights) write_adapter_weight(model, name, value);
+  write_adapter_buffers(model, adapter);
 }
 
 void merge_adapter(Module& model, const Adapter& adapter, const std::vector<LoraSite>& sites) {
@@ -169,11 +180,12 @@ void merge_adapter(Module& model, const Adapter& adapter, const std::vector<Lora
     }
   }
 
+  write_adapter_buffers(model, adapter);
   for (const std::string& name : adapter.config.trained) {
     if (adapter.weights.contains(name)) write_adapter_weight(model, name, adapter.weights.at(name));
   }
   for (const LoraSite& site : chosen) {
-    kernels::modify(model.parameter(site.linear + ".weight").value().slice(0, site.begin, site.end),
+    kernels::modify(model.parameter(site.linear + ".weight").value().slice(-2, site.begin, site.end),
                     [a = adapter.weights.at(site.a()), b = adapter.weights.at(site.b()),
                      scale = adapter.config.scale()](const Tensor& rows) {
                       const Tensor scaled = Tensor::empty(b.shape(), DType::fp32, rows.device());

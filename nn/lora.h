@@ -36,6 +36,7 @@ struct LoraSite {
 };
 
 /// One for each plain Linear but a language model's head, or for each of its row parts, as "blocks.0.qkv.q".
+/// A stack has one, with a pair for each of its matrices.
 std::vector<LoraSite> lora_sites(const Module& model);
 
 /// Whether `target` is the end of the dotted `name`, from one of its dots on, or all of it.
@@ -57,6 +58,8 @@ struct Adapter {
   LoraConfig config;
   /// By the names of the parameters.
   std::map<std::string, Tensor> weights = {};
+  /// The model's named buffers, which training may have changed.
+  std::map<std::string, Tensor> buffers = {};
 };
 
 /// Writes the weights into a model that add_lora() has prepared. A table may have fewer rows than the

@@ -48,14 +48,14 @@ BuildScope::BuildScope(const ModelOptions& options) : previous_(current_build_op
 
 BuildScope::~BuildScope() { current_build_options = previous_; }
 
-void Module::collect(const std::string& prefix, std::vector<NamedParameter>& all) const {
+void Module::collect_parameters(const std::string& prefix, std::vector<NamedParameter>& all) const {
   for (const auto& [name, variable] : parameters_) all.push_back({prefix + name, variable});
-  for (const auto& [name, child] : children_) child->collect(prefix + name + ".", all);
+  for (const auto& [name, child] : children_) child->collect_parameters(prefix + name + ".", all);
 }
 
 std::vector<NamedParameter> Module::parameters() const {
   std::vector<NamedParameter> all, distinct;
-  collect("", all);
+  collect_parameters("", all);
   std::unordered_set<const void*> seen;
   for (NamedParameter& next : all) {
     if (seen.insert(wg::detail::identity_of(next.variable)).second) distinct.push_back(std::move(next));
@@ -92,13 +92,23 @@ int64_t Module::parameter_count() const {
   return count;
 }
 
-std::vector<NamedBuffer> Module::buffers() const {
+std::vector<NamedBuffer> Module::buffers(BufferKind kind) const {
   std::vector<NamedBuffer> all;
   std::ranges::copy_if(buffers_, std::back_inserter(all),
-                       [](const auto& each) { return !each.name.empty(); });
+                       [&](const Buffer& each) { return each.kind == kind; });
   for (const auto& [prefix, child] : children_) {
-    for (const auto& [name, value] : child->buffers())
-      all.push_back({fmt::format("{}.{}", prefix, name), value});
+    for (const auto& [name, value] : child->buffers(kind))
+      all.push_back({name.empty() ? prefix : fmt::format("{}.{}", prefix, name), value});
+  }
+  return all;
+}
+
+std::vector<std::pair<std::string, Module*>> Module::modules() const {
+  std::vector<std::pair<std::string, Module*>> all;
+  for (const auto& [prefix, child] : children_) {
+    all.emplace_back(prefix, child.get());
+    for (const auto& [name, module] : child->modules())
+      all.emplace_back(fmt::format("{}.{}", prefix, name), module);
   }
   return all;
 }
@@ -180,14 +190,14 @@ Variable Module::tie_parameter(std::string name, const Variable& parameter) {
 
 const Tensor& Module::add_buffer(const Tensor& value) {
   WG_REQUIRE(value.defined(), "{}: a buffer is undefined", module_type_name(*this));
-  return buffers_.emplace_back(NamedBuffer{"", value.to(build_options().device)}).value;
+  return buffers_.emplace_back(Buffer{{"", value.to(build_options().device)}, BufferKind::unsaved}).value;
 }
 
 const Tensor& Module::add_buffer(std::string name, const Tensor& value) {
   require_free_name(name);
   WG_REQUIRE(value.defined(), "{}: the value of '{}' is undefined", module_type_name(*this), name);
   const Tensor copy = kernels::clone(value.to(build_options().device));
-  return buffers_.emplace_back(NamedBuffer{std::move(name), copy}).value;
+  return buffers_.emplace_back(Buffer{{std::move(name), copy}, BufferKind::saved}).value;
 }
 
 void Module::add_child(std::string name, std::unique_ptr<Module> module) {
@@ -203,8 +213,8 @@ void Module::print(std::string& out, int depth) const {
   for (const auto& [name, variable] : parameters_) {
     out += fmt::format(" {}={}{}", name, variable.dtype(), variable.shape());
   }
-  for (const auto& [name, value] : buffers_) {
-    if (!name.empty()) out += fmt::format(" {}={}{}", name, value.dtype(), value.shape());
+  for (const Buffer& each : buffers_) {
+    if (!each.name.empty()) out += fmt::format(" {}={}{}", each.name, each.value.dtype(), each.value.shape());
   }
   for (const auto& [name, child] : children_) {
     out += fmt::format("\n{:{}}{}: ", "", 2 * (depth + 1), name);

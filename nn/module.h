@@ -86,7 +86,9 @@ struct [[nodiscard]] LazyWeights : BuildScope {
   explicit LazyWeights(bool on = true) : BuildScope({.lazy = on}) {}
 };
 
-/// A saved buffer with its dotted path in a model.
+enum class BufferKind : uint8_t { saved, unsaved, step_sum };
+
+/// A buffer with its dotted path in a model. Only a saved one has a name of its own at the end of that.
 struct NamedBuffer {
   std::string name;
   Tensor value;
@@ -115,9 +117,11 @@ class Module {
   Variable parameter(std::string_view name) const;
   /// The number of elements in parameters().
   int64_t parameter_count() const;
-  /// The buffers that have names: this module's, then each child's.
-  std::vector<NamedBuffer> buffers() const;
+  /// This module's buffers of a kind, then each child's.
+  std::vector<NamedBuffer> buffers(BufferKind kind = BufferKind::saved) const;
   const std::vector<Child>& children() const { return children_; }
+  /// Every module below this one with its dotted name, each before its own children.
+  std::vector<std::pair<std::string, Module*>> modules() const;
 
   /// Modules start in training mode, in which dropout is on.
   bool is_training() const { return training_; }
@@ -128,6 +132,12 @@ class Module {
   void to(Device device);
   void to(DType dtype);
   void zero_grad() const;
+
+  /// The place to change a buffer. In training mode it is called once a step, on every rank, after the update
+  /// and before any checkpoint, with the step sums complete. It may log_metric(). See optim::after_step().
+  virtual void after_step() {}
+  /// Here and below.
+  void clear_step_sums();
 
   /// Settings to print after the type's name.
   virtual std::string details() const { return {}; }
@@ -142,8 +152,13 @@ class Module {
   /// A constant, such as a mask, that follows the module's device. It keeps its dtype and is not saved.
   const Tensor& add_buffer(const Tensor& value);
   /// A copy of `value` that is also saved and loaded with the weights: state that is not trained, such as a
-  /// running mean. Write to it in place. With several ranks, it is rank 0's that is saved.
+  /// running mean. Write to it in place, in after_step(). With several ranks, it is rank 0's that is saved.
   const Tensor& add_buffer(std::string name, const Tensor& value);
+  /// An fp32 tensor in which after_step() finds the sum of all that add_to() was given in the step, over its
+  /// micro-batches and ranks.
+  const Tensor& add_step_sum(const Shape& shape);
+  /// Does nothing in validation, in generation, or when a block is recomputed.
+  void add_to(const Tensor& step_sum, const Variable& x);
 
   /// Constructs a child.
   template <class T, class... Args>
@@ -168,6 +183,10 @@ class Module {
   }
 
  private:
+  struct Buffer : NamedBuffer {
+    BufferKind kind;
+  };
+
   friend class EvalScope;
   friend void replace_linears(
       Module&, const std::function<std::unique_ptr<Linear>(const std::string&, const Linear&)>&);
@@ -176,13 +195,14 @@ class Module {
   void require_free_name(const std::string& name) const;
   /// The child whose name is `path`, or the start of it up to a dot. Null if there is none.
   const Child* child_at(std::string_view path) const;
-  void collect(const std::string& prefix, std::vector<NamedParameter>& all) const;
+  void collect_parameters(const std::string& prefix, std::vector<NamedParameter>& all) const;
   void print(std::string& out, int depth) const;
 
   std::vector<NamedParameter> parameters_;
   std::vector<Child> children_;
   std::map<std::string, size_t, std::less<>> child_places_;  // in children_, by name
-  std::list<NamedBuffer> buffers_;                           // those that are not saved have no name
+  std::list<Buffer> buffers_;
+  std::optional<WriteWatch> summed_since_;  // of a parameter, from the step's first add_to() on
   bool training_ = true;
   std::vector<bool> earlier_modes_;  // one for each EvalScope that is open
 };
@@ -211,6 +231,11 @@ void save_weights(const Module& module, const std::filesystem::path& file);
 /// Writes such a file's values into them in place, converting any float dtype. Names and shapes
 /// have to match exactly; if they do not, nothing is changed.
 void load_weights(Module& module, const std::filesystem::path& file);
+
+namespace detail {
+/// optim::after_step(), once the step sums are those of all ranks.
+std::map<std::string, Tensor> call_after_step(Module& model);
+}  // namespace detail
 
 /// The tree, one module to a line.
 std::string to_string(const Module& module);

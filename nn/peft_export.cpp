@@ -63,6 +63,11 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
     WG_REQUIRE(tensors.size() > before, "PEFT's files have no place for the whole of '{}'; merge the adapter",
                name);
   }
+  // They keep their dtype, since a router's bias moves by less than bf16 can tell.
+  for (const auto& [name, value] : adapter.buffers) {
+    WG_REQUIRE(names.buffer_keys.contains(name), "the model has no buffer '{}'", name);
+    tensors[names.buffer_keys.at(name)] = kernels::contiguous(value);
+  }
 
   std::map<std::string, std::string> files = options.files;
   files.erase(detail::kHfConfig);

@@ -134,7 +134,7 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
   const detail::PeftNames names(spec);
   const Json json = Json::read(folder / kPeftConfig);
   PeftFolder result{{read_peft_config(json, names)}, spec.vocab_size()};
-  auto& [config, weights] = result.adapter;
+  auto& [config, weights, buffers] = result.adapter;
   const auto reader = std::make_shared<const SafetensorsReader>(folder / kPeftWeights);
   const SafetensorsReader& file = *reader;
   const std::string source = file.file().path().string();
@@ -155,10 +155,17 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
 
   std::unique_ptr<LanguageModel> model = spec.outline();
   for (const LoraSite& site : select_sites(names.sites, config.targets)) {
-    const int64_t in = model->parameter(site.linear + ".weight").size(1);
-    weights[site.a()] = read(detail::peft_key(site.name, "lora_A.weight"), {config.rank, in});
-    weights[site.b()] =
-        read(detail::peft_key(site.name, "lora_B.weight"), {site.end - site.begin, config.rank});
+    const Shape shape = model->parameter(site.linear + ".weight").shape();
+    weights[site.a()] = read(detail::peft_key(site.name, "lora_A.weight"), shape.with(-2, config.rank));
+    weights[site.b()] = read(detail::peft_key(site.name, "lora_B.weight"),
+                             shape.with(-2, site.end - site.begin).with(-1, config.rank));
+  }
+  for (const auto& [name, like] : model->buffers()) {
+    const std::string& key = names.buffer_keys.at(name);
+    if (!file.contains(key)) continue;
+    detail::StoredWeight{reader, key}.require_like(like);
+    buffers[name] = file.read(key);
+    used.insert(key);
   }
   for (const auto& [module, kind, parameter] : names.wholes) {
     const std::string key = detail::peft_key(module, kind);
@@ -177,8 +184,7 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
     const auto refuse_untied = [&] {
       refuse(
           "{}: its modules_to_save has the head apart from the embedding, which this model ties; use the "
-          "model "
-          "that PEFT's merge_and_unload() makes of it, with tie_word_embeddings set to false",
+          "model that PEFT's merge_and_unload() makes of it, with tie_word_embeddings set to false",
           json.source());
     };
     if (!file.contains(key) &&

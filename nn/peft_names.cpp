@@ -43,6 +43,7 @@ void take_hf_sites(detail::PeftNames& names, const Module& model, const TensorsB
   for (const LoraSite& own : names.sites) {
     if (own.begin > 0) continue;
     const Tensor weight = model.parameter(own.linear + ".weight").value();
+    if (weight.rank() != 2) return;
     const int64_t row_bytes = weight.nbytes() / weight.size(0);
     for (const HfTensor* tensor : tensors_within(tensors, weight)) {
       const auto& [name, view] = *tensor;
@@ -92,6 +93,12 @@ detail::PeftNames::PeftNames(const ModelSpec& spec) {
       add(tensor->name);
       if (tensor == tensors.data() && each.variable.is_same(model->head().weight())) add(kHfHead);
     }
+  }
+  for (const auto& [name, value] : model->buffers()) {
+    const std::vector<const HfTensor*> there = tensors_within(by_address, value);
+    const bool whole =
+        there.size() == 1 && there[0]->view.shape() == value.shape() && there[0]->view.is_contiguous();
+    buffer_keys[name] = "base_model.model." + (whole ? there[0]->name : name);
   }
 }
 

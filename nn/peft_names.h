@@ -19,6 +19,8 @@ struct PeftNames {
   std::vector<LoraSite> sites;
   /// The parameters outside the sites that are one tensor there too, which an adapter may hold in full.
   std::vector<Whole> wholes;
+  /// The named buffers: the key of each in an adapter's file, by its name here.
+  std::map<std::string, std::string> buffer_keys;
   bool transposed = false;  ///< The sites' weights are stored as [in, out].
 };
 

@@ -20,7 +20,7 @@ std::vector<Matrix> share_matrices(const dist::Layout& layout, const std::vector
       const Shape& shape = layout.parameters[p].shape;
       const std::vector<RowPart>& parts = parameters[p].row_parts();
       for (int64_t done = 0, i = 0; done < shape.numel(); ++i) {
-        const int64_t rows = shape.rank() == 2 && !parts.empty() ? parts[i].rows : shape[-2];
+        const int64_t rows = parts.empty() ? shape[-2] : parts[i % parts.size()].rows;
         matrices.push_back({b, layout.slots[p].offset + done, {rows, shape[-1]}});
         done += rows * shape[-1];
       }

@@ -73,7 +73,7 @@ add_executable(example_driver peers/example_driver.cpp)
 target_link_libraries(example_driver PRIVATE example_architectures widegrad_cli widegrad_test_options)
 set_target_properties(gpt_driver example_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
-foreach(name attention saving)
+foreach(name attention layers saving)
   add_executable(${name}-bench bench/${name}.cpp)
   target_link_libraries(${name}-bench PRIVATE widegrad widegrad_options)
   target_compile_options(${name}-bench PRIVATE -O0)

@@ -16,6 +16,7 @@ int run_export(Flags& flags);
 int run_tokenize(Flags& flags);
 int run_inspect(Flags& flags);
 int run_plan(Flags& flags);
+int run_verify(Flags& flags);
 int run_study(Flags& flags);
 int run_audit(Flags& flags);
 int run_report(Flags& flags);

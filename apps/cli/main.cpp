@@ -33,6 +33,7 @@ constexpr Command kCommands[] = {
     {"tokenize", run_tokenize, "Turn text into token ids"},
     {"inspect", run_inspect, "Describe a run, a model folder or data"},
     {"plan", run_plan, "Show the memory that training takes on each rank"},
+    {"verify", run_verify, "Check a model's cache, packing, adapters and gradients"},
     {"study", run_study, "Compare the precision recipes on one model"},
     {"audit", run_audit, "Measure what a recipe does to each gradient of a model"},
     {"report", run_report, "Compare runs on one HTML page"},

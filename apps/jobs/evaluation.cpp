@@ -3,8 +3,8 @@
 
 #include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/apps/data/source_files.h>
+#include <widegrad/apps/jobs/claims.h>
 #include <widegrad/apps/jobs/multiple_choice.h>
-#include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/run/text_cache.h>
 #include <widegrad/apps/train/evaluate.h>
@@ -148,6 +148,7 @@ Score Evaluator::on_examples(const data::Dataset& examples) {
   WG_REQUIRE(examples.size() > 0, "evaluate: the data set has no examples");
   // An objective may read their fields.
   if (open_.job.objective) open_.job.dataset = {std::shared_ptr<void>(), &examples};
+  require_claims(open_, examples, {}, *communicator_);
   const int64_t rows = micro_batch(examples.size());
   const JobModels models = build();
   // Only a pass with gradients can tell a mean of the parameters from that of a constant.
@@ -165,6 +166,7 @@ Score Evaluator::on_questions(const std::vector<data::Question>& questions) {
   // A job that trains on chats may well be scored on questions.
   WG_REQUIRE(open_.job.chat_format.empty() || !open_.job.out.empty(),
              "--chat-format: multiple-choice questions are scored as plain text; leave the flag out");
+  require_claims(open_.model, {}, communicator_->device(), first_rank());
   const int64_t rows = micro_batch(std::ssize(questions));
   const JobModels models = build();
   // Only the longest questions pay for a long context, so by default they get all that the model knows.

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include <widegrad/apps/jobs/chat.h>
-#include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/jobs/claims.h>
 #include <widegrad/apps/text/chat_templates.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
@@ -42,9 +42,11 @@ nn::GenerateOptions fit_generation(const ModelSource& source, const TokenizerSou
   return options;
 }
 
-std::unique_ptr<nn::LanguageModel> build_to_generate(const Job& job, const ModelSource& source) {
-  return source.build(
-      {.dtype = job.precision ? job.precision->param_dtype : DType::fp32, .device = job.machine.select()});
+std::unique_ptr<nn::LanguageModel> build_to_generate(const Job& job, const ModelSource& source,
+                                                     bool use_cache) {
+  const Device device = job.machine.select();
+  require_claims(source, std::vector(use_cache ? 1 : 0, nn::Claim::cache), device);
+  return source.build({.dtype = job.precision ? job.precision->param_dtype : DType::fp32, .device = device});
 }
 
 }  // namespace
@@ -64,7 +66,8 @@ Sample Job::sample(const std::string& prompt, const nn::GenerateOptions& options
     if (show) show(decoder.push(id));
     return !options.on_token || options.on_token(id);
   };
-  std::vector<int32_t> ids = nn::generate(*build_to_generate(*this, source), start, fitted);
+  std::vector<int32_t> ids =
+      nn::generate(*build_to_generate(*this, source, options.use_cache), start, fitted);
   if (show) show(decoder.finish());
   return {files.tokenizer.decode(ids, place), std::move(ids)};
 }
@@ -90,7 +93,7 @@ Chat Job::chat(const ChatOptions& options) const {
                                         .sampling = {options.temperature, options.top_k, options.top_p},
                                         .seed = options.seed,
                                         .use_cache = options.use_cache};
-  return {build_to_generate(*this, source), files.tokenizer, *format, system,
+  return {build_to_generate(*this, source, options.use_cache), files.tokenizer, *format, system,
           fit_generation(source, files, generate)};
 }
 

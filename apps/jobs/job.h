@@ -1,6 +1,6 @@
-// Job: what `widegrad train`, `eval`, `export`, `plan`, `sample` and `chat` do, for a program. The command
-// only fills one in from its flags, so a field has the meaning and the default of the flag of its name. A
-// run remembers them: on a resume, a field that is left out keeps the run's value.
+// Job: what `widegrad train`, `eval`, `export`, `plan`, `verify`, `sample` and `chat` do, for a program. The
+// command only fills one in from its flags, so a field has the meaning and the default of the flag of its
+// name. A run remembers them: on a resume, a field that is left out keeps the run's value.
 //
 //   const train::Job job{.model = "SmolLM2-135M-Instruct/", .data = {"chats.jsonl"}, .out = "run"};
 //   job.train();
@@ -17,6 +17,7 @@
 #include <widegrad/apps/train/options.h>
 #include <widegrad/nn/architecture.h>
 #include <widegrad/nn/generate.h>
+#include <widegrad/nn/verify.h>
 
 namespace wg::train {
 
@@ -181,6 +182,8 @@ struct Job {
   /// What train() takes on each rank, at a micro-batch of 1 unless one is given. It reads no data, and the
   /// GPU and the ranks need not exist.
   MemoryPlan plan() const;
+  /// nn::verify() of the model's config. It reads no weights.
+  nn::Verification verify() const;
 
   // These take the newest or the `best` checkpoint of `out` or, for a job without one, `model`.
 

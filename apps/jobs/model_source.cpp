@@ -41,11 +41,11 @@ void load_run_weights(nn::Module& model, const OpenCheckpoint& checkpoint) {
   }
 }
 
-std::map<std::string, Tensor> saved_weights(const optim::SavedState& state) {
-  std::map<std::string, Tensor> weights;
-  for (const dist::ParameterSpec& saved : state.header().parameters)
-    weights[saved.name] = state.weight(saved.name);
-  return weights;
+nn::Adapter saved_adapter(const nn::LoraConfig& config, const OpenCheckpoint& checkpoint) {
+  nn::Adapter adapter{.config = config, .buffers = checkpoint.buffers.read()};
+  for (const dist::ParameterSpec& saved : checkpoint.state.header().parameters)
+    adapter.weights[saved.name] = checkpoint.state.weight(saved.name);
+  return adapter;
 }
 
 /// Loads the weights that `stored` has in its own files into a model that may have more tokens.
@@ -132,7 +132,7 @@ ModelSource ModelSource::open_folder(const fs::path& path) {
   ModelSource source{.spec = require_spec(checkpoint.manifest.model, checkpoint.folder / "manifest.json"),
                      .folder = path,
                      .record = record_of(checkpoint)};
-  if (source.record.lora) source.lora = {source.record.lora->config, saved_weights(checkpoint.state)};
+  if (source.record.lora) source.lora = saved_adapter(source.record.lora->config, checkpoint);
   source.checkpoint = std::move(checkpoint);
   if (!tokenizer_damage(run_folder_of(path)).empty())
     logging::warning("the tokenizer of {} is damaged", path.string());
@@ -156,7 +156,7 @@ void ModelSource::agree_on_checkpoint(dist::Communicator& communicator) {
     WG_REQUIRE(attempt < kAttempts,
                "the ranks keep finding different checkpoints in {}; name the folder of one", folder.string());
     checkpoint = read_run(folder);
-    if (lora && record.lora) lora->weights = saved_weights(checkpoint->state);
+    if (lora && record.lora) lora = saved_adapter(lora->config, *checkpoint);
   }
 }
 

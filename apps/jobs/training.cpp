@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/apps/jobs/claims.h>
 #include <widegrad/apps/jobs/lora_base.h>
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/jobs/trainer_options.h>
@@ -26,6 +27,23 @@ std::vector<NamedParameter> trained_among(std::vector<NamedParameter> parameters
   return parameters;
 }
 
+/// Such as "4 matrices with 83% of the parameters, such as 'up'".
+std::string describe_share(const std::vector<NamedParameter>& some, const nn::Module& model) {
+  int64_t count = 0;
+  for (const NamedParameter& each : some) count += each.variable.numel();
+  return fmt::format("{} {} with {:.2g}% of the parameters, such as '{}'", some.size(),
+                     some.size() == 1 ? "matrix" : "matrices",
+                     std::min(100 * double(count) / double(model.parameter_count()), 99.0), some.at(0).name);
+}
+
+void log_unsharded(const Job& job, const nn::LanguageModel& model) {
+  std::vector<NamedParameter> loose = job.zero == 3 ? model.hidden_matrices() : std::vector<NamedParameter>();
+  std::erase_if(loose, [](const NamedParameter& each) { return !dist::block_name(each.name).empty(); });
+  if (loose.empty()) return;
+  logging::warning("--zero 3 keeps {}, whole throughout a step; a block is known by a number in its name",
+                   describe_share(loose, model));
+}
+
 void log_lora(const OpenJob& open, const nn::Module& model) {
   const nn::LoraConfig& config = open.model.lora.value().config;
   int64_t trained = 0;
@@ -34,6 +52,10 @@ void log_lora(const OpenJob& open, const nn::Module& model) {
                 excerpt(fmt::to_string(fmt::join(config.targets, " "))),
                 config.trained.empty() ? "" : fmt::format(", with all of {}", fmt::join(config.trained, " ")),
                 format_count(trained));
+  if (const std::vector<NamedParameter> bare = nn::detail::bare_matrices(model); !bare.empty()) {
+    logging::warning("LoRA reaches only an nn::Linear or a stack of them, and leaves out {}",
+                     describe_share(bare, model));
+  }
   if (!open.model.has_weights())
     logging::warning("the model has no weights, so LoRA adapts random ones; give --model a trained model");
   if (config.trained.empty() &&
@@ -160,6 +182,10 @@ void Training::State::start() {
   options_ = trainer_options(open_, data);
   options_.micro_batch = plan_.micro_batch();
 
+  std::vector<nn::Claim> claims;
+  if (open_.job.recompute == Recompute::blocks) claims.push_back(nn::Claim::recompute);
+  if (options_.micro_batch < options_.batch) claims.push_back(nn::Claim::micro_batch);
+  require_claims(open_, data.train(), claims, *communicator_);
   build_models();
   write_record(record(), options_.model_facts, options_.settings, options_.layout);
   if (first_rank) log_start();
@@ -225,6 +251,7 @@ RunRecord Training::State::record() const {
 
 void Training::State::log_start() const {
   if (open_.model.lora) log_lora(open_, model());
+  log_unsharded(open_.job, model());
   const auto* const name = std::get_if<std::string>(&*open_.job.model);
   logging::info("model {}: {}; {} parameters in {}{}",
                 name != nullptr ? *name : open_.model.spec.architecture().name, describe(open_.model.spec),

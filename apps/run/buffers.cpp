@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include <widegrad/apps/data/dataset.h>
 #include <widegrad/apps/run/buffers.h>
+#include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/kernels/copy.h>
 
@@ -46,6 +49,29 @@ std::string save_buffers(const std::filesystem::path& folder, const std::vector<
   std::map<std::string, Tensor> values;
   for (const auto& [name, value] : buffers) values[name] = kernels::contiguous(value);
   return save_safetensors(folder / kBuffersFile, values);
+}
+
+bool warn_of_unequal_buffers(const std::vector<nn::NamedBuffer>& buffers, dist::Communicator& communicator) {
+  if (buffers.empty() || communicator.size() == 1) return false;
+  communicator.synchronize("comparing buffers");
+  std::string sums;  // all of one length
+  for (const nn::NamedBuffer& buffer : buffers) {
+    const Tensor values = kernels::contiguous(buffer.value).to(Device::cpu());
+    sums += checksum({values.bytes(), static_cast<size_t>(values.nbytes())});
+  }
+  const std::vector<std::string> all = communicator.all_gather_text(sums, "comparing buffers");
+  for (size_t rank = 1; rank < all.size(); ++rank) {
+    if (all[rank] == all[0]) continue;
+    if (communicator.rank() != 0) return true;
+    const size_t first =
+        (std::ranges::mismatch(sums, all[rank]).in1 - sums.begin()) / (sums.size() / buffers.size());
+    logging::warning(
+        "the buffer '{}' differs between ranks 0 and {}, so they run different models, and only rank 0's is "
+        "saved; give add_to() what it needs, and change it in the module's after_step()",
+        buffers[std::min(first, buffers.size() - 1)].name, rank);
+    return true;
+  }
+  return false;
 }
 
 }  // namespace wg::train

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include <widegrad/core/safetensors.h>
+#include <widegrad/dist/communicator.h>
 #include <widegrad/nn/module.h>
 
 namespace wg::train {
@@ -33,5 +34,8 @@ class SavedBuffers {
 
 /// Writes kBuffersFile into `folder`, and returns its checksum.
 std::string save_buffers(const std::filesystem::path& folder, const std::vector<nn::NamedBuffer>& buffers);
+
+/// Returns whether any buffer differs between the ranks, and has rank 0 name it. Collective.
+bool warn_of_unequal_buffers(const std::vector<nn::NamedBuffer>& buffers, dist::Communicator& communicator);
 
 }  // namespace wg::train

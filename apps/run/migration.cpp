@@ -5,6 +5,7 @@
 #include <widegrad/apps/run/record.h>
 #include <widegrad/apps/text/tokenizer.h>
 #include <widegrad/core/file.h>
+#include <widegrad/nn/matrices.h>
 #include <widegrad/optim/adamw.h>
 #include <widegrad/optim/recipe.h>
 
@@ -112,6 +113,21 @@ std::string carry_over(Manifest& saved, const Manifest& now) {
       "the run began under an earlier release's rules for reading data, and goes on under today's, which "
       "give it other {}",
       saved.data == first.data && saved.model == first.model ? "rows to validate on" : "tokens or rows");
+}
+
+void keep_matrix_rules(std::vector<optim::ParameterGroup>& groups, const nn::Module& model,
+                       const optim::StateHeader& saved) {
+  for (const NamedParameter& each : nn::detail::routers_and_kernels(model)) {
+    const auto spec = std::ranges::find(saved.parameters, each.name, &dist::ParameterSpec::name);
+    if (spec == saved.parameters.end() || spec->rule == 0) continue;
+    const auto has_it = [&](const optim::ParameterGroup& group) {
+      return std::ranges::count(group.parameters, each.name, &NamedParameter::name) > 0;
+    };
+    const auto had_it = std::ranges::find_if(groups, [&](const optim::ParameterGroup& group) {
+      return group.rule && group.rule->direction && group.rule->name == saved.rule_of(*spec).name;
+    });
+    if (had_it != groups.end() && std::ranges::none_of(groups, has_it)) had_it->parameters.push_back(each);
+  }
 }
 
 }  // namespace wg::train

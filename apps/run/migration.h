@@ -2,6 +2,9 @@
 #pragma once
 
 #include <widegrad/apps/run/manifest.h>
+#include <widegrad/nn/module.h>
+#include <widegrad/optim/optimizer.h>
+#include <widegrad/optim/saved_state.h>
 
 namespace wg::train {
 
@@ -20,5 +23,10 @@ void gain_checksums(Manifest& saved, const Manifest& now, std::string_view kind)
 /// For a run that goes on as `now` says: takes from `now` what a migrated manifest cannot know. Returns a
 /// line for the log if the run's tokens or rows change, because it began under the first rules for data.
 std::string carry_over(Manifest& saved, const Manifest& now);
+
+/// Routers and depthwise kernels once counted as hidden matrices. Those that were saved under a group's rule
+/// for matrices go back into that group, since their moments are that rule's.
+void keep_matrix_rules(std::vector<optim::ParameterGroup>& groups, const nn::Module& model,
+                       const optim::StateHeader& saved);
 
 }  // namespace wg::train

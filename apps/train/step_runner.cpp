@@ -9,6 +9,7 @@
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/kernels/copy.h>
+#include <widegrad/optim/after_step.h>
 
 namespace wg::train {
 
@@ -18,10 +19,11 @@ Share share_of(int64_t examples, const dist::Communicator& communicator) {
   return {start(communicator.rank()), start(communicator.rank() + 1)};
 }
 
-StepRunner::StepRunner(const nn::Module& model, optim::Optimizer& optimizer, const Objective& objective,
+StepRunner::StepRunner(nn::Module& model, optim::Optimizer& optimizer, const Objective& objective,
                        const data::Dataset& data, const Options& options, dist::Communicator& communicator,
                        int64_t position, int64_t steps)
-    : optimizer_(optimizer),
+    : model_(model),
+      optimizer_(optimizer),
       objective_(objective),
       data_(data),
       options_(options),
@@ -35,6 +37,7 @@ StepRunner::StepRunner(const nn::Module& model, optim::Optimizer& optimizer, con
       subject_(nn::detail::reporting_parameters(model)),
       logged_(device_, &subject_),
       tally_(communicator) {
+  model.clear_step_sums();  // of any passes outside a step
   if (share_.size() == 0) return;
   input_.emplace(data, device_, share_.size(), steps, [this](int64_t number) {
     return examples(first_position_ + number * options_.batch + share_.begin, share_.size());
@@ -86,10 +89,21 @@ StepRunner::Queued StepRunner::launch(int64_t step, const std::function<bool()>&
   optim::PendingStep report = replay ? replay_graph(batch, step, lr) : run_step(batch, step, lr);
   ++launched_;
   targets_.pop_front();
-  tally_.start(step, loss_sum_, count_, logged_.sums(),
-               (communicator_.size() > 1 && !can_read(1)) || stop_wanted());
+  const std::map<std::string, Tensor> metrics = end_step(targets);
+  tally_.start(step, loss_sum_, count_, metrics, (communicator_.size() > 1 && !can_read(1)) || stop_wanted());
   data_wait_ = {};
   return {step, targets, lr, std::move(report), began, Clock::now()};
+}
+
+/// Calls the modules' hooks, and returns the step's metrics as this rank's part of their sums.
+std::map<std::string, Tensor> StepRunner::end_step(int64_t targets) {
+  std::map<std::string, Tensor> sums = logged_.sums();
+  of_layers_.insert(logged_.of_layers().begin(), logged_.of_layers().end());
+  for (const auto& [name, mean] : optim::after_step(model_, communicator_)) {
+    sums[name] = (mean * (float(targets) / float(communicator_.size()))).value();
+    of_layers_.insert(name);
+  }
+  return sums;
 }
 
 /// The host does not wait for a GPU, and learns the count with the loss.
@@ -172,7 +186,7 @@ StepRunner::Outcome StepRunner::collect(const Queued& queued) {
                       .lr = queued.lr,
                       .tokens_per_s = tokens / std::chrono::duration<double>(duration).count(),
                       .skipped = report.skipped,
-                      .named = means_of(totals.metrics, count, logged_.of_layers(), double(queued.targets))};
+                      .named = means_of(totals.metrics, count, of_layers_, double(queued.targets))};
   if (optimizer_.recipe().loss_scaling != optim::LossScaling::none) metrics.loss_scale = report.loss_scale;
   if (report.quality) {
     metrics.lost_updates = report.quality->lost_updates();

@@ -43,7 +43,7 @@ class StepRunner {
   };
 
   /// For at most `steps` steps, which take the examples from `position` on. The arguments outlive it.
-  StepRunner(const nn::Module& model, optim::Optimizer& optimizer, const Objective& objective,
+  StepRunner(nn::Module& model, optim::Optimizer& optimizer, const Objective& objective,
              const data::Dataset& data, const Options& options, dist::Communicator& communicator,
              int64_t position, int64_t steps);
 
@@ -66,10 +66,12 @@ class StepRunner {
   std::vector<int64_t> examples(int64_t first, int64_t count) const;
   void weigh_by_count(const data::Batch& batch, int64_t targets);
   void run_micro_batches(const data::Batch& batch, int64_t step);
+  std::map<std::string, Tensor> end_step(int64_t targets);
   optim::PendingStep run_step(const data::Batch& batch, int64_t step, double lr);
   optim::PendingStep replay_graph(const data::Batch& batch, int64_t step, double lr);
   void capture_graph(const data::Batch& batch);
 
+  nn::Module& model_;
   optim::Optimizer& optimizer_;
   const Objective& objective_;
   const data::Dataset& data_;
@@ -89,6 +91,7 @@ class StepRunner {
   Tensor count_, count_per_target_;  // of this rank's share and of the step, if the objective has its own
   const wg::detail::VariableSet subject_;
   wg::detail::MetricSums logged_;
+  std::set<std::string> of_layers_;  // the metrics that are divided by the targets
   std::optional<Graph> graph_;
 
   Tally tally_;

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <utility>
 
+#include <widegrad/apps/run/migration.h>
 #include <widegrad/apps/run/progress.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/run/signals.h>
@@ -17,6 +18,7 @@
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/fp8.h>
 #include <widegrad/nn/lora.h>
+#include <widegrad/nn/matrices.h>
 
 namespace wg::train {
 namespace {
@@ -87,6 +89,7 @@ class Trainer::Loop {
   LossWatch watch_;
   std::optional<double> initial_val_loss_;
   bool verbose_ = false, skipping_ = false;
+  bool buffers_differ_ = false;
   bool watched_ = false;    // some rank has a hook
   bool lends_fp8_ = false;  // the model is in fp8 only for this trainer
   wg::detail::MetricSums hook_metrics_;
@@ -115,6 +118,13 @@ Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset&
              "Trainer: the model has fp8 on, and the recipe {} does not; give the trainer the recipe fp8, or "
              "call nn::use_fp8(model, false)",
              options_.optimizer.recipe);
+  for (const auto& [name, linear] : nn::projections(model_)) {
+    WG_REQUIRE(
+        !options_.cuda_graph || !linear->is_stack(),
+        "a CUDA graph cannot hold the experts '{}', since the host reads how many tokens each one has; "
+        "leave --cuda-graph out",
+        name);
+  }
   lends_fp8_ = fp8 && !nn::uses_fp8(model_);
   if (options_.on_gradients) {
     options_.on_gradients = [this, hook = options_.on_gradients](int64_t step, const optim::Gradients& all) {
@@ -193,6 +203,12 @@ void Trainer::Loop::make_optimizer(const std::optional<Checkpoint>& checkpoint) 
         checkpoint && std::ranges::any_of(optim::SavedState(checkpoint->folder).header().parameters,
                                           &dist::ParameterSpec::frozen);
     if (options.save_frozen) manifest_.model.erase("frozen_weights");
+  }
+  if (checkpoint && !options.groups.empty()) {
+    const OpenCheckpoint* const origin = folder_->origin();
+    keep_matrix_rules(
+        options.groups, model_,
+        origin != nullptr ? origin->state.header() : optim::SavedState(checkpoint->folder).header());
   }
   optimizer.emplace(parameters, options_.rule, options, communicator_);
 }
@@ -441,6 +457,7 @@ void Trainer::Loop::collect_save(bool wait) {
 void Trainer::Loop::save(bool background) {
   collect_save(true);
   if (!folder_ || steps_done == saved_step_) return;
+  if (!buffers_differ_) buffers_differ_ = warn_of_unequal_buffers(model_.buffers(), *communicator_);
   manifest_.step = steps_done;
   manifest_.position = position_;
   manifest_.tuning = kernels::export_tuning();

@@ -78,21 +78,22 @@ void backward_heads(const AttentionInputs& in, const Tensor& dout, const float* 
   const int64_t length = in.q.size(1), heads = in.q.size(2), dim = in.q.size(3), kv_heads = in.k.size(2);
   const int64_t group = heads / kv_heads, most_rows = std::min(kQueryBlock, length),
                 stride = score_stride(length);
+  const int64_t value_dim = in.v.size(3);
   const auto& [dq_out, dk_out, dv_out] = out;
   const VisibleKeys visible = visible_keys(in);
   const Simd& v = simd();
   const Scratch scores(most_rows * stride), dscores(most_rows * stride);
-  const Scratch dq(most_rows * dim), dk(length * dim), dv(length * dim);
+  const Scratch dq(most_rows * dim), dk(length * dim), dv(length * value_dim);
   RightOperand k(most_rows, dim, length, DType::fp32, in.k.dtype());
   RightOperand k_turned(most_rows, length, dim, in.q.dtype(), in.k.dtype());
-  RightOperand v_turned(most_rows, length, dim, dout.dtype(), in.v.dtype());
+  RightOperand v_turned(most_rows, length, value_dim, dout.dtype(), in.v.dtype());
   for (int64_t task = begin; task < end; ++task) {
     const int64_t sequence = task / kv_heads, kv_head = task % kv_heads;
     k.set(head_matrix(in.k, sequence, kv_head));
     k_turned.set(head_matrix(in.k, sequence, kv_head).t());
     v_turned.set(head_matrix(in.v, sequence, kv_head).t());
     std::fill_n(&dk[0], length * dim, 0.0F);
-    std::fill_n(&dv[0], length * dim, 0.0F);
+    std::fill_n(&dv[0], length * value_dim, 0.0F);
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       for (int64_t first = 0; first < length; first += most_rows) {
         const int64_t rows = std::min(most_rows, length - first);
@@ -101,7 +102,7 @@ void backward_heads(const AttentionInputs& in, const Tensor& dout, const float* 
         const Matrix q = head_matrix(in.q, sequence, head).from(first, 0);
         const Matrix upstream = head_matrix(dout, sequence, head).from(first, 0);
         k_turned.multiply(scores, stride, q, rows, span, dim, 0, key);
-        v_turned.multiply(dscores, stride, upstream, rows, span, dim, 0, key);
+        v_turned.multiply(dscores, stride, upstream, rows, span, value_dim, 0, key);
         for (int64_t i = 0; i < rows; ++i) {
           float *p = scores + i * stride, *ds = dscores + i * stride;
           v.shift_scale(p, p, 0, in.scale, width);
@@ -112,7 +113,8 @@ void backward_heads(const AttentionInputs& in, const Tensor& dout, const float* 
           v.shift_scale(ds, ds, v.dot(p, ds, width), in.scale, width);
           v.multiply(ds, ds, p, width);
         }
-        multiply({dv + key * dim, dim, true, row_major(scores, stride).t(), upstream, span, dim, rows});
+        multiply({dv + key * value_dim, value_dim, true, row_major(scores, stride).t(), upstream, span,
+                  value_dim, rows});
         multiply({dk + key * dim, dim, true, row_major(dscores, stride).t(), q, span, dim, rows});
         k.multiply(dq, dim, row_major(dscores, stride), rows, dim, span, key, 0);
         dq_out.store(sequence, head, first, rows, dq);
@@ -129,14 +131,15 @@ void attention(const AttentionInputs& in, const AttentionResult& result) {
   const int64_t queries = in.q.size(1), heads = in.q.size(2), dim = in.q.size(3), keys = in.k.size(1);
   const int64_t group = heads / in.k.size(2), most_rows = std::min(kQueryBlock, queries),
                 stride = score_stride(keys);
+  const int64_t value_dim = in.v.size(3);
   const VisibleKeys visible = visible_keys(in);
   const HeadWriter out(result.out);
   auto* const stats = result.stats.mutable_data<float>();
   parallel_for(in.q.size(0) * heads, grain_for(queries * keys * dim / 8), [&](int64_t begin, int64_t end) {
     const Simd& v = simd();
-    const Scratch scores(most_rows * stride), mixed(most_rows * dim), totals(most_rows);
+    const Scratch scores(most_rows * stride), mixed(most_rows * value_dim), totals(most_rows);
     RightOperand k(most_rows, keys, dim, in.q.dtype(), in.k.dtype());
-    RightOperand values(most_rows, dim, keys, DType::fp32, in.v.dtype());
+    RightOperand values(most_rows, value_dim, keys, DType::fp32, in.v.dtype());
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sequence = task / heads, head = task % heads;
       const Matrix q = head_matrix(in.q, sequence, head);
@@ -156,9 +159,10 @@ void attention(const AttentionInputs& in, const AttentionResult& result) {
           totals[i] = static_cast<float>(v.exp(p, p, most, block.width));
           stats[task * queries + first + i] = most + std::log(totals[i]);
         }
-        values.multiply(mixed, dim, row_major(scores, stride), rows, dim, block.span, block.first_key, 0);
+        values.multiply(mixed, value_dim, row_major(scores, stride), rows, value_dim, block.span,
+                        block.first_key, 0);
         for (int64_t i = 0; i < rows; ++i)
-          v.shift_scale(mixed + i * dim, mixed + i * dim, 0, 1 / totals[i], dim);
+          v.shift_scale(mixed + i * value_dim, mixed + i * value_dim, 0, 1 / totals[i], value_dim);
         out.store(sequence, head, first, rows, mixed);
       }
     }

@@ -65,4 +65,9 @@ void scatter_add(const Tensor& out, const Tensor& source, const Tensor& index) {
   });
 }
 
+void count_indices(const Tensor& counts, const Tensor& index) {
+  auto* const count = counts.mutable_data<int32_t>();
+  for (const int32_t id : std::span(index.data<int32_t>(), index.numel())) ++count[id];
+}
+
 }  // namespace wg::kernels::cpu

@@ -9,7 +9,7 @@ void rotary(const Tensor& y, const Rotary& args) {
   const int64_t length = y.size(1), heads = y.size(2), dim = y.size(3);
   const std::array gains = {widened(args.q_gain), widened(args.k_gain)};
   const auto* table = args.table.data<float>();
-  const int64_t table_rows = args.table.numel() / dim;
+  const int64_t pairs = args.table.size(-1), table_rows = args.table.numel() / (2 * pairs);
   const Reader in(args.qkv);
   const Writer out(y);
   parallel_for(y.size(0) * length, grain_for(heads * dim), [&](int64_t begin, int64_t end) {
@@ -22,7 +22,7 @@ void rotary(const Tensor& y, const Rotary& args) {
           normalize_row(NormKind::rms, args.epsilon, x, x, dim);
           simd().multiply(x, x, gains[head < args.heads ? 0 : 1].data(), dim);
         }
-        simd().rotate(x, x, table + token % table_rows * dim, 1, dim / 2);
+        simd().rotate(x, x, table + token % table_rows * 2 * pairs, 1, pairs);
       }
       out.store(token * heads * dim, heads * dim, values);
     }
@@ -33,7 +33,7 @@ void rotary_backward(const RotarySinks& grad, const Tensor& dy, const Rotary& ar
   const int64_t length = dy.size(1), heads = dy.size(2), dim = dy.size(3), width = heads * dim;
   const std::array gains = {widened(args.q_gain), widened(args.k_gain)};
   const auto* table = args.table.data<float>();
-  const int64_t table_rows = args.table.numel() / dim;
+  const int64_t pairs = args.table.size(-1), table_rows = args.table.numel() / (2 * pairs);
   const Reader in(args.qkv), upstream(dy);
   const Writer out(grad.dqkv);
   const auto sums =
@@ -44,7 +44,7 @@ void rotary_backward(const RotarySinks& grad, const Tensor& dy, const Rotary& ar
           upstream.load(token * width, width, values);
           for (int64_t head = 0; head < args.heads + args.kv_heads; ++head) {
             float* g = values + head * dim;
-            v.rotate(g, g, table + token % table_rows * dim, -1, dim / 2);
+            v.rotate(g, g, table + token % table_rows * 2 * pairs, -1, pairs);
             if (!args.q_gain.defined()) continue;
             const int which = head < args.heads ? 0 : 1;
             const float* raw = in.view(token * width + head * dim, dim, x);

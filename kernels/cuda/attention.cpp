@@ -33,7 +33,8 @@ class FlashPlan {
  public:
   explicit FlashPlan(const FlashCall& call) {
     try {
-      if (call.in.q.size(3) % 8 != 0) throw cudnn::Failure("the head dimension is not a multiple of 8");
+      if (call.in.q.size(3) % 8 != 0 || call.in.v.size(3) % 8 != 0)
+        throw cudnn::Failure("the head dimension is not a multiple of 8");
       Stream::current(call.in.q.device());  // makes the device current in this thread, as cuDNN needs
       cublasLtGetVersion();                 // loads it, for cuDNN needs it too and looks in fewer places
       graph_.emplace(call.problem());
@@ -47,7 +48,8 @@ class FlashPlan {
       // Every card supports these head dimensions, so there a refusal means a broken installation. Documents
       // depend on the card and on cuDNN's version.
       const int64_t dim = call.in.q.size(3);
-      const bool fault = dim % 8 == 0 && dim <= 128 && call.packing == Packing::none;
+      const bool fault =
+          dim % 8 == 0 && dim <= 128 && call.in.v.size(3) == dim && call.packing == Packing::none;
       fault ? detail::note_fallback(line) : logging::warning("{}", line);
     }
   }
@@ -105,15 +107,18 @@ bool run_flash(const FlashCall& call) {
 bool is_for_cudnn(const AttentionInputs& in, DType dtype) {
   const Tensor& q = in.q;
   return !detail::FleetingShapes::active() && dtype != DType::fp32 && q.size(1) == in.k.size(1) &&
-         q.size(1) >= 4 && (in.mask.window == 0 || in.mask.window >= 4) && q.numel() <= INT32_MAX &&
-         in.scale > 0 && std::isfinite(in.scale);
+         q.size(1) >= 4 && (in.mask.window == 0 || in.mask.window >= 4) &&
+         q.shape().with(3, std::max(q.size(3), in.v.size(3))).numel() <= INT32_MAX && in.scale > 0 &&
+         std::isfinite(in.scale);
 }
 
 /// The ways to tell cuDNN of a mask's documents, the fastest first.
-std::vector<Packing> packings(const AttentionMask& mask) {
-  if (!mask.documents.defined()) return {Packing::none};
-  // Spare slots are empty sequences, which cuDNN supports from 9.25 on.
-  return mask.documents.most() > 0 && cudnnGetVersion() >= 92500
+std::vector<Packing> packings(const AttentionInputs& in) {
+  const Documents& documents = in.mask.documents;
+  if (!documents.defined()) return {Packing::none};
+  // Spare slots are empty sequences, which cuDNN supports from 9.25 on. A ragged plan has one table of
+  // offsets for dk and dv.
+  return documents.most() > 0 && in.v.size(3) == in.k.size(3) && cudnnGetVersion() >= 92500
              ? std::vector{Packing::ragged, Packing::masked}
              : std::vector{Packing::masked};
 }
@@ -145,7 +150,7 @@ Tensor flash_output(const Sink& out, Packing packing) {
 
 void attention(const AttentionInputs& in, const AttentionResult& result) {
   if (is_for_cudnn(in, in.q.dtype())) {
-    for (const Packing packing : packings(in.mask)) {
+    for (const Packing packing : packings(in)) {
       if (run_flash({.in = flash_inputs(in, packing), .result = result, .packing = packing})) return;
     }
   }
@@ -155,7 +160,7 @@ void attention(const AttentionInputs& in, const AttentionResult& result) {
 void attention_backward(const AttentionSinks& grad, const Tensor& dout, const AttentionInputs& in,
                         const AttentionResult& result) {
   if (is_for_cudnn(in, gradient_dtype(grad, in))) {
-    for (const Packing packing : packings(in.mask)) {
+    for (const Packing packing : packings(in)) {
       if (spoils_last_tile(in, packing)) continue;
       const FlashCall call = {flash_inputs(in, packing),
                               result,

@@ -170,6 +170,13 @@ __global__ void __launch_bounds__(kThreads) spoil_sum_kernel(Writer out, const S
   for (int64_t at = thread_index(); at < n; at += int64_t{gridDim.x} * blockDim.x) out.put(at, NAN);
 }
 
+// Sums of integers are the same in any order.
+__global__ void __launch_bounds__(kThreads)
+    count_indices_kernel(int32_t* counts, const int32_t* index, int64_t n, int64_t count) {
+  const int64_t at = thread_index();
+  if (at < n) atomicAdd(counts + (index[at] >= 0 && index[at] < count ? index[at] : count), 1);
+}
+
 /// Takes scatter_add's operands, skips ids outside the table, and returns the sorted keys.
 Tensor add_rows(const Tensor& table, const Tensor& dy, const Tensor& index) {
   const Device device = dy.device();
@@ -219,6 +226,11 @@ void scatter_add(const Tensor& out, const Tensor& source, const Tensor& index) {
   const int64_t threads = std::min(out.numel(), resident_blocks(out.device(), 1) * kThreads);
   launch("spoil_sum", spoil_sum_kernel, linear_grid(out.device(), threads), Writer(out, 0),
          input<SortKey>(keys.slice(0, 0, 1)), out.numel());
+}
+
+void count_indices(const Tensor& counts, const Tensor& index) {
+  launch("count_indices", count_indices_kernel, linear_grid(index.device(), index.numel()),
+         output<int32_t>(counts), input<int32_t>(index), index.numel(), counts.numel() - 1);
 }
 
 }  // namespace wg::kernels::cuda

@@ -90,6 +90,7 @@ cudnn::Problem FlashCall::problem() const {
           .heads = in.q.size(2),
           .kv_heads = in.k.size(2),
           .head_dim = in.q.size(3),
+          .value_dim = in.v.size(3),
           .fp16 = for_float("cuDNN", in.q.dtype(), false, false, true),
           .scale = in.scale,
           .q = head_strides(in.q),
@@ -167,7 +168,8 @@ std::string FlashCall::mismatch(const cudnn::Graph& graph) const {
     trial.in.mask.documents = Documents(ids, in.mask.documents.most());
     inputs.mask.documents = Documents(ids.slice(0, batch - 1, batch));
   }
-  const AttentionResult expected = {Tensor::empty_like(inputs.q), Tensor::empty_like(last(result.stats, 1))};
+  const AttentionResult expected = {Tensor::empty(last(result.out).shape(), DType::fp32, in.q.device()),
+                                    Tensor::empty_like(last(result.stats, 1))};
   plain_attention(inputs, expected);
 
   if (!dout.defined()) {

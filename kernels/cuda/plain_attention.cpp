@@ -96,7 +96,8 @@ class StackedAttention {
 
 void plain_attention(const AttentionInputs& in, const AttentionResult& result, int64_t max_scores) {
   const StackedAttention stacked(in, in.q.dtype());
-  const Tensor out = Tensor::empty_like(stacked.q), log_sums = result.stats.view(out.shape().without(2));
+  const Tensor out = Tensor::empty(stacked.q.shape().with(2, in.v.size(3)), in.q.dtype(), in.q.device());
+  const Tensor log_sums = result.stats.view(out.shape().without(2));
   for (const ScoreChunk& chunk : stacked.chunks(max_scores)) {
     gemm({chunk.rows_of(out), stacked.probabilities(chunk, chunk.rows_of(log_sums)),
           chunk.matrices_of(stacked.v)});

@@ -168,16 +168,17 @@ class Definition {
   // cuDNN always orders dimensions as {batch, head, token, element}; the strides say how memory is laid out.
   Operand lay_out(Operand operand, Uid uid, int64_t heads, const HeadStrides& strides,
                   const Operand& starts) const {
+    const bool of_values = uid == kV || uid == kOut || uid == kDout || uid == kDv;
     operand->set_uid(uid)
-        .set_dim({p_.sequences(), heads, p_.length, p_.head_dim})
+        .set_dim({p_.sequences(), heads, p_.length, of_values ? p_.value_dim : p_.head_dim})
         .set_stride({strides.batch, strides.head, strides.token, 1})
         .set_ragged_offset(starts);
     return operand;
   }
 
   Operand lay_out_like_out(Operand operand, Uid uid) const {
-    const int64_t token = p_.heads * p_.head_dim;
-    return lay_out(std::move(operand), uid, p_.heads, {p_.length * token, token, p_.head_dim}, out_offsets_);
+    const int64_t token = p_.heads * p_.value_dim;
+    return lay_out(std::move(operand), uid, p_.heads, {p_.length * token, token, p_.value_dim}, out_offsets_);
   }
 
   // Some of cuDNN's kernels assume exactly this layout and dtype, whatever the graph says.

@@ -27,10 +27,10 @@ enum class Packing : uint8_t {
   ragged
 };
 
-/// Everything that a plan depends on. `out` and `dout` are contiguous [batch, length, heads, head_dim], and
+/// Everything that a plan depends on. `out` and `dout` are contiguous [batch, length, heads, value_dim], and
 /// `stats` is contiguous fp32 [sequences(), heads, length].
 struct Problem {
-  int64_t batch = 0, length = 0, heads = 0, kv_heads = 0, head_dim = 0;
+  int64_t batch = 0, length = 0, heads = 0, kv_heads = 0, head_dim = 0, value_dim = 0;
   bool fp16 = false;  ///< Otherwise bf16. It holds for the gradients too.
   float scale = 1;
   HeadStrides q, k, v;

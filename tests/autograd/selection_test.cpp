@@ -82,6 +82,24 @@ TEST_P(Selection, NanIsLargestAndTheFirstOfEqualsWins) {
   EXPECT_EQ(max(matrix, -2, true).indices.shape(), (Shape{1, 3}));
 }
 
+TEST_P(Selection, MinFindsNanAndSortingKeepsTheOrderOfEquals) {
+  const Tensor ties = row_of({2, 1, 3, 1}, DType::bf16, device());
+  const Tensor nans = row_of({3, -kInf, kNan, 0}, DType::fp32, device());
+  EXPECT_VALUES(min(ties), 1);
+  EXPECT_VALUES(min(nans), kNan);
+  EXPECT_VALUES(min(nans.view({2, 2}), 1).values, -kInf, kNan);
+  EXPECT_VALUES(argmin(ties), 1);
+  EXPECT_VALUES(argmin(nans.view({2, 2}), 0), 1, 0);
+  EXPECT_VALUES(argmin(row_of({5, -2147483648.0, 0}, DType::int32, device())), 1);
+  EXPECT_VALUES(gradient_of_sum(ties, [](const Variable& v) { return min(v); }), 0, 0.5, 0, 0.5);
+  EXPECT_VALUES(gradient_of_sum(ties, [](const Variable& v) { return min(v, 0).values; }), 0, 1, 0, 0);
+  EXPECT_VALUES(argsort(ties), 1, 3, 0, 2);
+  EXPECT_VALUES(argsort(ties, 0, true), 2, 0, 1, 3);
+  EXPECT_VALUES(argsort(nans), 1, 3, 0, 2);
+  EXPECT_VALUES(bincount(row_of({3, 0, 3, 1}, DType::int32, device()).view({2, 2}), 5), 1, 1, 0, 2, 0);
+  EXPECT_OP_REFUSAL(bincount(row_of({5}, DType::int32), 5), "5");
+}
+
 TEST_P(Selection, ComparisonsRoundOnlyANumberBesideAFloat) {
   const Tensor x = row_of({0, 0.1, 1, kNan}, DType::bf16, device());
   EXPECT_VALUES(eq(x, 0.1), 0, 1, 0, 0);

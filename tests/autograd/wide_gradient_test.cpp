@@ -128,8 +128,8 @@ TEST_P(WideGradient, SelectionsOfAParameterPassItThrough) {
     EXPECT_EQ(w.grad().to_vector(), (std::vector<float>{0, 257.0F * y.numel()}))
         << "route " << &route - routes;
   }
-  const Variable hidden = tanh(Variable::parameter(zero));
-  EXPECT_EQ(index_select(hidden, 0, many).grad_dtype(), DType::bf16);
+  const Variable hidden = linear(zero.view({1, 2}), Variable::parameter(zero.view({1, 2})));
+  EXPECT_EQ(index_select(hidden, 0, Variable(many) - 1).grad_dtype(), DType::bf16);
 }
 
 TEST_P(WideGradient, CumsumAndLogSigmoidWriteToTheWideSink) {
@@ -152,12 +152,45 @@ TEST_P(WideGradient, NeedsNoTemporaryEvenThroughATranspose) {
   EXPECT_LT(memory_stats(device()).peak_bytes - before, w.value().nbytes() / 4);
 }
 
+TEST_P(WideGradient, AValueOfParametersAndConstantsPassesItOnUnrounded) {
+  const Tensor x = random_tensor({33, 8}, DType::bf16, device(), 1),
+               dy = random_tensor({33, 8}, DType::bf16, device(), 2);
+  const Tensor values = random_tensor({8}, DType::bf16, device(), 3),
+               ones = Tensor::full({8}, 1, DType::bf16, device());
+  const auto inputs = x.to_vector<double>(), upstream = dy.to_vector<double>(),
+             at = values.to_vector<double>();
+  std::vector<double> sums(8), of_softplus(8), of_norm(8);
+  for (size_t row = 0; row < inputs.size(); row += 8) {
+    double squares = 0;
+    for (size_t i = 0; i < 8; ++i) squares += inputs[row + i] * inputs[row + i];
+    for (size_t i = 0; i < 8; ++i) {
+      const double product = inputs[row + i] * upstream[row + i];
+      sums[i] += product;
+      of_softplus[i] -= product / (1 + std::exp(-at[i]));
+      of_norm[i] += product / std::sqrt(squares / 8 + 1e-6);
+    }
+  }
+  const auto gradient = [&](const std::function<Variable(const Variable&)>& f) {
+    const Variable w = Variable::parameter(values);
+    f(w).backward(dy);
+    return w.grad();
+  };
+  EXPECT_LT(relative_error(gradient([&](const Variable& w) { return x * (w + ones); }), sums), 1e-6);
+  EXPECT_LT(relative_error(gradient([&](const Variable& w) { return x * -softplus(w); }), of_softplus), 1e-6);
+  EXPECT_LT(relative_error(gradient([&](const Variable& w) { return rms_norm(x, 1 + w, 1e-6F); }), of_norm),
+            1e-6);
+}
+
 TEST_P(WideGradient, ActivationGradientsKeepTheActivationsDtype) {
-  const Variable hidden = tanh(Variable::parameter(random_tensor({4}, DType::bf16, device(), 1)));
-  DType seen = DType::fp32;
-  hidden.on_grad([&](const Tensor& gradient) { seen = gradient.dtype(); });
-  sum(hidden).backward();
-  EXPECT_EQ(seen, DType::bf16);
+  const Variable table = Variable::parameter(random_tensor({4, 4}, DType::bf16, device(), 1));
+  for (const Variable& first : {embedding(table, Tensor::zeros({3}, DType::int32, device())),
+                                linear(random_tensor({3, 4}, DType::bf16, device(), 2), table)}) {
+    const Variable hidden = tanh(first);
+    DType seen = DType::fp32;
+    hidden.on_grad([&](const Tensor& gradient) { seen = gradient.dtype(); });
+    sum(hidden).backward();
+    EXPECT_EQ(seen, DType::bf16);
+  }
 }
 
 }  // namespace

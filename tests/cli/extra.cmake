@@ -1,4 +1,4 @@
-add_dependencies(cli_test widegrad_program custom_model mixture_of_experts)
+add_dependencies(cli_test widegrad_program custom_model mixture_of_experts stateful_layers)
 if(TARGET cli_emu_test)
   add_dependencies(cli_emu_test widegrad-emu)
 endif()

@@ -57,7 +57,8 @@ TEST(OwnArchitecture, LogsItsMetricsAlikeOnAnyLayout) {
   const auto balance = [&](const std::string& out, const Words& layout) {
     const Words preset = {"--model", "experts-tiny", "--seq-len", "16",    "--precision",
                           "fp32",    "--steps",      "2",         "--json"};
-    return json_output(shop.run(shop.training(out) + preset + layout, {.example = "mixture_of_experts"}))
+    return json_output(shop.run(shop.training(out) + preset + Words{"--lr", "1e-4"} + layout,
+                                {.example = "mixture_of_experts"}))
         .get<double>("balance");
   };
   const double alone = balance("one", {});

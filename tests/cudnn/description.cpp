@@ -65,11 +65,13 @@ class Description {
     const Json in = node_["inputs"], out = node_["outputs"];
     EXPECT_EQ(in.members().size(), (p_.backward ? 6 : 3) + (ragged_ ? 2 : 0));
     EXPECT_EQ(out.members().size(), p_.backward ? 3 : 2);
-    const int64_t token = p_.heads * p_.head_dim, sequences = ragged_ ? p_.slots : p_.batch;
-    const HeadStrides dense = {p_.length * token, token, p_.head_dim};
+    const int64_t token = p_.heads * p_.value_dim, sequences = ragged_ ? p_.slots : p_.batch;
+    const HeadStrides dense = {p_.length * token, token, p_.value_dim};
     const auto heads = [&](const Json& port, const void* memory, int64_t count, const HeadStrides& strides,
                            const void* offsets) {
-      expect_tensor(all_["graph"]["tensors"], port, memory, "", {sequences, count, p_.length, p_.head_dim},
+      const bool of_keys = memory == at_.q || memory == at_.k || memory == at_.dq || memory == at_.dk;
+      expect_tensor(all_["graph"]["tensors"], port, memory, "",
+                    {sequences, count, p_.length, of_keys ? p_.head_dim : p_.value_dim},
                     {strides.batch, strides.head, strides.token, 1}, ragged_ ? offsets : nullptr);
     };
     heads(in["Q"], at_.q, p_.heads, p_.q, at_.q_offsets);

@@ -129,6 +129,11 @@ TEST_F(CudnnPlans, BuildForEachMaskWhereTheDocsSay) {
   add_row("Documents, ragged, from separate q, k and v", {separate});
   separate.deterministic = true;
   add_row("The same with `--deterministic`", {separate});
+  // DeepSeek-V3's sizes.
+  std::vector latent = {problem_of({1, 1024, 16, 16, 192}, false, {}, false),
+                        problem_of({1, 1024, 16, 16, 192}, true, {}, false)};
+  for (cudnn::Problem& pass : latent) pass.value_dim = 128;
+  add_row("Causal, with keys of 192 and values of 128", latent);
 
   std::ifstream file(WG_CUDA_DOCS);
   const std::string docs(std::istreambuf_iterator<char>(file), {});

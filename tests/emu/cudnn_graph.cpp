@@ -25,11 +25,11 @@ void declare_integers(const void* data, int64_t bytes) {
   emu::note_operand(data, bytes, bytes);
 }
 
-/// One [batch, length, heads, head_dim] tensor.
+/// One [batch, length, heads, dim] tensor.
 struct HeadTensor {
   const Problem& p;
   const void* data;
-  int64_t heads;
+  int64_t heads, dim;
   HeadStrides strides;
   const void* offsets;  // when ragged
 
@@ -38,9 +38,9 @@ struct HeadTensor {
       emu::violation("cuDNN: the pointer and strides of %s are not all multiples of 16 bytes", name);
     }
     const int64_t span = 2 * ((p.batch - 1) * strides.batch + (p.length - 1) * strides.token +
-                              (heads - 1) * strides.head + p.head_dim);
-    const int64_t bytes = 2 * p.batch * p.length * heads * p.head_dim;
-    if (span < bytes || std::min({strides.batch, strides.token, strides.head}) < p.head_dim) {
+                              (heads - 1) * strides.head + dim);
+    const int64_t bytes = 2 * p.batch * p.length * heads * dim;
+    if (span < bytes || std::min({strides.batch, strides.token, strides.head}) < dim) {
       emu::violation("cuDNN: %s overlaps itself", name);
     }
     if (p.packing == Packing::ragged) {
@@ -51,11 +51,11 @@ struct HeadTensor {
     written ? emu::note_operand(const_cast<void*>(data), span, bytes) : emu::note_operand(data, span, bytes);
   }
 
-  /// One head of one sequence, as [length, head_dim].
+  /// One head of one sequence, as [length, dim].
   std::vector<float> load(int64_t sequence, int64_t head, int64_t length) const {
-    std::vector<float> values(length * p.head_dim);
+    std::vector<float> values(length * dim);
     for (int64_t i = 0; i < std::ssize(values); ++i) {
-      const int64_t at = offset(sequence, i / p.head_dim, head) + i % p.head_dim;
+      const int64_t at = offset(sequence, i / dim, head) + i % dim;
       values[i] = p.fp16 ? static_cast<float>(static_cast<const Float16*>(data)[at])
                          : static_cast<float>(static_cast<const BFloat16*>(data)[at]);
     }
@@ -64,8 +64,7 @@ struct HeadTensor {
 
   void store(int64_t sequence, int64_t head, const std::vector<float>& values, int64_t first = 0) const {
     for (int64_t i = 0; i < std::ssize(values); ++i) {
-      static_cast<uint16_t*>(
-          const_cast<void*>(data))[offset(sequence, first + i / p.head_dim, head) + i % p.head_dim] =
+      static_cast<uint16_t*>(const_cast<void*>(data))[offset(sequence, first + i / dim, head) + i % dim] =
           p.fp16 ? Float16(values[i]).bits : BFloat16(values[i]).bits;
     }
   }
@@ -80,18 +79,19 @@ struct HeadTensor {
 struct AttentionCall {
   AttentionCall(const Problem& problem, const Pointers& at)
       : p(problem),
-        q{p, at.q, p.heads, p.q, at.q_offsets},
-        k{p, at.k, p.kv_heads, p.k, at.k_offsets},
-        v{p, at.v, p.kv_heads, p.v, at.v_offsets},
+        q{p, at.q, p.heads, p.head_dim, p.q, at.q_offsets},
+        k{p, at.k, p.kv_heads, p.head_dim, p.k, at.k_offsets},
+        v{p, at.v, p.kv_heads, p.value_dim, p.v, at.v_offsets},
         out{p,
             at.out,
             p.heads,
-            {p.length * p.heads * p.head_dim, p.heads * p.head_dim, p.head_dim},
+            p.value_dim,
+            {p.length * p.heads * p.value_dim, p.heads * p.value_dim, p.value_dim},
             at.out_offsets},
-        dout{p, at.dout, p.heads, out.strides, at.out_offsets},
-        dq{p, at.dq, p.heads, p.dq, at.out_offsets},
-        dk{p, at.dk, p.kv_heads, p.dk, at.dk_offsets},
-        dv{p, at.dv, p.kv_heads, p.dv, at.dk_offsets},
+        dout{p, at.dout, p.heads, p.value_dim, out.strides, at.out_offsets},
+        dq{p, at.dq, p.heads, p.head_dim, p.dq, at.out_offsets},
+        dk{p, at.dk, p.kv_heads, p.head_dim, p.dk, at.dk_offsets},
+        dv{p, at.dv, p.kv_heads, p.value_dim, p.dv, at.dk_offsets},
         stats(static_cast<float*>(const_cast<void*>(at.stats))),
         lengths(static_cast<const int32_t*>(at.lengths)),
         begins(static_cast<const int32_t*>(at.begins)),
@@ -125,12 +125,14 @@ struct AttentionCall {
     return {p.causal, p.window, length};
   }
 
-  float dot(const std::vector<float>& a, int64_t i, const std::vector<float>& b, int64_t j) const {
-    const float* row = &a[i * p.head_dim];
-    return std::inner_product(row, row + p.head_dim, &b[j * p.head_dim], 0.0F);
+  static float dot(int64_t dim, const std::vector<float>& a, int64_t i, const std::vector<float>& b,
+                   int64_t j) {
+    const float* row = &a[i * dim];
+    return std::inner_product(row, row + dim, &b[j * dim], 0.0F);
   }
-  void add(std::vector<float>& sums, int64_t i, float weight, const std::vector<float>& x, int64_t j) const {
-    for (int64_t c = 0; c < p.head_dim; ++c) sums[i * p.head_dim + c] += weight * x[j * p.head_dim + c];
+  static void add(int64_t dim, std::vector<float>& sums, int64_t i, float weight, const std::vector<float>& x,
+                  int64_t j) {
+    for (int64_t c = 0; c < dim; ++c) sums[i * dim + c] += weight * x[j * dim + c];
   }
   /// What a tensor core gets, and what a head's share of dk and dv is stored as.
   float narrow(float value) const {
@@ -148,15 +150,16 @@ struct AttentionCall {
     const int64_t group = p.heads / p.kv_heads;
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       const std::vector<float> queries = q.load(sequence, head, length);
-      std::vector<float> result(queries.size());
+      std::vector<float> result(length * v.dim);
       for (int64_t i = 0; i < length; ++i) {
         const auto [begin, end] = visible(sequence, i);
         std::vector<float> scores(end - begin);
-        for (int64_t j = begin; j < end; ++j) scores[j - begin] = p.scale * dot(queries, i, keys, j);
+        for (int64_t j = begin; j < end; ++j) scores[j - begin] = p.scale * dot(k.dim, queries, i, keys, j);
         const float max = *std::max_element(scores.begin(), scores.end());
         float sum = 0;
         for (float& score : scores) sum += score = std::exp(score - max);
-        for (int64_t j = begin; j < end; ++j) add(result, i, narrow(scores[j - begin]) / sum, values, j);
+        for (int64_t j = begin; j < end; ++j)
+          add(v.dim, result, i, narrow(scores[j - begin]) / sum, values, j);
         log_sum(sequence, head, i) = max + std::log(sum);
       }
       out.store(sequence, head, result);
@@ -169,32 +172,31 @@ struct AttentionCall {
     const int64_t length = visible.keys;
     const std::vector<float> keys = k.load(sequence, kv_head, length),
                              values = v.load(sequence, kv_head, length);
-    std::vector<float> dkeys(keys.size()), dvalues(keys.size());
+    std::vector<float> dkeys(keys.size()), dvalues(values.size());
     const int64_t group = p.heads / p.kv_heads;
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       const std::vector<float> queries = q.load(sequence, head, length),
                                result = out.load(sequence, head, length);
       const std::vector<float> upstream = dout.load(sequence, head, length);
-      std::vector<float> dqueries(queries.size()), head_dkeys(keys.size()), head_dvalues(keys.size());
+      std::vector<float> dqueries(queries.size()), head_dkeys(keys.size()), head_dvalues(values.size());
       for (int64_t i = 0; i < length; ++i) {
-        const float mean = dot(upstream, i, result, i);
+        const float mean = dot(v.dim, upstream, i, result, i);
         const auto [begin, end] = visible(sequence, i);
         for (int64_t j = begin; j < end; ++j) {
-          const float probability = std::exp(p.scale * dot(queries, i, keys, j) - log_sum(sequence, head, i));
-          const float dscore = narrow(p.scale * probability * (dot(upstream, i, values, j) - mean));
-          add(head_dvalues, j, narrow(probability), upstream, i);
-          add(head_dkeys, j, dscore, queries, i);
-          add(dqueries, i, dscore, keys, j);
+          const float probability =
+              std::exp(p.scale * dot(k.dim, queries, i, keys, j) - log_sum(sequence, head, i));
+          const float dscore = narrow(p.scale * probability * (dot(v.dim, upstream, i, values, j) - mean));
+          add(v.dim, head_dvalues, j, narrow(probability), upstream, i);
+          add(k.dim, head_dkeys, j, dscore, queries, i);
+          add(k.dim, dqueries, i, dscore, keys, j);
         }
         // Hopper's kernel also takes the zeros that fill up its last tile of keys, with a score of 0.
         if (!p.causal && p.packing != Packing::ragged && length % 128 == 64 && cudnnGetVersion() < 92600)
-          add(dqueries, i, 0 * std::exp(-log_sum(sequence, head, i)), keys, 0);
+          add(k.dim, dqueries, i, 0 * std::exp(-log_sum(sequence, head, i)), keys, 0);
       }
       dq.store(sequence, head, dqueries);
-      for (size_t i = 0; i < keys.size(); ++i) {
-        dkeys[i] += narrow(head_dkeys[i]);
-        dvalues[i] += narrow(head_dvalues[i]);
-      }
+      for (size_t i = 0; i < keys.size(); ++i) dkeys[i] += narrow(head_dkeys[i]);
+      for (size_t i = 0; i < values.size(); ++i) dvalues[i] += narrow(head_dvalues[i]);
     }
     dk.store(sequence, kv_head, dkeys);
     dv.store(sequence, kv_head, dvalues);
@@ -224,7 +226,8 @@ Graph::Graph(const Problem& problem, const AbsentDevice* /*absent*/)
   const bool ragged_fault =
       problem.packing == Packing::ragged && emu::faults().cudnn_ragged != emu::Fault::none;
   const emu::Fault fault = ragged_fault ? emu::faults().cudnn_ragged : emu::faults().cudnn;
-  if (problem.head_dim % 8 != 0 || problem.head_dim > 256 || problem.heads % problem.kv_heads != 0 ||
+  if ((problem.head_dim | problem.value_dim) % 8 != 0 ||
+      std::max(problem.head_dim, problem.value_dim) > 256 || problem.heads % problem.kv_heads != 0 ||
       (problem.backward && problem.length == 1) || fault == emu::Fault::refuses) {
     throw Failure("the emulated cuDNN does not support this problem");
   }
@@ -265,7 +268,7 @@ void Graph::execute(CUstream_st* stream, const Pointers& pointers) const {
     }
   };
   // There are two products forward and five backward.
-  const int64_t product_flops = 2 * p.batch * p.heads * visible_scores(p) * p.head_dim;
+  const int64_t product_flops = 2 * p.batch * p.heads * visible_scores(p) * (p.head_dim + p.value_dim) / 2;
   emu::enqueue(stream, work, p.backward ? "cuDNN attention backward" : "cuDNN attention",
                (p.backward ? 5 : 2) * product_flops);
 }

@@ -10,12 +10,14 @@
 
 wg::nn::Architecture modern_architecture();
 wg::nn::Architecture experts_architecture();
+wg::nn::Architecture hybrid_architecture();
 
-/// A preset of either example.
+/// A preset of any example.
 inline wg::nn::ModelSpec example_preset(std::string_view name) {
   if (wg::nn::find_architecture("modern") == nullptr) {
     wg::nn::register_architecture(modern_architecture());
     wg::nn::register_architecture(experts_architecture());
+    wg::nn::register_architecture(hybrid_architecture());
   }
   return wg::nn::ModelSpec::preset(name);
 }

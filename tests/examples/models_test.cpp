@@ -1,9 +1,11 @@
-// The two example architectures, on each device.
+// The example architectures, on each device.
 #include "tests/nn/models.h"
 
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/train/trainer.h>
+#include <widegrad/autograd/ops.h>
 #include <widegrad/core/profile.h>
+#include <widegrad/nn/recurrent.h>
 
 #include "tests/emu/control.h"
 #include "tests/examples/architectures.h"
@@ -16,12 +18,14 @@ namespace wg::emu {
 namespace wg::testing {
 namespace {
 
-constexpr std::array kExamplePresets = {"modern-tiny", "experts-tiny"};
+constexpr std::array kExamplePresets = {"modern-tiny", "experts-tiny", "hybrid-tiny"};
 
 /// Small enough for the emulator.
 nn::ModelSpec shrunk(const char* preset) {
-  const nn::ModelSpec spec =
-      example_preset(preset).with("vocab_size", 65).with("width", 16).with("layers", 2);
+  const nn::ModelSpec spec = example_preset(preset)
+                                 .with("vocab_size", 65)
+                                 .with("width", 16)
+                                 .with("layers", preset == std::string_view("hybrid-tiny") ? 3 : 2);
   return spec.config().has("window") ? spec.with("window", 3) : spec;
 }
 
@@ -64,11 +68,18 @@ TEST_P(Examples, RecomputingChangesNoGradient) {
 }
 
 TEST_P(Examples, PackedDocumentsStayApart) {
-  expect_documents_stay_apart(*random_model("modern-tiny", {.device = device()}));
-  const auto experts = random_model("experts-tiny", {.device = device()});
-  EXPECT_TRUE(refuses([&] { expect_documents_stay_apart(*experts); }, {"does not support packed"}));
-  experts->eval();
-  expect_documents_stay_apart(*experts);
+  for (const char* preset : kExamplePresets)
+    expect_documents_stay_apart(*random_model(preset, {.device = device()}));
+}
+
+TEST(ExampleModels, PassEveryCheck) {
+  for (const nn::ModelSpec& spec :
+       {shrunk("modern-tiny"), shrunk("experts-tiny"), shrunk("hybrid-tiny"),
+        shrunk("experts-tiny").with("balance", "bias").with("shared_hidden", 8)}) {
+    const nn::Verification result = nn::verify(spec);
+    for (const auto& check : result.checks)
+      EXPECT_EQ(check.status, nn::Verification::Status::passed) << describe(spec) << "\n" << check.text;
+  }
 }
 
 TEST_P(Examples, ASteadyStepNeverWaitsForTheHostAndCanBeAGraph) {
@@ -76,7 +87,7 @@ TEST_P(Examples, ASteadyStepNeverWaitsForTheHostAndCanBeAGraph) {
   const Tensor tokens = random_tokens({4, 8}, {}, 1);
   const data::TensorDataset data(tokens, random_tokens({4, 8}, {}, 2));
   const auto take_counters = &emu::take_counters;
-  for (const char* preset : kExamplePresets) {
+  for (const char* preset : {"modern-tiny", "hybrid-tiny"}) {
     const auto last_step = [&](bool graph) {
       const auto model = random_model(preset, {.device = device()});
       int calls = 0;
@@ -98,6 +109,41 @@ TEST_P(Examples, ASteadyStepNeverWaitsForTheHostAndCanBeAGraph) {
     };
     EXPECT_EQ(last_step(true), last_step(false)) << preset;
   }
+}
+
+TEST_P(Examples, ExpertsMakeOneRoundTripToTheHostPerLayer) {
+  const auto take_counters = &emu::take_counters;
+  if (device().is_cpu() || take_counters == nullptr) GTEST_SKIP() << "only the emulator counts waits";
+  const auto model = random_model("experts-tiny", {.device = device()});
+  const Tensor tokens = random_tokens({1, 8}, device(), 1);
+  // Products are checked on first use, and the second pass is the first to add to a gradient.
+  for (int i = 0; i < 2; ++i) model->loss(tokens, tokens).backward();
+  take_counters();
+  model->loss(tokens, tokens).backward();
+  EXPECT_EQ(take_counters().host_waits, 2 * 2);  // the counts come, and the padding goes back
+}
+
+TEST(ExamplePlans, ADeltaNetBlockOfWidth1024Keeps300MiBAtMost) {
+  const auto build = [](const Json& config, const nn::ModelOptions& /*options*/) {
+    nn::GptConfig gpt = tiny_llama();
+    gpt.context_length = 2048;
+    gpt.layers = config.get<int64_t>("layers");
+    gpt.width = 1024;
+    gpt.mlp_width = 3584;
+    const auto make = [](const nn::GptConfig& c, int64_t) {
+      return std::make_unique<nn::GatedDeltaNet>(c.width);
+    };
+    return std::make_unique<nn::Gpt>(gpt, nn::GptOptions{.make_attention = make});
+  };
+  if (nn::find_architecture("delta") == nullptr)
+    nn::register_architecture(
+        {"delta", {{"vocab_size", 65}, {"context_length", 2048}, {"layers", 1}}, {}, build});
+  const auto mib = [](int64_t layers) {
+    const train::Job job{.model = nn::ModelSpec("delta", {{"layers", layers}}), .seq_len = 2048};
+    return double(job.plan().activations) / (1 << 20);
+  };
+  RecordProperty("MiB", fmt::format("{:.0f} alone, {:.0f} for each more", mib(1), mib(2) - mib(1)));
+  EXPECT_LE(mib(1), 300);
 }
 
 TEST(ExamplePlans, AreWithinATenthOfTheMeasuredPeak) {
@@ -126,7 +172,18 @@ TEST(ExamplePlans, AreWithinATenthOfTheMeasuredPeak) {
 }
 
 TEST(ExamplePlans, CoverAValidationThatTakesMoreThanTraining) {
-  const nn::ModelSpec spec = shrunk("experts-tiny").with("experts", 64).with("layers", 1);
+  struct Thorough : nn::Layer {
+    Variable forward(const Variable& x) override {
+      return is_training() ? x : sum(x * Tensor::zeros({256, 1, 1, 1}), 0);
+    }
+  };
+  const auto build = [](const Json& /*config*/, const nn::ModelOptions& /*options*/) {
+    const auto make = [](const nn::GptConfig&, int64_t) { return std::make_unique<Thorough>(); };
+    return std::make_unique<nn::Gpt>(nn::GptConfig{65, 64, 1, 16, 2}, nn::GptOptions{.make_mlp = make});
+  };
+  if (nn::find_architecture("thorough") == nullptr)
+    nn::register_architecture({"thorough", {{"vocab_size", 65}, {"context_length", 64}}, {}, build});
+  const nn::ModelSpec spec("thorough", {});
   const auto model = spec.build();
   const Tensor tokens = random_tokens({2, 64}, {}, 1);
   const NoGrad no_grad;

@@ -30,6 +30,7 @@ struct Bigram : nn::LanguageModel {
 
   nn::Embedding& table;
   const Tensor& seen = add_buffer("seen", Tensor::full({}, (1 << 24) + 1, DType::int32));
+  const Tensor& bias = add_buffer("bias", Tensor::full({}, 1.001));
   std::function<Variable(const Variable&, nn::Pass&)> rest = [](const Variable& x, nn::Pass&) { return x; };
   LogitOptions logits;
   bool cache = false;
@@ -61,7 +62,8 @@ nn::Architecture mapped_bigram(const std::string& name, bool whole) {
       .tensors =
           [whole](const nn::LanguageModel& model, const Json& /*config*/) {
             std::vector<nn::HfTensor> tensors = {{"model.wte", model.parameter("table.weight").value()},
-                                                 {"seen", model.buffers()[0].value}};
+                                                 {"seen", model.buffers()[0].value},
+                                                 {"bias", model.buffers()[1].value}};
             if (whole) tensors.push_back({"output", model.head().weight().value().t()});
             return tensors;
           }};
@@ -129,6 +131,10 @@ TEST_F(Architectures, ExportNeedsAMappingOfEveryWeight) {
   nn::load_hf_weights(*copy, spec, dir / "out");
   expect_same_weights(*copy, *model);
   EXPECT_EQ(SafetensorsReader(dir / "out/model.safetensors").read("seen").item<int32_t>(), (1 << 24) + 1);
+  nn::export_hf_model(*model, spec, dir / "narrow", {.dtype = DType::bf16});
+  const SafetensorsReader narrow(dir / "narrow/model.safetensors");
+  EXPECT_EQ(narrow.read("output").dtype(), DType::bf16);
+  EXPECT_EQ(narrow.read("bias").item(), 1.001F);
 }
 
 TEST_F(Architectures, ASubclassIsNotTheModelThatItDerivesFrom) {
@@ -248,8 +254,12 @@ TEST(LanguageModel, ACacheOrDocumentsThatWouldGoWrongAreRefused) {
   EXPECT_TRUE(refuses([&] { model(tokens, &cache); }, {"Pass::through"}));
   EXPECT_TRUE(refuses([&] { model.hidden(tokens, &cache, documents); }, {"KV cache", "packed"}));
   model.rest = [&](const Variable& x, nn::Pass& pass) { return pass.through(twice, x); };
-  EXPECT_TRUE(refuses([&] { model(tokens, &cache); }, {"block 0", "more than once"}));
-  EXPECT_EQ(cache.length(), 0);
+  model(tokens.slice(1, 0, 3), &cache);
+  EXPECT_LT(relative_error(model.next_logits(tokens.slice(1, 3, 4), &cache), model.next_logits(tokens)),
+            1e-6);
+  model.rest = [&](const Variable& x, nn::Pass& pass) { return pass.through(twice, pass.through(twice, x)); };
+  EXPECT_TRUE(refuses([&] { model(tokens, &cache); }, {"another batch size or model"}));
+  EXPECT_EQ(cache.length(), 4);
   model.rest = [](const Variable& x, nn::Pass& /*pass*/) { return sum(x, 1); };
   EXPECT_TRUE(refuses([&] { model(tokens); }, {"trunk()", "[1, 8]"}));
 }
@@ -257,8 +267,9 @@ TEST(LanguageModel, ACacheOrDocumentsThatWouldGoWrongAreRefused) {
 TEST(LanguageModel, ABlockThatWritesABufferIsNotRecomputed) {
   struct Counting : nn::Module {
     const Tensor& calls = add_buffer("calls", Tensor::zeros({}));
+    const Tensor &unnamed = add_buffer(Tensor::zeros({})), *written = &calls;
     Variable forward(const Variable& x, const nn::AttentionContext& /*context*/) const {
-      kernels::copy_into({calls, true}, Tensor::full({}, 1));
+      kernels::copy_into({*written, true}, Tensor::full({}, 1));
       return x * 2;
     }
   } block;
@@ -269,6 +280,10 @@ TEST(LanguageModel, ABlockThatWritesABufferIsNotRecomputed) {
   EXPECT_EQ(block.calls.item(), 1);
   model.set_recompute(true);
   EXPECT_TRUE(refuses([&] { model.loss(tokens, tokens); }, {"block 0", "'calls'", "twice"}));
+  block.written = &block.unnamed;
+  EXPECT_TRUE(refuses([&] { model.loss(tokens, tokens); }, {"block 0", "a buffer", "twice"}));
+  model.rest = [&](const Variable& x, nn::Pass& /*pass*/) { return block.forward(x, {}); };
+  EXPECT_TRUE(refuses([&] { model.loss(tokens, tokens); }, {"recompute", "Pass::through()"}));
 }
 
 TEST(LanguageModel, GeneratingAddsToNoLossAndNoMetric) {

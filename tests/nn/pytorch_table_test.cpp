@@ -106,6 +106,12 @@ TEST(PytorchTable, MasksAndIndices) {
   EXPECT_EQ(max(x).item(), 6);
   EXPECT_EQ(listed(max(x, 1).values), (Listed{6, 5}));
   EXPECT_EQ(listed(argmax(x, 1)), (Listed{1, 2}));
+  EXPECT_EQ(listed(min(x)), Listed{1});
+  EXPECT_EQ(listed(min(x, 1).values), (Listed{1, 2}));
+  EXPECT_EQ(listed(argmin(x, 1)), (Listed{0, 1}));
+  EXPECT_EQ(listed(argsort(x)), (Listed{0, 2, 1, 1, 0, 2}));
+  EXPECT_EQ(listed(bincount(argmax(x, 1), 3)), (Listed{0, 1, 1}));
+  expect_about(softplus(min(x)), {std::log1p(std::exp(1.0))});
   EXPECT_EQ(listed(eq(reshape(ids, {-1, 1}), arange(3))), (Listed{0, 0, 1, 1, 0, 0, 0, 0, 1}));
 }
 

@@ -1,11 +1,15 @@
-"""The two example models beside twins written in PyTorch: the loss and every gradient, in fp32."""
+"""The example models beside twins written in PyTorch: the loss and every gradient, in fp32."""
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
+from transformers import Qwen3_5TextConfig, Qwen3MoeConfig
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-VOCAB, WIDTH, LENGTH, HEADS, EXPERTS = 256, 64, 48, 2, 8
+VOCAB, WIDTH, LENGTH, HEADS, HEAD_DIM, EXPERTS = 256, 64, 48, 2, 32, 8
+SHARES = torch.arange(EXPERTS) / sum(range(EXPERTS))  # of the last step's choices
 
 
 def modern_shapes():
@@ -50,55 +54,102 @@ def modern_loss(w, tokens, targets):
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
 
 
-def experts_shapes():
-    shapes = {"token_embedding.weight": [VOCAB, WIDTH], "position_embedding.weight": [64, WIDTH]}
+def gpt_shapes(context, blocks):
+    """Those of a GPT-2 whose blocks have these weights. A name without ".weight" also has a bias."""
+    shapes = {"token_embedding.weight": [VOCAB, WIDTH], "position_embedding.weight": [context, WIDTH]}
     layers = {"final_norm": [WIDTH]}
-    for block in ("blocks.0.", "blocks.1."):
-        layers |= {block + "attention_norm": [WIDTH], block + "mlp_norm": [WIDTH],
-                   block + "attention.qkv": [3 * WIDTH, WIDTH], block + "attention.out": [WIDTH, WIDTH]}
-        shapes |= {block + "mlp.router.weight": [EXPERTS, WIDTH], block + "mlp.up": [EXPERTS, WIDTH, 2 * WIDTH],
-                   block + "mlp.down": [EXPERTS, 2 * WIDTH, WIDTH]}
+    for i, block in enumerate(blocks):
+        for name, shape in {"attention_norm": [WIDTH], "mlp_norm": [WIDTH], **block}.items():
+            (shapes if name.endswith((".weight", "a_log", "dt_bias")) else layers)[f"blocks.{i}.{name}"] = shape
     for name, shape in layers.items():
         shapes |= {name + ".weight": shape, name + ".bias": shape[:1]}
     return shapes
 
 
-def route(x, router, up, down):
-    """One sequence, a token at a time. Returns its outputs, its balancing loss and the choices dropped."""
-    probabilities = (x @ router.T).softmax(-1)
-    capacity, taken, outputs = 3 * LENGTH // EXPERTS, torch.zeros(EXPERTS), []
-    for token, odds in zip(x, probabilities, strict=True):
-        top, output = odds.topk(2), torch.zeros(WIDTH)
-        for gate, expert in zip(top.values / top.values.sum(), top.indices, strict=True):
-            taken[expert] += 1
-            if taken[expert] <= capacity:
-                output = output + gate * functional.gelu(token @ up[expert], approximate="tanh") @ down[expert]
-        outputs.append(output)
-    balance = EXPERTS * (taken / (2 * LENGTH) * probabilities.sum(0)).sum()
-    return torch.stack(outputs), balance, (taken - capacity).relu().sum()
+def linear(w, x, name):
+    return functional.linear(x, w[name + ".weight"], w.get(name + ".bias"))
 
 
-def experts_loss(w, tokens, targets):
+def gpt_loss(w, tokens, targets, blocks):
+    """Each block is a mixer and an MLP, which get the weights, their input and the start of their names."""
     def norm(x, name):
         return functional.layer_norm(x, [WIDTH], w[name + ".weight"], w[name + ".bias"])
 
-    def linear(x, name):
-        return functional.linear(x, w[name + ".weight"], w[name + ".bias"])
-
-    x, balance, dropped = w["token_embedding.weight"][tokens] + w["position_embedding.weight"][:LENGTH], 0, 0
-    for block in ("blocks.0.", "blocks.1."):
-        qkv = linear(norm(x, block + "attention_norm"), block + "attention.qkv")
-        x = x + linear(attend(*qkv.unflatten(-1, (3, HEADS, -1)).unbind(2)), block + "attention.out")
-        weights = [w[block + name] for name in ("mlp.router.weight", "mlp.up", "mlp.down")]
-        outputs, terms, drops = zip(*(route(row, *weights) for row in norm(x, block + "mlp_norm")), strict=True)
-        x, balance, dropped = x + torch.stack(outputs), balance + sum(terms) / 2, dropped + sum(drops)
-    assert 0 < dropped < tokens.numel() * 2, "the batch has to overflow some experts, and not all"
+    x = w["token_embedding.weight"][tokens] + w["position_embedding.weight"][:LENGTH]
+    for i, layers in enumerate(blocks):
+        for name, layer in zip((f"blocks.{i}.attention", f"blocks.{i}.mlp"), layers, strict=True):
+            x = x + layer(w, norm(x, name + "_norm"), name + ".")
     logits = norm(x, "final_norm") @ w["token_embedding.weight"].T
-    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") + 0.01 * balance
+    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+
+
+def call_with(module, w, prefix, names, x):
+    return torch.func.functional_call(module, {theirs: w[prefix + ours] for theirs, ours in names.items()}, x, strict=True)
+
+
+def experts_shapes():
+    return gpt_shapes(64, 2 * [{"attention.qkv": [3 * WIDTH, WIDTH], "attention.out": [WIDTH, WIDTH],
+                                "mlp.router.weight": [EXPERTS, WIDTH], "mlp.up.weight": [EXPERTS, 4 * WIDTH, WIDTH],
+                                "mlp.down.weight": [EXPERTS, WIDTH, 2 * WIDTH]}])
+
+
+def experts_loss(w, tokens, targets):
+    terms = []
+
+    def attention(w, x, name):
+        return linear(w, attend(*linear(w, x, name + "qkv").unflatten(-1, (3, HEADS, -1)).unbind(2)), name + "out")
+
+    def experts(w, x, name):
+        terms.append(0.01 * EXPERTS * (linear(w, x, name + "router").softmax(-1) * SHARES).sum())
+        config = Qwen3MoeConfig(hidden_size=WIDTH, moe_intermediate_size=2 * WIDTH, num_experts=EXPERTS,
+                                num_experts_per_tok=2, norm_topk_prob=True, experts_implementation="eager")
+        names = {"gate.weight": "router.weight", "experts.gate_up_proj": "up.weight", "experts.down_proj": "down.weight"}
+        return call_with(Qwen3MoeSparseMoeBlock(config), w, name, names, x)
+
+    return gpt_loss(w, tokens, targets, 2 * [(attention, experts)]) + sum(terms)
+
+
+def hybrid_shapes():
+    delta = {"conv.weight": [3 * WIDTH, 1, 4], "a_log": [HEADS], "dt_bias": [HEADS], "qkv.weight": [3 * WIDTH, WIDTH],
+             "z.weight": [WIDTH, WIDTH], "b.weight": [HEADS, WIDTH], "a.weight": [HEADS, WIDTH],
+             "norm.weight": [HEAD_DIM], "out.weight": [WIDTH, WIDTH]}
+    latent = {"query": [WIDTH, WIDTH], "squeeze": [HEAD_DIM, WIDTH], "widen.weight": [3 * WIDTH, HEAD_DIM],
+              "out": [WIDTH, 2 * WIDTH]}
+    sums = {"in": [2 * WIDTH, WIDTH], "out": [WIDTH, WIDTH]}
+    mlp = {"mlp.up": [4 * WIDTH, WIDTH], "mlp.down": [WIDTH, 4 * WIDTH]}
+    return gpt_shapes(256, [{"attention." + name: shape for name, shape in mixer.items()} | mlp
+                            for mixer in (delta, latent, sums)])
+
+
+def hybrid_loss(w, tokens, targets):
+    def norm(x):
+        return functional.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+    def delta(w, x, name):
+        config = Qwen3_5TextConfig(hidden_size=WIDTH, linear_num_key_heads=HEADS, linear_num_value_heads=HEADS,
+                                   linear_key_head_dim=HEAD_DIM, linear_value_head_dim=HEAD_DIM)
+        names = {"conv1d.weight": "conv.weight", "A_log": "a_log", "dt_bias": "dt_bias", "norm.weight": "norm.weight",
+                 "out_proj.weight": "out.weight", **{f"in_proj_{p}.weight": f"{p}.weight" for p in ("qkv", "z", "b", "a")}}
+        return call_with(Qwen3_5GatedDeltaNet(config, 0), w, name, names, x)
+
+    def latent(w, x, name):
+        kv = linear(w, norm(linear(w, x, name + "squeeze")), name + "widen").unflatten(-1, (HEADS, -1))
+        q = linear(w, x, name + "query").unflatten(-1, (HEADS, -1))
+        return linear(w, attend(q, kv[..., :HEAD_DIM], kv[..., HEAD_DIM:]), name + "out")
+
+    def sums(w, x, name):
+        gate, value = linear(w, x, name + "in").chunk(2, -1)
+        return linear(w, norm((functional.silu(gate) * value).cumsum(1)), name + "out")
+
+    def mlp(w, x, name):
+        return linear(w, functional.gelu(linear(w, x, name + "up"), approximate="tanh"), name + "down")
+
+    return gpt_loss(w, tokens, targets, [(delta, mlp), (latent, mlp), (sums, mlp)])
 
 
 @pytest.mark.parametrize("preset, shapes, twin", [("modern-tiny", modern_shapes, modern_loss),
-                                                  ("experts-tiny", experts_shapes, experts_loss)])
+                                                  ("experts-tiny", experts_shapes, experts_loss),
+                                                  ("hybrid-tiny", hybrid_shapes, hybrid_loss)])
 def test_loss_and_gradients(preset, shapes, twin, build_dir, run, tmp_path):
     torch.manual_seed(0)
     weights = {name: torch.randn(shape) * 0.15 + name.endswith(("norm.weight", "gate", "gates"))
@@ -106,7 +157,8 @@ def test_loss_and_gradients(preset, shapes, twin, build_dir, run, tmp_path):
     weights |= {name: 5 * weights[name] for name in weights.keys() & {"head.weight"}}  # so that the cap bites
     tokens, targets = torch.randint(VOCAB, (2, 3, LENGTH))
     targets[0, :5] = -100
-    save_file(weights, tmp_path / "weights")
+    buffers = {name.replace("weight", "shares"): SHARES.clone() for name in weights if name.endswith("router.weight")}
+    save_file(weights | buffers, tmp_path / "weights")
     save_file({"tokens": tokens.int(), "targets": targets.int()}, tmp_path / "batch")
     run(build_dir / "tests" / "example_driver", preset, tmp_path / "weights", tmp_path / "batch", tmp_path / "out")
 

@@ -69,10 +69,10 @@ TEST(Audit, MeasuresWhatCanBeWorkedOutByHand) {
   EXPECT_EQ(findings_of(lost), (Findings{{FindingKind::lost_updates, {"w"}}}));
 }
 
-TEST_P(Auditing, FindsAPlantedSumAndAForcedDtype) {
+TEST_P(Auditing, FindsAParameterThatPassesForABatchAndAForcedDtype) {
   struct Model : nn::Module {
-    Variable planted = add_parameter("planted", {8}, {0, 0.1F}),
-             mended = add_parameter("mended", {8}, {0, 0.1F});
+    Variable planted = add_parameter("planted", {2, 1, 8}, {0, 1}),
+             mixer = add_parameter("mixer", {8, 8}, {0, 1}), summed = add_parameter("summed", {8}, {0, 0.1F});
     Variable widened = add_parameter("widened", {8}, {0, 0.1F}),
              forced = add_parameter("forced", {8}, {1, 0.1F});
     Variable masked = add_parameter("masked", {8}, {1, 0.1F});
@@ -82,21 +82,20 @@ TEST_P(Auditing, FindsAPlantedSumAndAForcedDtype) {
   const auto loss = [&](int64_t /*index*/) {
     const DType dtype = model.planted.dtype();
     Variable x = Variable(random_tensor({5, 8}, dtype, device(), 1)) * model.forced;
-    x = x * (1 + model.planted);
-    x = x + x * model.mended;
+    x = x * linear(model.planted, model.mixer);
+    x = x * (1 + model.summed);
     x = x * (model.masked * Variable(Tensor::full({8}, 1, dtype, device())));
     x = x * (1 + cast(model.widened, DType::fp32));
     return sum(x * x);
   };
   const train::Audit audit = train::audit(model, loss);
-  ASSERT_EQ(audit.findings.size(), 3);
-  EXPECT_EQ(audit.findings[0].parameters, std::vector<std::string>{"planted"});
-  EXPECT_NE(audit.findings[0].text.find("bf16 at the op 'add'"), std::string::npos);
+  ASSERT_EQ(audit.findings.size(), 2);
+  EXPECT_EQ(audit.findings[0].parameters, (std::vector<std::string>{"planted", "mixer"}));
+  EXPECT_NE(audit.findings[0].text.find("bf16 at the op 'linear'"), std::string::npos);
   EXPECT_EQ(audit.findings[1].kind, FindingKind::narrow_gradient);
   EXPECT_EQ(audit.findings[1].parameters, std::vector<std::string>{"forced"});
-  EXPECT_EQ(audit.findings[2].parameters, std::vector<std::string>{"masked"});
   const std::vector<PathStep>& steps = audit.parameters[0].path.steps;
-  EXPECT_EQ(steps.front(), (PathStep{"add", DType::bf16, true}));
+  EXPECT_EQ(steps.front(), (PathStep{"linear", DType::bf16, true}));
   EXPECT_EQ(steps[1], (PathStep{"multiply", DType::bf16, false}));
   EXPECT_EQ(steps.back().op, "sum");
   EXPECT_EQ(model.forced.grad_dtype(), DType::bf16);

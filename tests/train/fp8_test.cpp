@@ -153,7 +153,7 @@ TEST_P(Fp8Products, LorasBaseTakesThemAndItsAdapterDoesNot) {
   };
   Fp8Weight kept;
   const std::vector<Tensor> expected = results_of([&](const Variable& x) {
-    return fp8_linear(x, model.layer.weight(), model.layer.bias(), kept) + linear(linear(x, a), b);
+    return fp8_linear(x, model.layer.base_weight(), model.layer.bias(), kept) + linear(linear(x, a), b);
   });
   const std::vector<Tensor> got = results_of([&](const Variable& x) { return model.layer(x); });
   for (size_t i = 0; i < got.size(); ++i) EXPECT_LT(relative_error(got[i], expected[i]), 1e-6) << i;

@@ -225,8 +225,7 @@ void DocumentReader::note_unused(const Record& record, const Document& document)
     unused_.insert(field.key);
     logging::warning(
         "{}: {} {} has text in \"{}\", which is left out there and in every other record; join it to the "
-        "field "
-        "that is used if it belongs to the text",
+        "field that is used if it belongs to the text",
         name_, records_->unit(), record.place, field.key);
   }
 }

@@ -80,6 +80,7 @@ class AuditedModel : wg::detail::Scoped {
       if (variable.has_own_grad_dtype()) variable.set_grad_dtype(grad_dtype);
     }
     for (const auto& [buffer, value] : buffers_) kernels::copy_into(buffer, value);
+    model_.clear_step_sums();
   }
 
  private:
@@ -161,11 +162,9 @@ void add_findings(Audit& audit, const ParameterAudit& parameter, bool has_gradie
   }
   for (const PathStep& step : parameter.path.narrowings) {
     add(narrow_op,
-        fmt::format(
-            "The gradient is rounded to {} at the op '{}' before it reaches its {} buffer, because that "
-            "op's result is made of parameters alone. Apply the parameter to the activation, as x + x * "
-            "gain does for x * (1 + gain), or cast() it to {} first.",
-            step.dtype, step.op, parameter.grad_dtype, parameter.grad_dtype));
+        fmt::format("The gradient is rounded to {} at the op '{}' before it reaches its {} buffer, because a "
+                    "parameter passes for a batch there. reshape() it to a matrix, or cast() it to {} first.",
+                    step.dtype, step.op, parameter.grad_dtype, parameter.grad_dtype));
   }
   if (size_of(parameter.grad_dtype) < size_of(recipe.grad_dtype)) {
     add(narrow_gradient,

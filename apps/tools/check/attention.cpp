@@ -34,6 +34,9 @@ struct AttentionCase {
   /// The deviation of the scores.
   double sharpness = 1;
   MaskCase mask;
+  int64_t value_dim = dim;  ///< Another one needs separate operands.
+
+  int64_t dim_of(int part) const { return part == 2 ? value_dim : dim; }
 };
 
 /// Two ids take turns, so that equal ids do not make one document, within a row or across two.
@@ -76,7 +79,8 @@ class Triple {
     if (c.packed) {
       operands = {make({c.batch, c.keys, c.heads + 2 * c.kv_heads, c.dim})};
     } else {
-      for (int part = 0; part < 3; ++part) operands.push_back(make({c.batch, c.keys, heads(part), c.dim}));
+      for (int part = 0; part < 3; ++part)
+        operands.push_back(make({c.batch, c.keys, heads(part), c.dim_of(part)}));
     }
   }
 
@@ -87,7 +91,7 @@ class Triple {
   /// Where a row starts among its operand's values.
   int64_t at(int part, int64_t sequence, int64_t position, int64_t head) const {
     const int64_t stored_heads = c_.packed ? c_.heads + 2 * c_.kv_heads : heads(part);
-    return ((sequence * c_.keys + position) * stored_heads + first_head(part) + head) * c_.dim;
+    return ((sequence * c_.keys + position) * stored_heads + first_head(part) + head) * c_.dim_of(part);
   }
 
   std::vector<Operand> operands;
@@ -110,9 +114,11 @@ ExactAttention exact_attention(const AttentionCase& c, double scale, const kerne
                                std::span<const int32_t> ids, const Triple& in, const Operand& dout) {
   ExactAttention exact = {std::vector<double>(dout.values.size())};
   for (const Operand& operand : in.operands) exact.grads.emplace_back(operand.values.size());
-  const auto dot = [&](const double* a, const double* b) { return std::inner_product(a, a + c.dim, b, 0.0); };
-  const auto add = [&](double* sum, double weight, const double* x) {
-    for (int64_t i = 0; i < c.dim; ++i) sum[i] += weight * x[i];
+  const auto dot = [](int64_t n, const double* a, const double* b) {
+    return std::inner_product(a, a + n, b, 0.0);
+  };
+  const auto add = [](int64_t n, double* sum, double weight, const double* x) {
+    for (int64_t i = 0; i < n; ++i) sum[i] += weight * x[i];
   };
   for (int64_t row = 0; row < c.batch * c.heads * c.queries; ++row) {
     const int64_t sequence = row / (c.heads * c.queries), head = row / c.queries % c.heads,
@@ -126,31 +132,32 @@ ExactAttention exact_attention(const AttentionCase& c, double scale, const kerne
 
     const std::vector<int64_t> seen = keys_seen(mask, ids.subspan(sequence * c.keys, c.keys), own);
     std::vector<double> weights(c.keys);
-    for (const int64_t t : seen) weights[t] = std::exp(scale * dot(value(0, own), value(1, t)));
+    for (const int64_t t : seen) weights[t] = std::exp(scale * dot(c.dim, value(0, own), value(1, t)));
     const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
     exact.stats.push_back(std::log(total));
-    const int64_t first = ((sequence * c.queries + query) * c.heads + head) * c.dim;
+    const int64_t first = ((sequence * c.queries + query) * c.heads + head) * c.value_dim;
     double* out = &exact.out[first];
     const double* upstream = &dout.values[first];
-    for (const int64_t t : seen) add(out, weights[t] / total, value(2, t));
+    for (const int64_t t : seen) add(c.value_dim, out, weights[t] / total, value(2, t));
     for (const int64_t t : seen) {
       const double p = weights[t] / total,
-                   dscore = scale * p * (dot(upstream, value(2, t)) - dot(upstream, out));
-      add(grad(0, own), dscore, value(1, t));
-      add(grad(1, t), dscore, value(0, own));
-      add(grad(2, t), p, upstream);
+                   dscore = scale * p *
+                            (dot(c.value_dim, upstream, value(2, t)) - dot(c.value_dim, upstream, out));
+      add(c.dim, grad(0, own), dscore, value(1, t));
+      add(c.dim, grad(1, t), dscore, value(0, own));
+      add(c.value_dim, grad(2, t), p, upstream);
     }
   }
   return exact;
 }
 
 void add_attention(Table& table, const AttentionCase& c) {
-  const std::string name =
-      fmt::format("batch {}, {} queries, {} keys, {}/{} heads of {}, {} {}, sharpness {}, gradients {}{}",
-                  c.batch, c.queries, c.keys, c.heads, c.kv_heads, c.dim, c.packed ? "packed" : "separate",
-                  c.in, c.sharpness, c.grad, c.mask.name());
+  const std::string name = fmt::format(
+      "batch {}, {} queries, {} keys, {}/{} heads of {}, {} {}, sharpness {}, gradients {}{}", c.batch,
+      c.queries, c.keys, c.heads, c.kv_heads, c.dim, c.packed ? "packed" : "separate", c.in, c.sharpness,
+      c.grad, c.mask.name() + (c.value_dim != c.dim ? fmt::format(", values of {}", c.value_dim) : ""));
   table.add(name, [c](Trial& trial) {
-    const Shape shape = {c.batch, c.queries, c.heads, c.dim};
+    const Shape shape = {c.batch, c.queries, c.heads, c.value_dim};
     const auto scale = static_cast<float>(c.sharpness / std::sqrt(c.dim));
     const Triple qkv(c, [&](const Shape& stored) { return trial.input(stored, c.in); });
     const Operand dout = trial.input(shape, c.in);
@@ -190,6 +197,10 @@ void add_fixed_attentions(Table& table) {
     add_attention(table, {2, 9, 9, 4, 2, 8, {dtype}, adding(fp32), false});
     add_attention(table, {1, 7, 7, 3, 1, 13, {dtype, ragged}, adding(dtype, shifted)});
     add_attention(table, {1, 8, 8, 2, 1, 16, {dtype, shifted}, {dtype, padded}, false});
+    // Values of another size than the keys.
+    add_attention(table, {2, 19, 19, 4, 2, 24, {dtype}, {dtype}, false, 1, {true, 0, 6, 0}, 16});
+    add_attention(table, {1, 53, 53, 2, 2, 5, {dtype, ragged}, adding(fp32), false, 1, {}, 11});
+    add_attention(table, {2, 1, 21, 2, 1, 16, {dtype}, {dtype}, false, 1, {}, 8});
     // Generation: one new token, and a prompt that continues a cache.
     add_attention(table, {2, 1, 37, 4, 2, 16, {dtype}, {dtype}, false});
     add_attention(table, {1, 7, 20, 2, 2, 16, {dtype}, {dtype}});

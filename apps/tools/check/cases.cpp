@@ -3,9 +3,9 @@
 namespace wg::check {
 namespace {
 
-constexpr const Family* kFamilies[] = {&kCopy,       &kElementwise, &kReduce, &kRandom, &kEmbedding,
-                                       &kActivation, &kSoftmax,     &kNorm,   &kRotary, &kMatmul,
-                                       &kAttention,  &kExact,       &kTopk,   &kFp8};
+constexpr const Family* kFamilies[] = {
+    &kCopy,   &kElementwise, &kReduce, &kRandom, &kEmbedding, &kActivation,  &kSoftmax,   &kNorm,  &kRotary,
+    &kMatmul, &kAttention,   &kExact,  &kTopk,   &kFp8,       &kConvolution, &kDeltaRule, &kGroups};
 
 }  // namespace
 

@@ -32,7 +32,8 @@ constexpr UnaryRule kUnaryRules[] = {
     {"abs", Unary::abs, false, [](double x) { return std::fabs(x); }},
     {"sin", Unary::sin, false, [](double x) { return std::sin(x); }},
     {"cos", Unary::cos, false, [](double x) { return std::cos(x); }},
-    {"log_sigmoid", Unary::log_sigmoid, false, [](double x) { return std::log(1 / (1 + std::exp(-x))); }}};
+    {"log_sigmoid", Unary::log_sigmoid, false, [](double x) { return std::log(1 / (1 + std::exp(-x))); }},
+    {"softplus", Unary::softplus, false, [](double x) { return std::log(1 + std::exp(x)); }}};
 
 constexpr BinaryRule kBinaryRules[] = {
     {"add", Binary::add, false, [](double a, double b) { return a + b; }},

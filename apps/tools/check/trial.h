@@ -140,7 +140,7 @@ struct Family {
 };
 
 extern const Family kCopy, kElementwise, kReduce, kRandom, kEmbedding, kActivation, kSoftmax, kNorm, kRotary,
-    kMatmul, kAttention, kExact, kTopk, kFp8;
+    kMatmul, kAttention, kExact, kTopk, kFp8, kConvolution, kDeltaRule, kGroups;
 
 }  // namespace wg::check
 

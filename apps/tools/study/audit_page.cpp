@@ -195,8 +195,7 @@ std::string to_html(const Audit& audit, std::string_view subject) {
                report::to_html(error_map(audit)), true) +
           card("The way to " + drawn.name,
                "From the loss to the parameter, with the dtype of the gradient on each edge. Orange marks a "
-               "sum "
-               "over the batch that is rounded to a narrower dtype than the parameter's own gradient.",
+               "sum over the batch that is rounded to a narrower dtype than the parameter's own gradient.",
                path_drawing(drawn), true) +
           card("Parameters",
                fmt::format(

@@ -1,0 +1,97 @@
+#include <algorithm>
+
+#include <widegrad/autograd/record.h>
+#include <widegrad/kernels/copy.h>
+#include <widegrad/nn/cache.h>
+
+namespace wg::nn {
+namespace {
+
+constexpr const char* kOtherCalls =
+    "the KV cache holds tokens of another batch size or model; clear() it. Or a block does not call append() "
+    "and state() alike in every pass";
+
+}  // namespace
+
+/// The second dimension of what is appended may differ, since that is its room.
+LayerCache::Place& LayerCache::next_place(const Shape& shape, DType dtype, Device device, bool is_state) {
+  if (calls_ == places_.size()) places_.emplace_back();
+  Place& place = places_[calls_++];
+  const Tensor& old = place.tensor;
+  if (old.defined() && place.is_state == is_state && old.dtype() == dtype && old.device() == device &&
+      old.shape() == (is_state ? shape : shape.with(1, old.size(1))))
+    return place;
+  WG_REQUIRE(start_ == 0, "{}", kOtherCalls);
+  return place = {Tensor::empty(shape, dtype, device), is_state};
+}
+
+Tensor LayerCache::append(const Variable& x) {
+  WG_REQUIRE(x.rank() >= 2 && start_ + x.size(1) <= capacity_,
+             "a cache appends [batch, T, ...] for the tokens of a pass, got {}", x.shape());
+  WG_REQUIRE(!needs_grad({x}), "a cache carries no gradients; use it under NoGrad");
+  const Shape room = x.shape().with(1, capacity_);
+  Tensor& all = next_place(room, x.dtype(), x.device(), false).tensor;
+  if (all.size(1) < capacity_) {
+    const Tensor grown = Tensor::empty(room, x.dtype(), x.device());
+    kernels::copy_into(grown.slice(1, 0, start_), all.slice(1, 0, start_));
+    all = grown;
+  }
+  kernels::copy_into(all.slice(1, start_, start_ + x.size(1)), x.value());
+  return all.slice(1, 0, start_ + x.size(1));
+}
+
+Tensor LayerCache::state(const Shape& shape, DType dtype, Device device) {
+  const Tensor& tensor = next_place(shape, dtype, device, true).tensor;
+  if (start_ == 0) kernels::fill(tensor, 0);
+  return tensor;
+}
+
+KvCache::KvCache(int64_t capacity) : capacity_(capacity) {
+  WG_REQUIRE(capacity > 0, "KvCache: the capacity has to be positive, got {}", capacity);
+}
+
+void KvCache::truncate(int64_t length) {
+  WG_REQUIRE(length >= 0 && length <= length_, "KvCache: cannot keep {} of its {} tokens", length, length_);
+  length_ = length;
+}
+
+bool KvCache::has_states() const {
+  return std::ranges::any_of(layers_, [](const LayerCache& layer) {
+    return std::ranges::any_of(layer.places_, &LayerCache::Place::is_state);
+  });
+}
+
+Tensor KvCache::take_tokens() {
+  Tensor tokens = kernels::clone(tokens_.places_.at(0).tensor.slice(1, 0, length_));
+  clear();
+  return tokens;
+}
+
+void KvCache::begin_pass() { states_at_ = -1; }
+
+LayerCache& KvCache::layer(size_t block) {
+  if (block == layers_.size()) layers_.emplace_back();
+  LayerCache& layer = layers_[block];
+  layer.calls_ = 0;
+  layer.start_ = length_;
+  layer.capacity_ = capacity_;
+  return layer;
+}
+
+void KvCache::end_pass(const Tensor& tokens, size_t blocks) {
+  WG_REQUIRE(length_ == 0 || blocks == layers_.size(), "{}", kOtherCalls);
+  layers_.resize(blocks);
+  for (LayerCache& layer : layers_) {
+    WG_REQUIRE(length_ == 0 || layer.calls_ == layer.places_.size(), "{}", kOtherCalls);
+    layer.places_.resize(layer.calls_);
+  }
+  if (has_states()) {
+    tokens_.calls_ = 0;
+    tokens_.start_ = length_;
+    tokens_.capacity_ = capacity_;
+    tokens_.append(tokens);
+  }
+  states_at_ = length_ += tokens.size(1);
+}
+
+}  // namespace wg::nn
