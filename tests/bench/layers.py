@@ -18,6 +18,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 HEADS, HEAD_DIM, WIDTH, HIDDEN, TOKENS = 16, 128, 512, 512, 8192
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# Without instructions for bf16, one of PyTorch's passes in it takes half a minute.
+THEIR_DTYPES = ["fp32", "bf16"] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else ["fp32"]
 BINARY = Path(os.environ.get("WIDEGRAD_BUILD", Path(__file__).resolve().parents[2] / "build")) / "bin" / "layers-bench"
 
 
@@ -66,27 +68,27 @@ def ratio(rounds, above, below):
     return statistics.median(min(each[name] for name in above) / each[below] for each in rounds)
 
 
-def compare_delta(dtypes, repeats):
+def compare_delta(repeats):
     print(f"The delta rule, with {HEADS} heads of {HEAD_DIM}, at 2,048 tokens")
-    rounds = [{**{dtype: ours("delta", dtype, 2048, HEADS, HEAD_DIM)[0] for dtype in dtypes},
-               **{f"transformers {dtype}": their_delta(DTYPES[dtype], 2048) for dtype in dtypes}} for _ in range(repeats)]
+    rounds = [{**{dtype: ours("delta", dtype, 2048, HEADS, HEAD_DIM)[0] for dtype in DTYPES},
+               **{f"transformers {dtype}": their_delta(DTYPES[dtype], 2048) for dtype in THEIR_DTYPES}} for _ in range(repeats)]
     for name, seconds in medians(rounds).items():
-        print(f"  {name}: {1e3 * seconds:.0f} ms, speed ratio {ratio(rounds, rounds[0].keys() - dtypes, name):.2f}")
+        print(f"  {name}: {1e3 * seconds:.0f} ms, speed ratio {ratio(rounds, rounds[0].keys() - DTYPES.keys(), name):.2f}")
     for tokens in (2048, 4096, 8192, 16384):
         seconds, peak = ours("delta", "fp32", tokens, HEADS, HEAD_DIM)
         print(f"  fp32 at {tokens:,} tokens: {1e6 * seconds / tokens:.1f} µs and {1024 * peak / tokens:.1f} KiB per token")
 
 
-def compare_experts(dtypes, repeats):
+def compare_experts(repeats):
     print(f"Top-2 experts of width {WIDTH} and hidden width {HIDDEN}, at {TOKENS:,} tokens")
     rounds = []
     for _ in range(repeats):
         rounds.append({(dtype, count): ours("experts", dtype, TOKENS, count, WIDTH, HIDDEN)[0]
-                       for dtype in dtypes for count in (8, 64)})
+                       for dtype in DTYPES for count in (8, 64)})
         rounds[-1] |= {(f"transformers {dtype} {kind}", count): their_experts(DTYPES[dtype], count, kind)
-                       for dtype in dtypes for kind in ("eager", "grouped_mm") for count in (8, 64)}
+                       for dtype in THEIR_DTYPES for kind in ("eager", "grouped_mm") for count in (8, 64)}
     for (name, count), seconds in medians(rounds).items():
-        peers = [(other, n) for other, n in rounds[0] if n == count and other not in dtypes]
+        peers = [(other, n) for other, n in rounds[0] if n == count and other not in DTYPES]
         print(f"  {name}, {count} experts: {1e3 * seconds:.0f} ms, speed ratio {ratio(rounds, peers, (name, count)):.2f}, "
               f"{ratio(rounds, [(name, count)], (name, 8)):.2f} times as long as 8")
 
@@ -94,13 +96,11 @@ def compare_experts(dtypes, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=["delta", "experts"])
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES),
-                        help="leave bf16 out on a processor without it, where PyTorch takes minutes")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     for name, compare in (("delta", compare_delta), ("experts", compare_experts)):
         if options.only in (None, name):
-            compare(options.dtypes, options.repeats)
+            compare(options.repeats)
 
 
 if __name__ == "__main__":

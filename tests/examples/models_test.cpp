@@ -120,7 +120,8 @@ TEST_P(Examples, ExpertsMakeOneRoundTripToTheHostPerLayer) {
   for (int i = 0; i < 2; ++i) model->loss(tokens, tokens).backward();
   take_counters();
   model->loss(tokens, tokens).backward();
-  EXPECT_EQ(take_counters().host_waits, 2 * 2);  // the counts come, and the padding goes back
+  // In each of two layers the counts come and the padding goes back, and a copy counts as two waits.
+  EXPECT_EQ(take_counters().host_waits, 2 * 2 * 2);
 }
 
 TEST(ExamplePlans, ADeltaNetBlockOfWidth1024Keeps300MiBAtMost) {
