@@ -30,8 +30,9 @@ class VariableSet;
 struct Reports {
   MetricSums* metrics = nullptr;
   Variable* auxiliary_loss = nullptr;  ///< The sum of the terms so far.
-  const VariableSet* subject =
-      nullptr;         ///< The parameters of the model that they are wanted from; null for any.
+  const Tensor* targets = nullptr;     ///< Those of the loss that the sum goes into.
+  /// The parameters of the model that they are wanted from; null for any.
+  const VariableSet* subject = nullptr;
   bool muted = false;  ///< They are dropped on purpose.
 };
 

@@ -97,7 +97,7 @@ Variable detail::with_bias(Variable result, size_t bias) {
 
 Variable detail::as_projection(Variable result, const Variable& x) {
   const std::shared_ptr<Node> node = VariableAccess::node(result);
-  if (node && (!VariableAccess::state(x).node || (x.rank() > 2 && x.size(0) > 1))) {
+  if (node && (!VariableAccess::state(x).node || x.rank() > 2)) {
     node->of_parameters = false;
     node->grad_dtype = result.dtype();
   }

@@ -9,9 +9,10 @@ namespace {
 
 using wg::detail::Reports;
 
-Reports with_terms_into(Variable& sum) {
+Reports with_terms_into(Variable& sum, const Tensor& targets) {
   Reports reports = wg::detail::modes().reports;
   reports.auxiliary_loss = &sum;
+  reports.targets = &targets;
   return reports;
 }
 
@@ -30,7 +31,8 @@ void find_frozen_models(const Module& parent, wg::detail::VariableSet& frozen) {
 
 }  // namespace
 
-AuxiliaryLoss::AuxiliaryLoss() : collecting_(with_terms_into(sum_)) {}
+AuxiliaryLoss::AuxiliaryLoss(Tensor targets)
+    : targets_(std::move(targets)), collecting_(with_terms_into(sum_, targets_)) {}
 
 void add_auxiliary_loss(const Variable& term) {
   WG_REQUIRE(term.defined() && term.numel() == 1 && is_float(term.dtype()),
@@ -42,6 +44,13 @@ void add_auxiliary_loss(const Variable& term) {
   if (sum == nullptr || (reports.subject != nullptr && !term.requires_grad())) return;
   const Variable wide = cast(reshape(term, {}), DType::fp32);
   *sum = sum->defined() ? *sum + wide : wide;
+}
+
+void add_token_losses(const Variable& terms) {
+  const Tensor* const targets = wg::detail::modes().reports.targets;
+  const bool by_target = targets != nullptr && targets->defined() && targets->dtype() == DType::int32 &&
+                         targets->numel() == terms.numel() && targets->device() == terms.device();
+  add_auxiliary_loss(sum(by_target ? where(ge(*targets, 0), reshape(terms, targets->shape()), 0) : terms));
 }
 
 wg::detail::VariableSet detail::reporting_parameters(const Module& model) {

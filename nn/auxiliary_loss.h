@@ -10,17 +10,24 @@ namespace wg::nn {
 /// micro-batch's tokens.
 void add_auxiliary_loss(const Variable& term);
 
+/// The same from a term for each token, of which only those count whose target is scored. Their weight beside
+/// the loss then does not grow with prompts and padding.
+void add_token_losses(const Variable& terms);
+
 /// Collects those terms for a scope. A Trainer has one, and so has LanguageModel::loss() for a sum or a mean.
 /// A loop of your own that takes another loss needs its own, or a language model's backward pass is refused.
 class [[nodiscard]] AuxiliaryLoss {
  public:
-  AuxiliaryLoss();
+  /// `targets` are the loss's. Without them every token counts.
+  explicit AuxiliaryLoss(Tensor targets);
+  AuxiliaryLoss() : AuxiliaryLoss(Tensor()) {}
 
   /// In fp32. Undefined if there has been no term.
   const Variable& sum() const { return sum_; }
 
  private:
   mutable Variable sum_;  // a const scope collects too
+  Tensor targets_;
   wg::detail::ReportScope collecting_;
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/record.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/nn/cache.h>
@@ -26,8 +27,8 @@ LayerCache::Place& LayerCache::next_place(const Shape& shape, DType dtype, Devic
 }
 
 Tensor LayerCache::append(const Variable& x) {
-  WG_REQUIRE(x.rank() >= 2 && start_ + x.size(1) <= capacity_,
-             "a cache appends [batch, T, ...] for the tokens of a pass, got {}", x.shape());
+  WG_REQUIRE(x.rank() >= 2 && x.size(1) == tokens_,
+             "a cache appends [batch, T, ...] for the {} tokens of a pass, got {}", tokens_, x.shape());
   WG_REQUIRE(!needs_grad({x}), "a cache carries no gradients; use it under NoGrad");
   const Shape room = x.shape().with(1, capacity_);
   Tensor& all = next_place(room, x.dtype(), x.device(), false).tensor;
@@ -61,21 +62,27 @@ bool KvCache::has_states() const {
   });
 }
 
-Tensor KvCache::take_tokens() {
-  Tensor tokens = kernels::clone(tokens_.places_.at(0).tensor.slice(1, 0, length_));
+void KvCache::replay(const std::function<void(const Tensor&)>& pass) {
+  const int64_t kept = length_;
+  const Tensor tokens = kernels::clone(tokens_.places_.at(0).tensor.slice(1, 0, kept));
+  const wg::detail::ScopeExit also_if_it_throws([&] { length_ = kept; });
   clear();
-  return tokens;
+  pass(tokens);
 }
 
 void KvCache::begin_pass() { states_at_ = -1; }
 
-LayerCache& KvCache::layer(size_t block) {
-  if (block == layers_.size()) layers_.emplace_back();
-  LayerCache& layer = layers_[block];
+LayerCache& KvCache::ready(LayerCache& layer, int64_t tokens) const {
   layer.calls_ = 0;
   layer.start_ = length_;
+  layer.tokens_ = tokens;
   layer.capacity_ = capacity_;
   return layer;
+}
+
+LayerCache& KvCache::layer(size_t block, int64_t tokens) {
+  if (block == layers_.size()) layers_.emplace_back();
+  return ready(layers_[block], tokens);
 }
 
 void KvCache::end_pass(const Tensor& tokens, size_t blocks) {
@@ -85,12 +92,7 @@ void KvCache::end_pass(const Tensor& tokens, size_t blocks) {
     WG_REQUIRE(length_ == 0 || layer.calls_ == layer.places_.size(), "{}", kOtherCalls);
     layer.places_.resize(layer.calls_);
   }
-  if (has_states()) {
-    tokens_.calls_ = 0;
-    tokens_.start_ = length_;
-    tokens_.capacity_ = capacity_;
-    tokens_.append(tokens);
-  }
+  if (has_states()) ready(tokens_, tokens.size(1)).append(tokens);
   states_at_ = length_ += tokens.size(1);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 
 #include <widegrad/autograd/variable.h>
 
@@ -28,7 +29,7 @@ class LayerCache {
 
   std::deque<Place> places_;
   size_t calls_ = 0;
-  int64_t start_ = 0, capacity_ = 0;
+  int64_t start_ = 0, tokens_ = 0, capacity_ = 0;
 };
 
 /// The tokens that a model has seen, so that it can go on from them without running them again.
@@ -56,10 +57,11 @@ class KvCache {
   friend class LanguageModel;
   friend class Pass;
   bool has_states() const;
-  /// Forgets the tokens, and returns them.
-  Tensor take_tokens();
+  /// Has `pass` run the tokens from the start.
+  void replay(const std::function<void(const Tensor&)>& pass);
   void begin_pass();
-  LayerCache& layer(size_t block);
+  LayerCache& ready(LayerCache& layer, int64_t tokens) const;
+  LayerCache& layer(size_t block, int64_t tokens);
   void end_pass(const Tensor& tokens, size_t blocks);
 
   int64_t capacity_;

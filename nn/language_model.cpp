@@ -44,7 +44,7 @@ void Pass::use(RotaryTable& table) {
 
 AttentionContext Pass::next_context() {
   AttentionContext context = context_;
-  if (cache_ != nullptr) context.cache = &cache_->layer(blocks_);
+  if (cache_ != nullptr) context.cache = &cache_->layer(blocks_, tokens_.size(1));
   ++blocks_;
   return context;
 }
@@ -117,7 +117,7 @@ Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Docum
   const bool labelled = !documents.defined() && tokens.labels().defined();
   const Documents packed = labelled ? Documents(tokens.labels()) : documents;
   check_input(tokens, cache, packed);
-  if (cache != nullptr && cache->replays()) hidden(cache->take_tokens(), cache);
+  if (cache != nullptr && cache->replays()) cache->replay([&](const Tensor& kept) { hidden(kept, cache); });
   const wg::detail::ReportScope reports(detail::reports_within(*this));
   std::optional<AuxiliaryLoss> unclaimed;
   if (const auto& now = wg::detail::modes().reports;
@@ -158,7 +158,7 @@ Variable LanguageModel::loss(const Tensor& tokens, const Tensor& targets, Reduct
   if (!is_training()) options.z_loss = 0;
   const wg::detail::ReportScope reports(detail::reports_within(*this));
   std::optional<AuxiliaryLoss> auxiliary;
-  if (is_training() && reduction != Reduction::none) auxiliary.emplace();
+  if (is_training() && reduction != Reduction::none) auxiliary.emplace(targets);
   Variable loss =
       head().forward_cross_entropy(hidden(tokens, nullptr, documents), targets, reduction, options);
   if (!auxiliary || !auxiliary->sum().defined()) return loss;

@@ -49,13 +49,15 @@ std::vector<NamedParameter> detail::routers_and_kernels(const Module& model) {
     const size_t experts = name.find("experts");
     if (experts != std::string::npos) gates.insert(name.substr(0, experts) + "gate");
   }
-  const wg::detail::VariableSet of_routers(parameters_of_each<Router>(model));
+  const wg::detail::VariableSet of_routers(parameters_of_each<Router>(model)),
+      of_linears(parameters_of_each<Linear>(model));
   std::erase_if(found, [&](const NamedParameter& each) {
     const std::string& name = each.name;
     const bool routes = of_routers.contains(each.variable) || name.find("router") != std::string::npos ||
                         (each.variable.rank() == 2 &&
                          (gates.contains(name) || gates.contains(name.substr(0, name.rfind('.')))));
-    return each.variable.rank() < 2 || !(routes || is_depthwise(each.variable));
+    return each.variable.rank() < 2 ||
+           !(routes || (is_depthwise(each.variable) && !of_linears.contains(each.variable)));
   });
   return found;
 }

@@ -95,6 +95,12 @@ struct NamedBuffer {
 };
 
 class Linear;
+class Module;
+
+namespace detail {
+/// optim::after_step(), once the step sums are those of all ranks.
+std::map<std::string, Tensor> call_after_step(Module& model);
+}  // namespace detail
 
 /// A module owns its children, which keep their address when it is moved. A subclass holds the references and
 /// variables that the add_ functions return; a layer that is a plain member is no child, and is not trained.
@@ -191,6 +197,9 @@ class Module {
   friend void replace_linears(
       Module&, const std::function<std::unique_ptr<Linear>(const std::string&, const Linear&)>&);
   friend std::string to_string(const Module& module);
+  friend std::map<std::string, Tensor> detail::call_after_step(Module& model);
+  /// after_step(), which is undone if a step sum is not finite.
+  void end_step();
   void add_child(std::string name, std::unique_ptr<Module> module);
   void require_free_name(const std::string& name) const;
   /// The child whose name is `path`, or the start of it up to a dot. Null if there is none.
@@ -231,11 +240,6 @@ void save_weights(const Module& module, const std::filesystem::path& file);
 /// Writes such a file's values into them in place, converting any float dtype. Names and shapes
 /// have to match exactly; if they do not, nothing is changed.
 void load_weights(Module& module, const std::filesystem::path& file);
-
-namespace detail {
-/// optim::after_step(), once the step sums are those of all ranks.
-std::map<std::string, Tensor> call_after_step(Module& model);
-}  // namespace detail
 
 /// The tree, one module to a line.
 std::string to_string(const Module& module);

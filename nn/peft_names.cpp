@@ -43,7 +43,10 @@ void take_hf_sites(detail::PeftNames& names, const Module& model, const TensorsB
   for (const LoraSite& own : names.sites) {
     if (own.begin > 0) continue;
     const Tensor weight = model.parameter(own.linear + ".weight").value();
-    if (weight.rank() != 2) return;
+    if (weight.rank() != 2) {  // a stack keeps its own name
+      sites.push_back(own);
+      continue;
+    }
     const int64_t row_bytes = weight.nbytes() / weight.size(0);
     for (const HfTensor* tensor : tensors_within(tensors, weight)) {
       const auto& [name, view] = *tensor;

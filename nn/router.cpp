@@ -63,18 +63,18 @@ Routing Router::forward(const Variable& x) {
   if (o.scale != 1) gates *= o.scale;
   if (o.balance == Balance::loss && is_training()) {
     const Variable probabilities = o.scores == Scores::softmax ? scores : over_their_sum(scores);
-    add_auxiliary_loss(sum(sum(reshape(probabilities, {-1, o.experts}), 0) * *state_) *
-                       (o.rate * float(o.experts)));
+    add_token_losses(sum(probabilities * *state_, -1) * (o.rate * float(o.experts)));
   }
   Groups groups(choices.value(), o.experts);
-  add_to(counts_, groups.sizes());
+  // Scores that are not finite make the counts so, and their step then changes no buffer.
+  if (is_training()) add_to(counts_, cast(groups.sizes(), DType::fp32) + sum(gates.detach()) * 0);
   return {std::move(groups), gates};
 }
 
 void Router::after_step() {
   const auto experts = static_cast<float>(options_.experts);
   const Variable total = sum(counts_);
-  const Variable shares = where(gt(total, 0), counts_ / total, 1 / experts);
+  const Variable shares = where(ne(total, 0), counts_ / total, 1 / experts);
   log_metric("balance", sum(shares * shares) * experts);
   if (options_.balance == Balance::loss) kernels::copy_into(*state_, shares.value());
   if (options_.balance != Balance::bias) return;

@@ -12,8 +12,8 @@ enum class Scores : uint8_t { softmax, sigmoid };
 /// micro-batch or what shares a row.
 enum class Balance : uint8_t {
   none,
-  /// Each token adds rate * experts * the sum over the experts of its probability times their share of the
-  /// last step's choices. That is `rate` if the shares are even.
+  /// Each scored token adds rate * experts * the sum over the experts of its probability times their share of
+  /// the last step's choices. That is `rate` if the shares are even.
   loss,
   /// A bias is added to the scores for choosing alone. After each step it moves by `rate` towards even
   /// shares.

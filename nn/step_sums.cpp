@@ -1,4 +1,5 @@
 // Module's step sums, and the hook that reads them.
+#include <algorithm>
 #include <mutex>
 
 #include <widegrad/autograd/leaves.h>
@@ -18,10 +19,13 @@ const Tensor& Module::add_step_sum(const Shape& shape) {
 void Module::add_to(const Tensor& step_sum, const Variable& x) {
   WG_REQUIRE(x.shape() == step_sum.shape(), "add_to: the step sum has shape {}, got {}", step_sum.shape(),
              x.shape());
-  if (!training_ || !grad_enabled() || wg::detail::modes().reports.muted) return;
+  if (!training_ || wg::detail::modes().reports.muted) return;
   kernels::copy_into({step_sum, true}, kernels::cast(x.value(), DType::fp32));
-  if (!summed_since_ && !parameters_.empty())
-    summed_since_.emplace(wg::detail::stored_value(parameters_[0].variable));
+  if (!summed_since_) {
+    const std::vector<NamedParameter> all = parameters();
+    const auto trained = std::ranges::find_if(all, &Variable::requires_grad, &NamedParameter::variable);
+    if (trained != all.end()) summed_since_.emplace(wg::detail::stored_value(trained->variable));
+  }
   if (!summed_since_ || !summed_since_->written()) return;
   static std::once_flag warned;
   std::call_once(warned, [] {
@@ -39,12 +43,29 @@ void Module::clear_step_sums() {
   for (const Child& child : children_) child.module->clear_step_sums();
 }
 
+void Module::end_step() {
+  Variable total;
+  std::vector<std::pair<Tensor, Tensor>> before;
+  for (const Buffer& buffer : buffers_) {
+    if (buffer.kind == BufferKind::step_sum)
+      total = total.defined() ? total + sum(buffer.value) : sum(buffer.value);
+  }
+  for (const Buffer& buffer : buffers_) {
+    if (total.defined() && buffer.kind == BufferKind::saved && is_float(buffer.value.dtype()))
+      before.emplace_back(buffer.value, kernels::clone(buffer.value));
+  }
+  after_step();
+  // A GPU's host does not wait to learn whether the sums were finite.
+  for (const auto& [buffer, old] : before)
+    kernels::copy_into(buffer, where(eq(total * 0, 0), buffer, old).value());
+}
+
 std::map<std::string, Tensor> detail::call_after_step(Module& model) {
   const NoGrad no_grad;
   std::map<std::string, std::vector<Variable>> logged;
   const std::function<void(Module&)> visit = [&](Module& module) {
     wg::detail::MetricSums metrics;
-    if (module.is_training()) metrics.collect([&] { module.after_step(); });
+    if (module.is_training()) metrics.collect([&] { module.end_step(); });
     for (const auto& [name, value] : metrics.sums()) logged[name].emplace_back(value.view({1}));
     for (const Module::Child& child : module.children()) visit(*child.module);
   };

@@ -57,7 +57,6 @@ TrialModel::TrialModel(const std::function<std::unique_ptr<LanguageModel>()>& bu
     : values_(values), dtype_(dtype) {
   const BuildScope unset({.dtype = dtype, .device = values.device(), .initialize = false, .lazy = true});
   model_ = build();
-  WG_REQUIRE(model_ != nullptr, "verify: the function that builds the model gave none");
   for (const NamedParameter& each : model_->parameters()) randomize(each);
   model_->to(values.device());
   for (const BufferKind kind : {BufferKind::saved, BufferKind::unsaved}) {

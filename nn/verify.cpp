@@ -10,6 +10,7 @@
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/core/format.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/trial_model.h>
 #include <widegrad/nn/verify.h>
@@ -26,7 +27,7 @@ constexpr double kTrialTolerance = 1e-3;
 constexpr uint64_t kTrialTexts = 3;
 constexpr std::array kClaimNames = {"cache",       "documents", "adapter", "recompute",
                                     "micro_batch", "gradients", "width"};
-constexpr std::array kStatusNames = {"passed", "skipped", "failed"};
+constexpr std::array kStatusNames = {"passed", "skipped", "unchecked", "failed"};
 
 struct Outcome {
   Status status = Status::passed;
@@ -36,6 +37,8 @@ struct Outcome {
 };
 
 Outcome skipped(std::string reason) { return {Status::skipped, "", std::move(reason)}; }
+
+Outcome unchecked(std::string reason) { return {Status::unchecked, "", std::move(reason)}; }
 
 double norm_of(const std::vector<double>& x) {
   return std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0));
@@ -49,7 +52,7 @@ double deviation(std::vector<double> got, const std::vector<double>& expected, d
 }
 
 Outcome not_finite() {
-  return skipped("with random weights the results are not finite, so none were compared");
+  return unchecked("with random weights the results are not finite, so none were compared");
 }
 
 /// Names the first block whose result differs. `how` says what `got` was run with.
@@ -110,7 +113,10 @@ class Verifier {
  public:
   Verifier(std::function<std::unique_ptr<LanguageModel>()> build, const VerifyOptions& options)
       : build_(std::move(build)), options_(options), values_(options.device) {
-    make();  // what cannot be built is an error, and no finding
+    const ShapesOnly no_memory;
+    const BuildScope on_the_cpu({.device = Device::cpu()});
+    // What cannot be built is an error, and no finding.
+    WG_REQUIRE(build_() != nullptr, "verify: the function that builds the model gave none");
   }
 
   Outcome check(Claim claim) {
@@ -123,11 +129,24 @@ class Verifier {
         outcome = (this->*kChecks.at(static_cast<size_t>(claim)))();
       return outcome;
     } catch (const InputError& error) {
+      if (!takes_short_rows())
+        return unchecked(fmt::format("the model refuses a few tokens: {}", error.what()));
       return {Status::failed, "", error.what()};
+    } catch (const OutOfMemory&) {
+      return unchecked(fmt::format("{} has no room for the embeddings and a block in fp32", options_.device));
     }
   }
 
  private:
+  bool takes_short_rows() try {
+    const TrialModel model = make();
+    for (const int64_t length : {int64_t{1}, model.length()})
+      model.trace(tokens(model, 1, 0).slice(1, 0, length));
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+
   TrialModel make(DType dtype = DType::fp32) { return {build_, values_, dtype}; }
   Tensor tokens(const TrialModel& model, int64_t rows, uint64_t number, int64_t ids = INT32_MAX) const {
     return model.tokens(rows, seed_ + number, ids);
@@ -180,7 +199,7 @@ class Verifier {
     const TrialModel model = make();
     model->eval();
     if (!model->supports_cache()) return skipped("the model does not claim it");
-    if (model.length() < 4) return skipped("the model's context is too short");
+    if (model.length() < 4) return unchecked("the model's context is too short");
     Outcome plain = compare_cached(model, "With a KV cache",
                                    "Take positions from the Pass, and keep what a layer needs of earlier "
                                    "tokens in its context's cache; or "
@@ -192,7 +211,7 @@ class Verifier {
   Outcome documents() {
     const TrialModel model = make();
     const int64_t length = model.length(), third = length / 3;
-    if (length < 4) return skipped("the model's context is too short");
+    if (length < 4) return unchecked("the model's context is too short");
     const std::vector<std::array<int64_t, 3>> spans = {// a row, a first token and a length
                                                        {0, 0, third},
                                                        {0, third, 1},
@@ -281,33 +300,39 @@ class Verifier {
     return outcome;
   }
 
+  Outcome buffers_stay(const TrialModel& model) const {
+    model->train();
+    const std::vector<NamedBuffer> buffers = model->buffers();
+    std::vector<WriteWatch> watches;
+    watches.reserve(buffers.size());
+    for (const NamedBuffer& buffer : buffers) watches.emplace_back(buffer.value);
+    trial_loss(model, tokens(model, 2, 0), tokens(model, 2, 1));
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      if (!watches[i].written()) continue;
+      return {Status::failed, buffers[i].name,
+              fmt::format("A forward pass writes the buffer '{}', which then depends on the micro-batch and "
+                          "the rank. Give add_to() what it needs, and change it in after_step()",
+                          buffers[i].name)};
+    }
+    return {};
+  }
+
   Outcome micro_batch() {
     const TrialModel model = make();
+    if (Outcome written = buffers_stay(model); !written.passed()) return written;
     train_unless_random(model);
     const Tensor text = tokens(model, 2, 0), targets = tokens(model, 2, 1);
     const std::vector<NamedBuffer> buffers = model->buffers();
-    constexpr const char* kInHook = "Give add_to() what it needs, and change it in after_step()";
     std::array<Sketches, 2> gradients;
     std::array<std::vector<std::vector<double>>, 2> results;  // each buffer, and then the loss
     for (const int parts : {1, 2}) {
       model.reset();
-      std::vector<WriteWatch> watches;
-      watches.reserve(buffers.size());
-      for (const NamedBuffer& buffer : buffers) watches.emplace_back(buffer.value);
       double total = 0;
       for (int64_t first = 0, rows = 2 / parts; first < 2; first += rows) {
         const Variable loss =
             trial_loss(model, text.slice(0, first, first + rows), targets.slice(0, first, first + rows));
         model.backward(loss, gradients[parts - 1]);
         total += loss.item();
-      }
-      for (size_t i = 0; i < buffers.size(); ++i) {
-        if (!watches[i].written()) continue;
-        return {Status::failed, buffers[i].name,
-                fmt::format(
-                    "A forward pass writes the buffer '{}', which then depends on the micro-batch and the "
-                    "rank. {}",
-                    buffers[i].name, kInHook)};
       }
       detail::call_after_step(*model);
       for (const NamedBuffer& buffer : buffers)

@@ -27,7 +27,12 @@ struct VerifyOptions {
 };
 
 struct Verification {
-  enum class Status : uint8_t { passed, skipped, failed };
+  enum class Status : uint8_t {
+    passed,
+    skipped,    ///< The model claims nothing of the kind.
+    unchecked,  ///< The check cannot be run on it.
+    failed,
+  };
   struct Check {
     Claim claim;
     Status status = Status::passed;

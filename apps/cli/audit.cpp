@@ -3,6 +3,7 @@
 
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/job_flags.h>
+#include <widegrad/apps/jobs/claims.h>
 #include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/tools/report/output_file.h>
@@ -69,6 +70,7 @@ int run_audit(Flags& flags) {
   options.loss_weight = 1 / double(targets);
   options.micro_batches = ceil_div(batch, rows);
 
+  train::require_claims(subject.model, train::claims_of(data), device);
   manual_seed(job.seed);
   const auto model = subject.model.build({.dtype = DType::fp32, .device = device});
   const train::LossFunction loss = train::token_loss(*model);

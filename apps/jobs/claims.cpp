@@ -8,6 +8,11 @@ namespace wg::train {
 
 using nn::Claim;
 
+std::vector<Claim> claims_of(const data::Dataset& examples) {
+  if (!examples.layout().fields.contains(data::kDocumentsField)) return {};
+  return {Claim::documents};
+}
+
 void require_claims(const ModelSource& source, std::vector<Claim> claims, Device device, bool verbose) {
   const nn::Architecture& architecture = source.spec.architecture();
   if (source.lora) claims.push_back(Claim::adapter);
@@ -23,19 +28,21 @@ void require_claims(const ModelSource& source, std::vector<Claim> claims, Device
                                          to_string(claim), text);
     WG_REQUIRE(status != failed || claim == Claim::micro_batch, "{}", line);
     if (verbose && status == failed) logging::warning("{}", line);
+    if (verbose && status == unchecked)
+      logging::warning("the architecture '{}' goes without the check '{}', since {}", architecture.name,
+                       to_string(claim), text);
     if (verbose && status == passed && !text.empty()) logging::warning("{}", text);
   }
 }
 
 void require_claims(const OpenJob& open, const data::Dataset& examples, std::vector<Claim> claims,
                     const dist::Communicator& communicator) {
-  const bool packed = examples.layout().fields.contains(data::kDocumentsField),
-             verbose = communicator.rank() == 0;
-  if (packed) claims.push_back(Claim::documents);
+  const bool verbose = communicator.rank() == 0;
+  const std::vector<Claim> of_rows = claims_of(examples);
+  claims.insert(claims.end(), of_rows.begin(), of_rows.end());
   require_claims(open.model, std::move(claims), communicator.device(), verbose);
-  for (const ModelSource& companion : open.companions) {
-    if (packed) require_claims({companion.spec}, {Claim::documents}, communicator.device(), verbose);
-  }
+  for (const ModelSource& companion : open.companions)
+    require_claims(companion, of_rows, communicator.device(), verbose);
 }
 
 nn::Verification Job::verify() const {

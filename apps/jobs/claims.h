@@ -5,6 +5,9 @@
 
 namespace wg::train {
 
+/// What rows of `examples` need of a model.
+std::vector<nn::Claim> claims_of(const data::Dataset& examples);
+
 /// Refuses a model that fails one of these checks, or the adapter's if it has one. A result that depends on
 /// the micro-batch is only worth a warning, which a `verbose` rank gives. Built-in models are not checked.
 void require_claims(const ModelSource& source, std::vector<nn::Claim> claims, Device device,

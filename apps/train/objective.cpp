@@ -20,7 +20,7 @@ LossFunction token_loss(nn::LanguageModel& model) {
 
 Variable detail::sum_of(const Objective& objective, const data::Batch& batch,
                         const Tensor& count_per_target) {
-  const nn::AuxiliaryLoss auxiliary;
+  const nn::AuxiliaryLoss auxiliary(batch.targets);
   Variable loss = objective.sum(batch);
   WG_REQUIRE(loss.defined(), "the loss function returned an undefined variable");
   WG_REQUIRE(loss.numel() == 1, "the loss function returned shape {}; return its sum()", loss.shape());

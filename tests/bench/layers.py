@@ -71,12 +71,14 @@ def ratio(rounds, above, below):
 def compare_delta(repeats):
     print(f"The delta rule, with {HEADS} heads of {HEAD_DIM}, at 2,048 tokens")
     rounds = [{**{dtype: ours("delta", dtype, 2048, HEADS, HEAD_DIM)[0] for dtype in DTYPES},
-               **{f"transformers {dtype}": their_delta(DTYPES[dtype], 2048) for dtype in THEIR_DTYPES}} for _ in range(repeats)]
+               **{f"transformers {dtype}": their_delta(DTYPES[dtype], 2048) for dtype in THEIR_DTYPES}}
+              for _ in range(repeats)]
+    peers = rounds[0].keys() - DTYPES.keys()
     for name, seconds in medians(rounds).items():
-        print(f"  {name}: {1e3 * seconds:.0f} ms, speed ratio {ratio(rounds, rounds[0].keys() - DTYPES.keys(), name):.2f}")
+        print(f"  {name}: {1e3 * seconds:.0f} ms, speed ratio {ratio(rounds, peers, name):.2f}")
     for tokens in (2048, 4096, 8192, 16384):
         seconds, peak = ours("delta", "fp32", tokens, HEADS, HEAD_DIM)
-        print(f"  fp32 at {tokens:,} tokens: {1e6 * seconds / tokens:.1f} µs and {1024 * peak / tokens:.1f} KiB per token")
+        print(f"  a token of {tokens:,} in fp32: {1e6 * seconds / tokens:.1f} µs and {1024 * peak / tokens:.1f} KiB")
 
 
 def compare_experts(repeats):
@@ -89,7 +91,8 @@ def compare_experts(repeats):
                        for dtype in THEIR_DTYPES for kind in ("eager", "grouped_mm") for count in (8, 64)}
     for (name, count), seconds in medians(rounds).items():
         peers = [(other, n) for other, n in rounds[0] if n == count and other not in DTYPES]
-        print(f"  {name}, {count} experts: {1e3 * seconds:.0f} ms, speed ratio {ratio(rounds, peers, (name, count)):.2f}, "
+        print(f"  {name}, {count} experts: {1e3 * seconds:.0f} ms, "
+              f"speed ratio {ratio(rounds, peers, (name, count)):.2f}, "
               f"{ratio(rounds, [(name, count)], (name, 8)):.2f} times as long as 8")
 
 

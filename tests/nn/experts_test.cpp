@@ -191,6 +191,16 @@ TEST_P(SparseExperts, BalancingGoesByTheWholeStepsChoices) {
   }
 }
 
+TEST(Balancing, WeighsOnlyScoredTokensAndIgnoresAStepThatOverflows) {
+  nn::Router router(2, {.experts = 4, .rate = 0.25});
+  const nn::AuxiliaryLoss terms(Tensor::from_vector<int32_t>({-100, 5, -100, -100, 7, -100}, {2, 3}));
+  router.forward(randn({2, 3, 2}));
+  EXPECT_NEAR(terms.sum().item(), 2 * 0.25, 1e-6);
+  router.forward(Tensor::full({1, 2}, NAN));
+  optim::after_step(router, *dist::Communicator::alone({}));
+  EXPECT_EQ(router.buffers()[0].value.to_vector(), std::vector<float>(4, 0.25));
+}
+
 TEST(ExpertsOptions, WhatCannotWorkIsRefused) {
   EXPECT_TRUE(refuses([] { nn::Experts(4, 4, {.router = {.experts = 2, .top_k = 3}}); }, {"2 experts", "3"}));
   EXPECT_TRUE(refuses([] { nn::Experts(4, 4, {.router = {.rate = -1}}); }, {"rate", "-1"}));

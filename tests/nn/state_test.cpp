@@ -92,9 +92,10 @@ TEST(StatefulCache, APassThatThrowsSpoilsNoState) {
   nn::KvCache cache(5);
   model.next_logits(tokens.slice(1, 0, 3), &cache);
   fails = true;
-  EXPECT_TRUE(refuses([&] { model.next_logits(tokens.slice(1, 3, 5), &cache); }, {"flaky"}));
+  for (int i = 0; i < 2; ++i)  // the second time it is the replay that throws
+    EXPECT_TRUE(refuses([&] { model.next_logits(tokens.slice(1, 3, 5), &cache); }, {"flaky"}));
   fails = false;
-  const Tensor again = model.next_logits(tokens.slice(1, cache.length(), 5), &cache);
+  const Tensor again = model.next_logits(tokens.slice(1, 3, 5), &cache);
   EXPECT_LT(relative_error(again, model.next_logits(tokens)), 1e-5);
 }
 
@@ -125,6 +126,10 @@ TEST(HiddenMatrices, LeaveOutRoutersAndDepthwiseKernels) {
   EXPECT_EQ(names, (std::vector<std::string>{"attention.qkv.weight", "attention.z.weight",
                                              "attention.b.weight", "attention.a.weight",
                                              "attention.out.weight", "mlp.up.weight", "mlp.down.weight"}));
+  nn::Gpt adapted = random_hybrid({});
+  nn::add_lora(adapted, {.rank = 1});
+  EXPECT_EQ(std::ranges::count(adapted.hidden_matrices(), "blocks.0.mlp.down.lora_a", &NamedParameter::name),
+            1);
 }
 
 TEST(HiddenMatrices, ThoseOutsideALinearAreNamedAsLeftOutOfFp8) {

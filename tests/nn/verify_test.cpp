@@ -70,6 +70,17 @@ TEST(Verify, PassesEachFamilyAndASoundLayer) {
       {}));
 }
 
+TEST(Verify, SaysWhatItCannotCheck) {
+  for (const Planted::Forward& forward :
+       std::vector<Planted::Forward>{[](Planted&, const Variable&x, Context) {
+                                       return reshape(reshape(x, {-1, 64, 16}), x.shape());
+                                     },
+                                     [](Planted&, const Variable&x, Context) { return log(x); }}) {
+    const nn::Verification result = verify_planted(forward, {.claims = {Claim::documents}});
+    EXPECT_EQ(result.checks.at(0).status, nn::Verification::Status::unchecked) << to_string(result);
+  }
+}
+
 TEST(Verify, LeavesTheRandomSequenceAlone) {
   manual_seed(1);
   const std::vector<float> expected = randn({2}).to_vector();
@@ -122,8 +133,8 @@ TEST(VerifyFindsA, ResultThatDependsOnTheMicroBatch) {
                });
   expect_fault(Claim::micro_batch, "blocks.1.attention.level", "after_step()",
                [](Planted& self, const Variable& x, Context) {
-                 kernels::copy_into({self.level, true}, sum(x).value());
-                 return self.inner(x);
+                 if (self.is_training()) kernels::copy_into({self.level, true}, sum(x).value());
+                 return self.inner(self.is_training() ? dropout(x, 0.5F) : x);
                });
   expect_fault(Claim::micro_batch, "blocks.1.attention.level", "sums over tokens",
                [](Planted& self, const Variable& x, Context) {

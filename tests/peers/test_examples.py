@@ -84,7 +84,8 @@ def gpt_loss(w, tokens, targets, blocks):
 
 
 def call_with(module, w, prefix, names, x):
-    return torch.func.functional_call(module, {theirs: w[prefix + ours] for theirs, ours in names.items()}, x, strict=True)
+    weights = {theirs: w[prefix + ours] for theirs, ours in names.items()}
+    return torch.func.functional_call(module, weights, x, strict=True)
 
 
 def experts_shapes():
@@ -103,7 +104,8 @@ def experts_loss(w, tokens, targets):
         terms.append(0.01 * EXPERTS * (linear(w, x, name + "router").softmax(-1) * SHARES).sum())
         config = Qwen3MoeConfig(hidden_size=WIDTH, moe_intermediate_size=2 * WIDTH, num_experts=EXPERTS,
                                 num_experts_per_tok=2, norm_topk_prob=True, experts_implementation="eager")
-        names = {"gate.weight": "router.weight", "experts.gate_up_proj": "up.weight", "experts.down_proj": "down.weight"}
+        names = {"gate.weight": "router.weight", "experts.gate_up_proj": "up.weight",
+                 "experts.down_proj": "down.weight"}
         return call_with(Qwen3MoeSparseMoeBlock(config), w, name, names, x)
 
     return gpt_loss(w, tokens, targets, 2 * [(attention, experts)]) + sum(terms)
@@ -129,7 +131,8 @@ def hybrid_loss(w, tokens, targets):
         config = Qwen3_5TextConfig(hidden_size=WIDTH, linear_num_key_heads=HEADS, linear_num_value_heads=HEADS,
                                    linear_key_head_dim=HEAD_DIM, linear_value_head_dim=HEAD_DIM)
         names = {"conv1d.weight": "conv.weight", "A_log": "a_log", "dt_bias": "dt_bias", "norm.weight": "norm.weight",
-                 "out_proj.weight": "out.weight", **{f"in_proj_{p}.weight": f"{p}.weight" for p in ("qkv", "z", "b", "a")}}
+                 "out_proj.weight": "out.weight",
+                 **{f"in_proj_{p}.weight": f"{p}.weight" for p in ("qkv", "z", "b", "a")}}
         return call_with(Qwen3_5GatedDeltaNet(config, 0), w, name, names, x)
 
     def latent(w, x, name):

@@ -1,4 +1,6 @@
 // A module's after_step(), with its sums over micro-batches and ranks.
+#include <cmath>
+
 #include <widegrad/apps/run/buffers.h>
 #include <widegrad/apps/run/checkpoints.h>
 #include <widegrad/autograd/metrics.h>
@@ -59,6 +61,18 @@ WG_DEVICE_SUITE(StepHook);
 TEST_P(StepHook, RunsOnceAStepOnWholeSumsBeforeTheCheckpoint) {
   if (!testing::is_rank()) check_hook(dist::Communicator::alone(device()));
   testing::on_ranks(3, device(), check_hook);
+}
+
+TEST_P(StepHook, ChangesNoBufferFromSumsThatAreNotFinite) {
+  Bookkeeper model;
+  model.to(device());
+  for (const float input : {2.0F, HUGE_VALF, 3.0F}) {
+    const NoGrad as_a_layer_may;
+    model.counting({.inputs = Tensor::full({1}, input, DType::fp32, device())});
+    optim::after_step(model, *dist::Communicator::alone(device()));
+  }
+  EXPECT_EQ(model.steps.item(), 2);
+  EXPECT_EQ(model.inputs.item(), 5);
 }
 
 TEST(UnequalBuffers, AreNamedAtASave) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <widegrad/apps/jobs/claims.h>
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/run/progress.h>
 #include <widegrad/apps/tools/study/parameter_place.h>
@@ -52,6 +53,7 @@ Results run(const data::Dataset& data, const data::Dataset& validation, const Op
                "study: {} needs {} of memory, and {} has {}; use a smaller --batch, --seq-len or --model",
                recipe, format_bytes(needed), options.device, format_bytes(memory));
   }
+  if (!options.build) train::require_claims({options.model}, train::claims_of(data), options.device);
   train::Progress progress("study", options.steps * std::ssize(options.recipes));
   int64_t steps_done = 0;
   for (const optim::Recipe& recipe : options.recipes) {
