@@ -102,8 +102,13 @@ def test_any_other_template_is_refused_or_gives_its_ids(binary, tmp_path):
         tokenizer = toy_tokenizer(family, file.read_text())
         tokenizer.save_pretrained(tmp_path)
         done = subprocess.run([binary, "tokenize", path, "--tokenizer", tmp_path, "--json"], capture_output=True)
+        taken = chats
+        if b"has a system message" in done.stderr:  # a known format that has none
+            taken = [chat for chat in chats if chat[0]["role"] != "system"]
+            fewer = write_chats(tmp_path / "fewer.jsonl", taken)
+            done = subprocess.run([binary, "tokenize", fewer, "--tokenizer", tmp_path, "--json"], capture_output=True)
         if done.returncode == 0:
-            assert json.loads(done.stdout)["ids"] == their_ids(tokenizer, chats), file.name
+            assert json.loads(done.stdout)["ids"] == their_ids(tokenizer, taken), file.name
             known.append(file.stem)
         else:
             assert done.returncode == 2 and b"--chat-format" in done.stderr, file.name

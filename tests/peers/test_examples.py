@@ -101,7 +101,7 @@ def experts_loss(w, tokens, targets):
         return linear(w, attend(*linear(w, x, name + "qkv").unflatten(-1, (3, HEADS, -1)).unbind(2)), name + "out")
 
     def experts(w, x, name):
-        terms.append(0.01 * EXPERTS * (linear(w, x, name + "router").softmax(-1) * SHARES).sum())
+        terms.append(0.01 * EXPERTS * (linear(w, x, name + "router").softmax(-1) * SHARES)[targets >= 0].sum())
         config = Qwen3MoeConfig(hidden_size=WIDTH, moe_intermediate_size=2 * WIDTH, num_experts=EXPERTS,
                                 num_experts_per_tok=2, norm_topk_prob=True, experts_implementation="eager")
         names = {"gate.weight": "router.weight", "experts.gate_up_proj": "up.weight",

@@ -167,5 +167,6 @@ def test_shard_has_end_of_text_between_documents(widegrad, tmp_path):
     folder = snapshot_download("openai-community/gpt2", allow_patterns=["tokenizer.json", "config.json"])
     (tmp_path / "two.jsonl").write_text('{"text": "Hello world"}\n{"text": "Hello"}\n')
     widegrad("tokenize", "--tokenizer", folder, tmp_path / "two.jsonl", "--out", tmp_path / "two.bin")
-    assert numpy.fromfile(tmp_path / "two.bin", "<i4", 256).tolist() == [20240520, 1, 5] + [0] * 253
+    assert numpy.fromfile(tmp_path / "two.bin", "<i4", 128).tolist() == [20240520, 1, 5] + [0] * 125
+    assert (tmp_path / "two.bin").read_bytes()[512:520] == b"widegrad"
     assert numpy.fromfile(tmp_path / "two.bin", "<u2", offset=1024).tolist() == [15496, 995, 50256, 15496, 50256]
