@@ -191,25 +191,24 @@ void Trainer::Loop::take_in_companions() {
 void Trainer::Loop::make_optimizer(const std::optional<Checkpoint>& checkpoint) {
   optim::Options& options = options_.optimizer;
   std::vector<NamedParameter> parameters = detail::all_parameters(objective_, model_);
+  const bool adapts = !options_.trained_only && nn::has_lora(model_);
+  std::optional<optim::StateHeader> saved;
+  if (checkpoint && (adapts || !options.groups.empty())) {
+    const OpenCheckpoint* const origin = folder_->origin();
+    saved = origin != nullptr ? origin->state.header() : optim::SavedState(checkpoint->folder).header();
+  }
   if (options_.trained_only) {
     options.save_frozen = false;
     std::erase_if(parameters, [&](const NamedParameter& each) {
       return options.sharding.zero < 3 && !each.variable.requires_grad() &&
              std::ranges::count(options.unsaved, each.name) == 0;
     });
-  } else if (nn::has_lora(model_)) {
+  } else if (adapts) {
     // A run that has its base in its checkpoints goes on that way, since the program may have no other copy.
-    options.save_frozen =
-        checkpoint && std::ranges::any_of(optim::SavedState(checkpoint->folder).header().parameters,
-                                          &dist::ParameterSpec::frozen);
+    options.save_frozen = saved && std::ranges::any_of(saved->parameters, &dist::ParameterSpec::frozen);
     if (options.save_frozen) manifest_.model.erase("frozen_weights");
   }
-  if (checkpoint && !options.groups.empty()) {
-    const OpenCheckpoint* const origin = folder_->origin();
-    keep_matrix_rules(
-        options.groups, model_,
-        origin != nullptr ? origin->state.header() : optim::SavedState(checkpoint->folder).header());
-  }
+  if (saved && !options.groups.empty()) keep_matrix_rules(options.groups, model_, *saved);
   optimizer.emplace(parameters, options_.rule, options, communicator_);
 }
 
