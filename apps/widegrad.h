@@ -64,6 +64,7 @@
 #include <widegrad/nn/attention.h>
 #include <widegrad/nn/auxiliary_loss.h>
 #include <widegrad/nn/experts.h>
+#include <widegrad/nn/families/families.h>
 #include <widegrad/nn/fp8.h>
 #include <widegrad/nn/generate.h>
 #include <widegrad/nn/gpt.h>

@@ -83,8 +83,8 @@ Variable detail::add_terms(const Variable& product, const std::vector<LowRankTer
 }
 
 Variable activate(Activation kind, const Variable& x) {
-  const Variable y = record(kind == Activation::gelu ? "gelu" : "swiglu", kernels::activate(kind, x.value()),
-                            {x}, [kind, x = x.value()](const Tensor& dy, Sinks& grad) {
+  const Variable y = record(activation_name(kind), kernels::activate(kind, x.value()), {x},
+                            [kind, x = x.value()](const Tensor& dy, Sinks& grad) {
                               kernels::activate_backward(kind, grad[0], {}, dy, x);
                             });
   return remakeable(y, [kind, x = x.value()] { return kernels::activate(kind, x); });

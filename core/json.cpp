@@ -140,6 +140,7 @@ Json Json::read(const std::filesystem::path& path) {
 }
 
 bool Json::is_null() const { return tree(node_).is_null(); }
+bool Json::is_number() const { return tree(node_).is_number(); }
 bool Json::is_string() const { return tree(node_).is_string(); }
 bool Json::is_array() const { return tree(node_).is_array(); }
 bool Json::is_object() const { return tree(node_).is_object(); }

@@ -52,6 +52,7 @@ class Json {
   static Json read(const std::filesystem::path& path);
 
   bool is_null() const;
+  bool is_number() const;
   bool is_string() const;
   bool is_array() const;
   bool is_object() const;

@@ -17,6 +17,12 @@ class [[nodiscard]] ShapesOnly : detail::Scoped {
     int64_t live_bytes = 0;  ///< What the tensors would hold now.
     int64_t peak_bytes = 0;
     double flops = 0;  ///< Of matrix products and attention.
+    /// Of the backward passes of attention that cuDNN refuses on some cards or all: their largest head, the
+    /// most scratch memory that plain attention takes for one, and the arithmetic that it adds to all.
+    struct Fallback {
+      int64_t head_dim = 0, bytes = 0;
+      double flops = 0;
+    } fallback = {};
     bool open = true;  ///< The scope has not ended.
   };
 

@@ -4,12 +4,10 @@
 namespace wg::kernels {
 namespace {
 
-const char* activation_name(Activation kind) { return kind == Activation::gelu ? "gelu" : "swiglu"; }
-
 Shape activated_shape(Activation kind, const Shape& shape) {
   WG_REQUIRE(shape.rank() >= 1, "{}: needs at least one dimension", activation_name(kind));
-  if (kind == Activation::gelu) return shape;
-  WG_REQUIRE(shape[-1] % 2 == 0, "swiglu: the last dimension must be even, got {}", shape);
+  if (!is_gated(kind)) return shape;
+  WG_REQUIRE(shape[-1] % 2 == 0, "{}: the last dimension must be even, got {}", activation_name(kind), shape);
   return shape.with(-1, shape[-1] / 2);
 }
 

@@ -10,7 +10,13 @@ namespace wg::kernels {
 enum class Activation {
   gelu,    ///< The tanh form, as in GPT-2. [..., n] to [..., n].
   swiglu,  ///< silu(first half) * second half. [..., 2n] to [..., n].
+  geglu,   ///< The same with gelu.
 };
+
+constexpr bool is_gated(Activation kind) { return kind != Activation::gelu; }
+constexpr const char* activation_name(Activation kind) {
+  return kind == Activation::gelu ? "gelu" : kind == Activation::swiglu ? "swiglu" : "geglu";
+}
 
 Tensor activate(Activation kind, const Tensor& x);
 

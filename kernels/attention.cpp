@@ -38,32 +38,52 @@ AttentionInputs checked_attention_inputs(const AttentionInputs& in) {
 
 Shape attention_shape(const AttentionInputs& in) { return in.q.shape().with(3, in.v.size(3)); }
 
-/// The bytes that the backward pass takes for itself on a GPU.
-int64_t gpu_scratch_bytes(const AttentionInputs& in) {
-  const int64_t q = in.q.numel(), qkv = q + in.k.numel() + in.v.numel(), element = size_of(in.q.dtype());
-  // cuDNN sums dq in fp32 and, for grouped queries, holds a 16-bit dk and dv for each query head.
-  // Its repeatable algorithm also keeps every score's gradient.
-  if (in.q.dtype() != DType::fp32 && in.q.size(3) % 8 == 0 && in.v.size(3) % 8 == 0)
-    return (in.k.size(2) < in.q.size(2) ? 8 : 4) * q +
-           (deterministic() ? 2 * q / in.q.size(3) * in.k.size(1) : 0);
-  // Plain attention copies its operands, sums their gradients in fp32, and has three matrices of scores.
-  const int64_t scores = std::min(q / in.q.size(3), cuda::kMaxScores) * in.k.size(1);
-  return element * (qkv + q) + 4 * qkv + (2 * element + 4) * std::min(scores, cuda::kMaxScores);
+/// Taking each row for one document.
+double keys_per_query(const AttentionInputs& in) {
+  const auto keys = double(in.k.size(1)), reach = in.mask.window > 0 ? double(in.mask.window) : keys;
+  return (2 * keys - reach) * reach / keys / (in.mask.causal ? 2 : 1);
 }
 
-/// Under ShapesOnly, counts the products that the mask leaves, taking each row for one document.
+/// cuDNN's backward pass sums dq in fp32 and, for grouped queries, holds a 16-bit dk and dv for each query
+/// head. Its repeatable algorithm also keeps every score's gradient.
+int64_t cudnn_scratch_bytes(const AttentionInputs& in) {
+  const int64_t q = in.q.numel();
+  return (in.k.size(2) < in.q.size(2) ? 8 : 4) * q +
+         (deterministic() ? 2 * q / in.q.size(3) * in.k.size(1) : 0);
+}
+
+/// Under ShapesOnly, counts the products that the mask leaves, and what the backward pass takes on a GPU.
 void count_attention(const AttentionInputs& in, bool backward) {
   if (!shapes_only()) return;
   ShapesOnly::Counts& counts = *shapes_only();
-  const auto keys = double(in.k.size(1)), reach = in.mask.window > 0 ? double(in.mask.window) : keys;
-  const double keys_per_query = (2 * keys - reach) * reach / keys / (in.mask.causal ? 2 : 1);
-  counts.flops += (backward ? 4 : 2) * double(in.q.numel() + attention_shape(in).numel()) * keys_per_query;
-  if (backward && counts.device.is_cuda()) {
-    counts.peak_bytes = std::max(counts.peak_bytes, counts.live_bytes + gpu_scratch_bytes(in));
-  }
+  counts.flops +=
+      (backward ? 4 : 2) * double(in.q.numel() + attention_shape(in).numel()) * keys_per_query(in);
+  if (!backward || !counts.device.is_cuda()) return;
+
+  const int64_t head = std::max(in.q.size(3), in.v.size(3));
+  const bool narrow = in.q.dtype() != DType::fp32, aligned = in.q.size(3) % 8 == 0 && in.v.size(3) % 8 == 0;
+  const bool may_be_plain = !narrow || !aligned || head > kMaxHeadOnEveryCard;
+  const PlainBackwardCost plain = may_be_plain ? plain_backward_cost(in) : PlainBackwardCost();
+  const int64_t scratch = std::max(plain.bytes, narrow && aligned ? cudnn_scratch_bytes(in) : 0);
+  counts.peak_bytes = std::max(counts.peak_bytes, counts.live_bytes + scratch);
+  if (!narrow || !may_be_plain) return;
+  auto& all = counts.fallback;
+  all = {std::max(all.head_dim, head), std::max(all.bytes, plain.bytes),
+         all.flops + plain.flops - plain.flash_flops};
 }
 
 }  // namespace
+
+PlainBackwardCost plain_backward_cost(const AttentionInputs& in) {
+  const int64_t q = in.q.numel(), qkv = q + in.k.numel() + in.v.numel(), element = size_of(in.q.dtype());
+  // It copies its operands, sums their gradients in fp32, and has three matrices of scores.
+  const int64_t scores =
+      std::min(std::min(q / in.q.size(3), cuda::kMaxScores) * in.k.size(1), cuda::kMaxScores);
+  // Both ways take five products, and this one also for the scores that the mask hides.
+  const double per_key = 2 * double(3 * q + 2 * attention_shape(in).numel());
+  return {element * (qkv + q) + 4 * qkv + (2 * element + 4) * scores, per_key * double(in.k.size(1)),
+          per_key * keys_per_query(in)};
+}
 
 AttentionResult attention(const AttentionInputs& in) {
   const AttentionInputs inputs = checked_attention_inputs(in);

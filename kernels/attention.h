@@ -35,6 +35,17 @@ struct AttentionSinks {
 void attention_backward(const AttentionSinks& grad, const Tensor& dout, const AttentionInputs& in,
                         const AttentionResult& result);
 
+/// cuDNN has a backward pass for larger heads only on some cards.
+inline constexpr int64_t kMaxHeadOnEveryCard = 128;
+
+/// What the backward pass takes on a GPU where cuDNN has no plan for it, and the arithmetic that a plan
+/// would.
+struct PlainBackwardCost {
+  int64_t bytes = 0;
+  double flops = 0, flash_flops = 0;
+};
+PlainBackwardCost plain_backward_cost(const AttentionInputs& in);
+
 // A window is less than Tk, no sink is empty, and dout is contiguous and has q's dtype.
 WG_BACKENDS(void attention(const AttentionInputs& in, const AttentionResult& result))
 WG_BACKENDS(void attention_backward(const AttentionSinks& grad, const Tensor& dout, const AttentionInputs& in,

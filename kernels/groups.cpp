@@ -17,8 +17,10 @@ int64_t padded_group(int64_t size) {
   return round_up(size, std::max<int64_t>(static_cast<int64_t>(std::bit_floor(uint64_t(size))) / 8, 16));
 }
 
+/// Where no kernel runs, as in a plan or a dry run, they read as zeros and are taken to be even.
 std::vector<int64_t> read_group_sizes(const Tensor& sizes, int64_t total) {
-  if (!shapes_only()) return sizes.to_vector<int64_t>();
+  std::vector<int64_t> read = sizes.to_vector<int64_t>();
+  if (std::ranges::any_of(read, std::identity())) return read;
   std::vector<int64_t> even(sizes.numel(), total / sizes.numel());
   std::fill_n(even.begin(), total % sizes.numel(), even[0] + 1);
   return even;

@@ -33,15 +33,15 @@ Rotary checked_rotary(const Rotary& args, const Tensor& packed) {
 
 }  // namespace
 
-Tensor rotary_table(std::span<const double> frequencies, int64_t length, Device device) {
+Tensor rotary_table(std::span<const double> frequencies, int64_t length, Device device, double scale) {
   const auto pairs = static_cast<int64_t>(frequencies.size());
   const Tensor table = Tensor::empty({length, 2, pairs});
   float* row = table.mutable_data<float>();
   for (int64_t position = 0; position < length; ++position, row += 2 * pairs) {
     for (int64_t i = 0; i < pairs; ++i) {
       const double angle = static_cast<double>(position) * frequencies[i];
-      row[i] = static_cast<float>(std::cos(angle));
-      row[pairs + i] = static_cast<float>(std::sin(angle));
+      row[i] = static_cast<float>(scale * std::cos(angle));
+      row[pairs + i] = static_cast<float>(scale * std::sin(angle));
     }
   }
   return table.to(device);

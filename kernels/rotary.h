@@ -19,8 +19,9 @@ struct Rotary {
   float epsilon = 1e-6F;
 };
 
-/// Rotary::table for positions [0, length), worked out in fp64 from one frequency per pair.
-Tensor rotary_table(std::span<const double> frequencies, int64_t length, Device device);
+/// Rotary::table for positions [0, length), worked out in fp64 from one frequency per pair, and multiplied
+/// by `scale`.
+Tensor rotary_table(std::span<const double> frequencies, int64_t length, Device device, double scale = 1);
 
 /// Shaped like args.qkv.
 Tensor rotary(const Rotary& args);

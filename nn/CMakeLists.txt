@@ -1,1 +1,1 @@
-wg_layer(nn)
+wg_layer(nn FOLDERS families)

@@ -8,14 +8,23 @@
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/architecture.h>
-#include <widegrad/nn/gpt.h>
+#include <widegrad/nn/families/families.h>
 
 namespace wg::nn {
 namespace {
 
-std::deque<Architecture>& architecture_registry() {
-  // Never destroyed: a static ModelSpec may outlive it.
-  static auto& registry = *new std::deque<Architecture>{detail::gpt_architecture()};
+struct ArchitectureRegistry {
+  ArchitectureRegistry() {
+    for (const Family& family : families::others()) all.push_back(family_architecture(family));
+    built_in = std::ssize(all);
+  }
+
+  std::deque<Architecture> all = {detail::gpt_architecture()};
+  int64_t built_in = 0;
+};
+
+ArchitectureRegistry& architecture_registry() {
+  static auto& registry = *new ArchitectureRegistry;  // never destroyed: a static ModelSpec may outlive it
   return registry;
 }
 
@@ -68,7 +77,12 @@ void list_custom_layers(const Module& module, const Module& standard, const std:
 
 }  // namespace
 
-const std::deque<Architecture>& architectures() { return architecture_registry(); }
+const std::deque<Architecture>& architectures() { return architecture_registry().all; }
+
+bool is_built_in(const Architecture& architecture) {
+  const auto& [all, built_in] = architecture_registry();
+  return std::ranges::find(all, architecture.name, &Architecture::name) - all.begin() < built_in;
+}
 
 const Architecture* find_architecture(std::string_view name) {
   const auto found = std::ranges::find(architectures(), name, &Architecture::name);
@@ -96,7 +110,7 @@ void register_architecture(Architecture architecture) {
     if (mapping && other.hugging_face)
       require_untaken("model type", mapping->model_types, other.hugging_face->model_types, other);
   }
-  architecture_registry().push_back(std::move(architecture));
+  architecture_registry().all.push_back(std::move(architecture));
 }
 
 ModelSpec::ModelSpec(std::string_view architecture, const Json::Members& config, const std::string& source)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <widegrad/core/json.h>
+#include <widegrad/nn/gpt_config.h>
 #include <widegrad/nn/language_model.h>
 
 namespace wg::nn {
@@ -19,6 +20,10 @@ struct HfMapping {
   std::function<Json(const Json&)> read_config, write_config;
   /// Every tensor of a model with this config, the token embedding first. A tied head is not among them.
   std::function<std::vector<HfTensor>(const LanguageModel&, const Json& config)> tensors;
+  /// Optional: what an export's files have for one of those, where that is not what transformers' model has.
+  std::function<std::vector<HfTensor>(HfTensor, const Json& config)> as_stored = {};
+  /// Modules that a folder may hold beside the model, such as "vision_tower". They go along to an export.
+  std::vector<std::string> other_parts = {};
 };
 
 struct Architecture {
@@ -38,8 +43,9 @@ struct Architecture {
 
 /// Refuses a name, a preset or a model type that is taken. Call it before other threads use architectures.
 void register_architecture(Architecture architecture);
-/// "gpt", which is nn::Gpt, and then those that were registered.
+/// "gpt", which is nn::Gpt, the library's other families, and then those that were registered.
 const std::deque<Architecture>& architectures();
+bool is_built_in(const Architecture& architecture);
 /// Null if there is none of that name.
 const Architecture* find_architecture(std::string_view name);
 

@@ -1,13 +1,14 @@
-#include <algorithm>
-#include <mutex>
 #include <typeinfo>
 
 #include <widegrad/autograd/ops.h>
-#include <widegrad/core/shapes_only.h>
-#include <widegrad/kernels/rotary.h>
 #include <widegrad/nn/attention.h>
 
 namespace wg::nn {
+
+Tensor AttentionContext::positions(const Variable& x) const {
+  if (documents.defined()) return documents.positions();
+  return arange(start + x.size(1), DType::int32, x.device()).slice(0, start, start + x.size(1));
+}
 
 Variable attend(const Variable& q, const Variable& k, const Variable& v, const AttentionContext& context,
                 const AttendOptions& options) {
@@ -30,60 +31,52 @@ Variable attend(const Variable& qkv, HeadLayout layout, const AttentionContext& 
       qkv.shape().with(2, -1));
 }
 
-CausalSelfAttention::CausalSelfAttention(const GptConfig& config)
-    : config_(config.resolved()),
-      qkv_(add_module<Linear>("qkv", config_.width, (config_.heads + 2 * config_.kv_heads) * config_.head_dim,
-                              Linear::Options{config_.qkv_bias,
-                                              Init::normal(config_.init_stddev),
-                                              {{"q", config_.heads * config_.head_dim},
-                                               {"k", config_.kv_heads * config_.head_dim},
-                                               {"v", config_.kv_heads * config_.head_dim}}})),
-      q_norm_(config_.qk_norm ? &add_module<RmsNorm>("q_norm", config_.head_dim, config_.norm_epsilon)
-                              : nullptr),
-      k_norm_(config_.qk_norm ? &add_module<RmsNorm>("k_norm", config_.head_dim, config_.norm_epsilon)
-                              : nullptr),
-      out_(add_module<Linear>(
-          "out", config_.heads * config_.head_dim, config_.width,
-          Linear::Options{config_.out_bias, Init::normal(config_.residual_init_stddev())})) {}
+CausalSelfAttention::CausalSelfAttention(const AttentionOptions& o, int64_t rows_per_query)
+    : options_(o),
+      qkv_(add_module<Linear>("qkv", o.width, (rows_per_query * o.heads + 2 * o.kv_heads) * o.head_dim,
+                              {o.qkv_bias,
+                               o.init,
+                               {{"q", rows_per_query * o.heads * o.head_dim},
+                                {"k", o.kv_heads * o.head_dim},
+                                {"v", o.kv_heads * o.head_dim}}})),
+      q_norm_(o.qk_norm ? &add_module<Norm>("q_norm", o.head_dim, *o.qk_norm) : nullptr),
+      k_norm_(o.qk_norm ? &add_module<Norm>("k_norm", o.head_dim, *o.qk_norm) : nullptr),
+      out_(add_module<Linear>("out", o.heads * o.head_dim, o.width, {o.out_bias, o.out_init})) {
+  WG_REQUIRE(!o.qk_norm || (o.rotary && o.qk_norm->kind == NormKind::rms && o.qk_norm->affine),
+             "CausalSelfAttention: its qk_norm is an RMSNorm with a gain, and needs `rotary`");
+}
 
 Variable CausalSelfAttention::forward(const Variable& x, const AttentionContext& context) {
   WG_REQUIRE(x.rank() == 3, "CausalSelfAttention: needs [batch, T, width], got {}", x.shape());
-  Variable qkv = qkv_(x);
-  if (config_.positions == Positions::rotary) qkv = rotate(qkv, context.rotary);
-  return out_(
-      attend(qkv, HeadLayout{config_.heads, config_.kv_heads}, context, {.window = config_.sliding_window}));
+  return out_(mix(qkv_(x), context));
 }
 
-Variable CausalSelfAttention::rotate(const Variable& qkv, const Tensor& table) const {
-  WG_REQUIRE(table.defined(), "CausalSelfAttention: with RoPE, the context needs rows of a RotaryTable");
-  const HeadLayout layout{config_.heads, config_.kv_heads};
-  if (!config_.qk_norm) return rotary(qkv, layout, table);
-  return rotary(qkv, layout, table, q_norm_->weight(), k_norm_->weight(), q_norm_->epsilon());
+Variable CausalSelfAttention::mix(Variable qkv, const AttentionContext& context) {
+  const HeadLayout layout{options_.heads, options_.kv_heads};
+  if (options_.rotary) {
+    WG_REQUIRE(context.rotary.defined(),
+               "CausalSelfAttention: with RoPE, the context needs rows of a RotaryTable");
+    qkv = q_norm_ != nullptr
+              ? rotary(qkv, layout, context.rotary, q_norm_->gain(), k_norm_->gain(), q_norm_->epsilon())
+              : rotary(qkv, layout, context.rotary);
+  }
+  return attend(qkv, layout, context, options_.attend);
+}
+
+std::array<Variable, 3> CausalSelfAttention::parts_of(const Variable& qkv) const {
+  const int64_t end = qkv.size(2), rows = options_.kv_heads * options_.head_dim;
+  return {slice(qkv, 2, 0, end - 2 * rows), slice(qkv, 2, end - 2 * rows, end - rows),
+          slice(qkv, 2, end - rows, end)};
 }
 
 bool CausalSelfAttention::supports_documents() const { return typeid(*this) == typeid(CausalSelfAttention); }
 
 std::string CausalSelfAttention::details() const {
-  return fmt::format("{} heads of {}, {} for keys and values{}{}", config_.heads, config_.head_dim,
-                     config_.kv_heads, config_.positions == Positions::rotary ? ", RoPE" : "",
-                     config_.has_window() ? fmt::format(", window {}", config_.sliding_window) : "");
-}
-
-RotaryTable::RotaryTable(int64_t head_dim, double theta)
-    : frequencies_(
-          GptConfig{.heads = 1, .head_dim = head_dim, .positions = Positions::rotary, .rope_theta = theta}
-              .rotary_frequencies()) {}
-
-Tensor RotaryTable::rows(int64_t begin, int64_t end, Device device) {
-  if (shapes_only()) return Tensor::empty({end - begin, 2, std::ssize(frequencies_)});
-  static std::mutex mutex;  // several threads may run one model
-  const std::lock_guard lock(mutex);
-  if (!tables_.empty() && tables_.back().device() != device) tables_.clear();
-  const int64_t known = tables_.empty() ? 0 : tables_.back().size(0);
-  if (tables_.empty() || end > known) {
-    tables_.push_back(kernels::rotary_table(frequencies_, std::max(end, 2 * known), device));
-  }
-  return tables_.back().slice(0, begin, end);
+  const auto& [window, scale] = options_.attend;
+  return fmt::format("{} heads of {}, {} for keys and values{}{}{}", options_.heads, options_.head_dim,
+                     options_.kv_heads, options_.rotary ? ", RoPE" : "",
+                     window > 0 ? fmt::format(", window {}", window) : "",
+                     scale ? fmt::format(", scale {}", *scale) : "");
 }
 
 }  // namespace wg::nn

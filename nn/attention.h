@@ -1,9 +1,9 @@
-// Attention within a model: the context that a pass gives it, the standard layer, and RoPE.
+// Attention within a model: the context that a pass gives it, and the standard layer.
 #pragma once
 
 #include <widegrad/nn/cache.h>
-#include <widegrad/nn/gpt_config.h>
 #include <widegrad/nn/layers.h>
+#include <widegrad/nn/rope.h>
 
 namespace wg::nn {
 
@@ -13,6 +13,9 @@ struct AttentionContext {
   Tensor rotary;                ///< Their T rows of the table that wg::rotary() takes, if the model has RoPE.
   LayerCache* cache = nullptr;  ///< If there is one, it remembers positions [0, start).
   Documents documents = {};     ///< If defined, a token sees only its own document. Never with a cache.
+
+  /// int32 [T], or with documents [batch, T]: the position of each token of x [batch, T, ...].
+  Tensor positions(const Variable& x) const;
 };
 
 struct AttendOptions {
@@ -39,10 +42,20 @@ class AttentionLayer : public Module {
   virtual bool supports_documents() const { return false; }
 };
 
-/// Children: "qkv", one projection whose rows are q, k, then v; "q_norm" and "k_norm" if configured; "out".
+struct AttentionOptions {
+  int64_t width = 0, heads = 1;
+  int64_t kv_heads = heads, head_dim = width / heads;
+  bool qkv_bias = false, out_bias = false;
+  bool rotary = true;                       ///< It turns q and k by the context's rows.
+  std::optional<NormOptions> qk_norm = {};  ///< An RMSNorm of each q and k head, before they turn.
+  AttendOptions attend = {};
+  Init init = Init::normal(kInitStddev), out_init = init;
+};
+
+/// Children: "qkv", one projection whose rows are q, k, then v; any "q_norm" and "k_norm"; "out".
 class CausalSelfAttention : public AttentionLayer {
  public:
-  explicit CausalSelfAttention(const GptConfig& config);
+  explicit CausalSelfAttention(const AttentionOptions& options) : CausalSelfAttention(options, 1) {}
 
   Variable forward(const Variable& x, const AttentionContext& context) override;
   bool supports_cache() const override { return true; }
@@ -50,30 +63,20 @@ class CausalSelfAttention : public AttentionLayer {
   bool supports_documents() const override;
   std::string details() const override;
 
- private:
-  Variable rotate(const Variable& qkv, const Tensor& table) const;
+ protected:
+  /// "qkv" has this many times the rows for each query head.
+  CausalSelfAttention(const AttentionOptions& options, int64_t rows_per_query);
+  /// From the result of "qkv" to what "out" reads: the norms, the rotation and attend().
+  virtual Variable mix(Variable qkv, const AttentionContext& context);
+  /// The q, the k and the v of such a result, each [batch, T, its rows].
+  std::array<Variable, 3> parts_of(const Variable& qkv) const;
+  const AttentionOptions& options() const { return options_; }
 
-  GptConfig config_;
+ private:
+  AttentionOptions options_;
   Linear& qkv_;
-  Norm* q_norm_;
-  Norm* k_norm_;
+  Norm *q_norm_, *k_norm_;
   Linear& out_;
-};
-
-/// RoPE's cosines and sines, made on the device once and extended when a longer sequence comes.
-class RotaryTable {
- public:
-  explicit RotaryTable(std::vector<double> frequencies) : frequencies_(std::move(frequencies)) {}
-  /// Pair i turns by theta^(-2i / head_dim) per position. To turn only the start of a head, give that size.
-  RotaryTable(int64_t head_dim, double theta);
-
-  /// The rows for positions [begin, end).
-  Tensor rows(int64_t begin, int64_t end, Device device);
-
- private:
-  std::vector<double> frequencies_;
-  /// Each is at least twice as long as the one before, which stays because a captured graph may read it.
-  std::vector<Tensor> tables_;
 };
 
 }  // namespace wg::nn

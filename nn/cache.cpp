@@ -70,7 +70,14 @@ void KvCache::replay(const std::function<void(const Tensor&)>& pass) {
   pass(tokens);
 }
 
-void KvCache::begin_pass() { states_at_ = -1; }
+void KvCache::holds_only_on_this_side(int64_t border, int64_t length) {
+  length > border ? above_ = std::max(above_, border) : up_to_ = std::min(up_to_, border);
+}
+
+void KvCache::begin_pass() {
+  states_at_ = -1;
+  if (length_ == 0) std::tie(above_, up_to_) = std::pair(0, INT64_MAX);
+}
 
 LayerCache& KvCache::ready(LayerCache& layer, int64_t tokens) const {
   layer.calls_ = 0;
@@ -92,7 +99,7 @@ void KvCache::end_pass(const Tensor& tokens, size_t blocks) {
     WG_REQUIRE(length_ == 0 || layer.calls_ == layer.places_.size(), "{}", kOtherCalls);
     layer.places_.resize(layer.calls_);
   }
-  if (has_states()) ready(tokens_, tokens.size(1)).append(tokens);
+  if (has_states() || above_ > 0 || up_to_ < INT64_MAX) ready(tokens_, tokens.size(1)).append(tokens);
   states_at_ = length_ += tokens.size(1);
 }
 

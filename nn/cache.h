@@ -57,6 +57,10 @@ class KvCache {
   friend class LanguageModel;
   friend class Pass;
   bool has_states() const;
+  /// Says that what is computed for a text of `length` tokens is void on the other side of `border`, as it is
+  /// under LongRoPE.
+  void holds_only_on_this_side(int64_t border, int64_t length);
+  bool holds_for(int64_t length) const { return length_ == 0 || (length > above_ && length <= up_to_); }
   /// Has `pass` run the tokens from the start.
   void replay(const std::function<void(const Tensor&)>& pass);
   void begin_pass();
@@ -68,7 +72,8 @@ class KvCache {
   int64_t length_ = 0;
   int64_t states_at_ = 0;  // the tokens that the states sum up, or -1 during a pass
   std::deque<LayerCache> layers_;
-  LayerCache tokens_;  // only beside states
+  int64_t above_ = 0, up_to_ = INT64_MAX;  // the lengths of text for which the layers' memory holds
+  LayerCache tokens_;                      // only if they may have to run again
 };
 
 }  // namespace wg::nn

@@ -1,6 +1,7 @@
 // Experts: a sparse mixture of MLPs, in the place of a block's one. No token is dropped.
 #pragma once
 
+#include <widegrad/nn/layers.h>
 #include <widegrad/nn/router.h>
 
 namespace wg::nn {
@@ -13,9 +14,8 @@ struct ExpertsOptions {
   Init init = Init::normal(kInitStddev), down_init = init;
 };
 
-/// Children: "router"; the stacks "up" [experts, hidden, width] and "down" [experts, width, hidden]; and any
-/// "shared_up", "shared_down" and "shared_gate". With SwiGLU, an "up" has the gate's rows and then as many
-/// more.
+/// Children: "router"; "routed", an Mlp of the stacks "up" [experts, hidden, width] and "down" [experts,
+/// width, hidden]; and any "shared", an Mlp, and "shared_gate".
 class Experts : public Layer {
  public:
   using Options = ExpertsOptions;
@@ -25,12 +25,10 @@ class Experts : public Layer {
   Variable forward(const Variable& x) override;
 
  private:
-  Linear& add_up(const char* name, int64_t width, int64_t hidden, int64_t stack);
-
-  Options options_;
   Router& router_;
-  Linear &up_, &down_;
-  Linear *shared_up_ = nullptr, *shared_down_ = nullptr, *shared_gate_ = nullptr;
+  Mlp& routed_;
+  Mlp* shared_ = nullptr;
+  Linear* shared_gate_ = nullptr;
 };
 
 }  // namespace wg::nn

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
 #include <fmt/ranges.h>
 
 #include <widegrad/core/format.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/text.h>
+#include <widegrad/nn/config_values.h>
 #include <widegrad/nn/gpt_config.h>
 
 namespace wg::nn {
@@ -97,8 +97,8 @@ const std::vector<std::pair<std::string, GptConfig>>& gpt_presets() {
 
 /// Calls f(key, field) for what the JSON form holds. Files depend on these keys, so they never change; a
 /// field that is added later has to be optional.
-template <class F>
-void visit_stored_fields(GptConfig& c, F&& f) {
+template <class Config, class F>
+void visit_stored_fields(Config& c, F&& f) {
   f("vocab_size", c.vocab_size);
   f("context_length", c.context_length);
   f("layers", c.layers);
@@ -120,14 +120,8 @@ void visit_stored_fields(GptConfig& c, F&& f) {
   f("tie_embeddings", c.tie_embeddings);
   f("init_stddev", c.init_stddev);
   f("sliding_window", c.sliding_window);
-}
-
-template <class F>
-void visit_stored_fields(Llama3Scaling& s, F&& f) {
-  f("factor", s.factor);
-  f("low_frequency_factor", s.low_frequency_factor);
-  f("high_frequency_factor", s.high_frequency_factor);
-  f("original_context_length", s.original_context_length);
+  f("windowed", c.windowed);
+  f("partial_rotary_factor", c.partial_rotary_factor);
 }
 
 template <class Enum>
@@ -137,37 +131,27 @@ Spellings<NormKind> spellings(NormKind /*type*/) {
   return {{NormKind::layer, "layer"}, {NormKind::rms, "rms"}};
 }
 Spellings<Activation> spellings(Activation /*type*/) {
-  return {{Activation::gelu, "gelu_tanh"}, {Activation::swiglu, "swiglu"}};
+  return {{Activation::gelu, "gelu_tanh"}, {Activation::swiglu, "swiglu"}, {Activation::geglu, "geglu"}};
 }
 Spellings<Positions> spellings(Positions /*type*/) {
   return {{Positions::learned, "learned"}, {Positions::rotary, "rotary"}};
 }
 
-/// `first` and then the fields.
-template <class Fields>
-Json::Members stored_members(Fields fields, Json::Members::value_type first) {
-  Json::Members members = {std::move(first)};
-  visit_stored_fields(fields, [&]<class T>(const char* key, const T& value) {
-    if constexpr (std::is_same_v<T, double>) {
-      // Checkpoints compare this text, in which a whole number has no point.
-      members.emplace_back(key,
-                           value == std::trunc(value) && value < 1e16 ? Json(int64_t(value)) : Json(value));
-    } else if constexpr (std::is_arithmetic_v<T>) {
-      members.emplace_back(key, value);
-    } else if constexpr (std::is_enum_v<T>) {
-      members.emplace_back(key, spellings(value).at(value));
-    } else {
-      members.emplace_back(key, value ? Json::object(stored_members(*value, {"type", "llama3"})) : Json());
-    }
-  });
-  return members;
+template <class T>
+Json stored_value(const T& value) {
+  if constexpr (std::is_same_v<T, double>) {
+    return detail::stored_number(value);
+  } else if constexpr (std::is_enum_v<T>) {
+    return spellings(value).at(value);
+  } else if constexpr (std::is_same_v<T, std::optional<RopeScaling>>) {
+    return value ? to_json(*value) : Json();
+  } else {
+    return value;
+  }
 }
 
-template <class Fields>
-void read_stored_fields(const Json& object, Fields& fields, const char* tag);
-
 template <class T>
-void read_stored_field(const Json& value, T& field) {
+void read_stored_value(const Json& value, T& field, const GptConfig& so_far) {
   if constexpr (std::is_arithmetic_v<T>) {
     field = value.as<T>();
   } else if constexpr (std::is_enum_v<T>) {
@@ -176,36 +160,15 @@ void read_stored_field(const Json& value, T& field) {
       if (name == value.as<std::string>()) return;
     }
     value.reject(fmt::format("is {}, which this release does not know", excerpt(value.dump())));
+  } else if constexpr (std::is_same_v<T, std::vector<bool>>) {
+    for (const Json& each : value.elements()) field.push_back(each.as<bool>());
   } else {
-    if (value.get<std::string>("type") != "llama3") value["type"].reject("must be \"llama3\"");
-    read_stored_fields(value, field.emplace(), "type");
-  }
-}
-
-/// A field that is absent keeps its default, as it had in the release that did not store it yet. An unknown
-/// key may change the mathematics, so every one but `tag` is refused.
-template <class Fields>
-void read_stored_fields(const Json& object, Fields& fields, const char* tag) {
-  std::vector<std::string_view> known = {tag};
-  visit_stored_fields(fields, [&](const char* key, auto& field) {
-    known.emplace_back(key);
-    if (object.has(key)) read_stored_field(object[key], field);
-  });
-  for (const auto& [key, value] : object.members()) {
-    if (std::find(known.begin(), known.end(), key) == known.end()) {
-      value.reject("is not known to this release; use a newer Widegrad");
-    }
+    field = read_rope_scaling(value, so_far.context_length);
   }
 }
 
 void require_config_size(const char* field, int64_t value, int64_t most) {
   WG_REQUIRE(value >= 1 && value <= most, "the model's {} has to be from 1 to {}, got {}", field, most,
-             value);
-}
-
-/// The bounds keep a value positive and finite in fp32, in which kernels take it.
-void require_config_positive(const char* field, double value) {
-  WG_REQUIRE(value >= 1e-30 && value <= 1e30, "the model's {} has to be from 1e-30 to 1e30, got {}", field,
              value);
 }
 
@@ -247,49 +210,55 @@ GptConfig GptConfig::resolved() const {
   require_config_size("heads * head_dim", heads * c.head_dim, kMaxWidth);
   require_config_size("mlp_width", c.mlp_width, kMaxWidth);
   if (sliding_window != 0) require_config_size("sliding_window", sliding_window, kMaxContextLength);
-  require_config_positive("norm_epsilon", norm_epsilon);
-  require_config_positive("init_stddev", init_stddev);
-  require_config_positive("rope_theta", rope_theta);
+  detail::require_positive("norm_epsilon", norm_epsilon);
+  detail::require_positive("init_stddev", init_stddev);
+  detail::require_positive("rope_theta", rope_theta);
+  WG_REQUIRE(windowed.empty() || std::ssize(windowed) == layers,
+             "the model's `windowed` needs a value for each of its {} layers, got {}", layers,
+             windowed.size());
+  if (!has_window() || std::ranges::count(windowed, false) == 0) c.windowed.clear();
 
   if (positions == Positions::rotary) {
-    WG_REQUIRE(c.head_dim % 2 == 0, "the model's head_dim has to be even for RoPE, got {}", c.head_dim);
+    WG_REQUIRE(partial_rotary_factor > 0 && partial_rotary_factor <= 1,
+               "the model's partial_rotary_factor has to be above 0 and at most 1, got {}",
+               partial_rotary_factor);
+    const Rope turning = c.rope();
+    WG_REQUIRE(
+        partial_rotary_factor == 1 || (turning.size > 0 && turning.size % 2 == 0 && c.head_dim % 2 == 0),
+        "the model's head_dim and the part that its partial_rotary_factor turns have to be even, got {} and "
+        "{}",
+        c.head_dim, turning.size);
+    turning.validate();
   } else {
-    WG_REQUIRE(!qk_norm && !rope_scaling, "the model's qk_norm and rope_scaling need rotary positions");
-  }
-  if (rope_scaling) {
-    require_config_positive("rope_scaling.factor", rope_scaling->factor);
-    require_config_positive("rope_scaling.low_frequency_factor", rope_scaling->low_frequency_factor);
-    require_config_positive("rope_scaling.high_frequency_factor", rope_scaling->high_frequency_factor);
-    require_config_size("rope_scaling.original_context_length", rope_scaling->original_context_length,
-                        kMaxContextLength);
-    WG_REQUIRE(rope_scaling->high_frequency_factor > rope_scaling->low_frequency_factor,
-               "the model's rope_scaling needs a high frequency factor above the low one, got {} and {}",
-               rope_scaling->high_frequency_factor, rope_scaling->low_frequency_factor);
+    WG_REQUIRE(!qk_norm && !rope_scaling && partial_rotary_factor == 1,
+               "the model's qk_norm, rope_scaling and partial_rotary_factor need rotary positions");
   }
   return c;
 }
 
 double GptConfig::residual_init_stddev() const { return init_stddev / std::sqrt(2.0 * layers); }
 
-std::vector<double> GptConfig::rotary_frequencies() const {
-  std::vector<double> frequencies(resolved().head_dim / 2);
-  for (size_t i = 0; i < frequencies.size(); ++i) {
-    double& frequency = frequencies[i];
-    frequency = std::pow(rope_theta, -static_cast<double>(i) / frequencies.size());
-    if (!rope_scaling) continue;
-    const auto& [factor, low, high, original_length] = *rope_scaling;
-    const double turns = original_length * frequency / (2 * std::numbers::pi);
-    const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
-    frequency *= kept + (1 - kept) / factor;
-  }
-  return frequencies;
+Rope GptConfig::rope() const {
+  return {static_cast<int64_t>(double(head_dim) * partial_rotary_factor), rope_theta, rope_scaling,
+          context_length};
+}
+
+Json::Members GptConfig::members() const {
+  Json::Members all;
+  visit_stored_fields(
+      *this, [&](const char* key, const auto& value) { all.emplace_back(key, stored_value(value)); });
+  return all;
 }
 
 std::string GptConfig::to_json() const {
-  Json::Members fields = stored_members(resolved(), {"version", kGptConfigVersion});
-  // A model without a window is stored as it was before there were any.
-  if (sliding_window == 0)
-    std::erase_if(fields, [](const auto& field) { return field.first == "sliding_window"; });
+  Json::Members fields = resolved().members();
+  fields.emplace(fields.begin(), "version", kGptConfigVersion);
+  // A model that has no use for these is stored as it was before they existed.
+  const std::map<std::string, std::string> unused = {
+      {"sliding_window", "0"}, {"windowed", "[]"}, {"partial_rotary_factor", "1"}};
+  std::erase_if(fields, [&](const auto& field) {
+    return unused.contains(field.first) && unused.at(field.first) == field.second.dump();
+  });
   return Json::object(fields).line();
 }
 
@@ -300,7 +269,16 @@ GptConfig GptConfig::from_json(std::string_view text, std::string_view source) {
                                        version, kGptConfigVersion));
   }
   GptConfig config;
-  read_stored_fields(json, config, "version");
+  // A field that is absent keeps its default, as it had in the release that did not store it yet.
+  std::vector<std::string_view> known = {"version"};
+  visit_stored_fields(config, [&](const char* key, auto& field) {
+    known.emplace_back(key);
+    if (json.has(key)) read_stored_value(json[key], field, config);
+  });
+  for (const auto& [key, value] : json.members()) {
+    if (std::ranges::count(known, key) == 0)
+      value.reject("is not known to this release; use a newer Widegrad");
+  }
   try {
     return config.resolved();
   } catch (const InputError& error) {

@@ -8,20 +8,11 @@
 #include <vector>
 
 #include <widegrad/autograd/layer_ops.h>
+#include <widegrad/nn/rope.h>
 
 namespace wg::nn {
 
 enum class Positions { learned, rotary };
-
-/// Llama 3's way to stretch RoPE: slow pairs turn `factor` times slower, and fast ones as before.
-struct Llama3Scaling {
-  double factor = 8;
-  double low_frequency_factor = 1;
-  double high_frequency_factor = 4;
-  int64_t original_context_length = 8192;
-
-  bool operator==(const Llama3Scaling&) const = default;
-};
 
 /// The defaults are GPT-2 small.
 struct GptConfig {
@@ -46,19 +37,25 @@ struct GptConfig {
   Activation activation = Activation::gelu;
   Positions positions = Positions::learned;
   double rope_theta = 10000;
-  std::optional<Llama3Scaling> rope_scaling;
+  std::optional<RopeScaling> rope_scaling;
 
   bool qkv_bias = true;
   bool out_bias = true;  ///< Of attention's output projection.
   bool mlp_bias = true;
   bool qk_norm = false;  ///< RMSNorm on each q and k head, before RoPE.
   bool tie_embeddings = true;
-  double init_stddev = 0.02;   ///< Of new weights.
-  int64_t sliding_window = 0;  ///< A token attends to this many, itself included; 0 for all.
+  double init_stddev = 0.02;         ///< Of new weights.
+  int64_t sliding_window = 0;        ///< A token attends to this many, itself included; 0 for all.
+  std::vector<bool> windowed = {};   ///< For each layer, whether it has that window. Empty if all do.
+  double partial_rotary_factor = 1;  ///< RoPE turns this share of a head, from its start.
 
   /// A window that hides nothing. It keeps a Mistral without one from being exported as a Llama.
   static constexpr int64_t kWholeWindow = kMaxContextLength;
   bool has_window() const { return sliding_window > 0 && sliding_window < kWholeWindow; }
+  /// That of one layer, or 0.
+  int64_t window(int64_t layer) const {
+    return has_window() && (windowed.empty() || windowed.at(layer)) ? sliding_window : 0;
+  }
 
   /// One of preset_names(), with its context raised to `min_context_length` if it is shorter.
   static GptConfig preset(std::string_view name, int64_t min_context_length = 0);
@@ -69,10 +66,13 @@ struct GptConfig {
 
   /// Of the weights that write to the residual stream: init_stddev / sqrt(2 * layers), as in GPT-2.
   double residual_init_stddev() const;
-  /// RoPE's angle per position, for each of the head_dim / 2 pairs.
-  std::vector<double> rotary_frequencies() const;
+  /// Of a resolved config.
+  Rope rope() const;
 
-  /// Every field but a sliding_window of 0, resolved, with a version number. Later releases read it too.
+  /// Every field as it is, by its name.
+  Json::Members members() const;
+  /// Every field, resolved, with a version number, but for the last three where they have their defaults.
+  /// Later releases read it too.
   std::string to_json() const;
   /// `source` names the text in errors.
   static GptConfig from_json(std::string_view text, std::string_view source = "model config");

@@ -8,6 +8,7 @@
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/lazy.h>
 #include <widegrad/nn/export_folder.h>
+#include <widegrad/nn/family_files.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 
@@ -24,17 +25,27 @@ constexpr int64_t kExportElements = int64_t{1} << 22;
 /// File names with their contents, or with their checksums.
 using NamedFiles = std::map<std::string, std::string>;
 
-std::string hf_config_text(const Json& own, DType dtype, const NamedFiles& files) {
-  const Json::Members members = own.members();
-  std::map<std::string, Json> fields(members.begin(), members.end());
-  fields["dtype"] = fields["torch_dtype"] = for_float("config.json", dtype, "float32", "bfloat16", "float16");
-  const Json config = files.contains(detail::kHfConfig)
-                          ? Json::parse(files.at(detail::kHfConfig), detail::kHfConfig)
-                          : Json::object({});
+/// `own` with the dtype, and the special tokens of `original`.
+ConfigKeys stamped_config(const Json& own, DType dtype, const Json& original) {
+  ConfigKeys keys(own);
+  for (const char* key : {"dtype", "torch_dtype"})
+    keys.set(key, for_float("config.json", dtype, "float32", "bfloat16", "float16"));
   // An id that is not given is written as null, or transformers would fill in that of its own tokenizer.
-  for (const char* key : detail::kHfTokenIds) fields.emplace(key, config.has(key) ? config[key] : Json());
-  if (config.has(detail::kHfRunKey)) fields[detail::kHfRunKey] = config[detail::kHfRunKey];
-  return Json(fields).dump(2) + "\n";
+  for (const char* key : detail::kHfTokenIds)
+    keys.values.emplace(key, original.has(key) ? original[key] : Json());
+  if (keys.has("text_config"))
+    keys.set("text_config", stamped_config(own["text_config"], dtype, original).values);
+  return keys;
+}
+
+std::string hf_config_text(const Json& own, DType dtype, const NamedFiles& files) {
+  const Json original =
+      files.contains(detail::kHfConfig)
+          ? detail::with_text_ids(Json::parse(files.at(detail::kHfConfig), detail::kHfConfig))
+          : Json::object({});
+  ConfigKeys keys = stamped_config(own, dtype, original);
+  if (original.has(detail::kHfRunKey)) keys.set(detail::kHfRunKey, original[detail::kHfRunKey]);
+  return Json(keys.values).dump(2) + "\n";
 }
 
 /// What an earlier export to this folder wrote beside its weights. Refuses weights from anywhere else.
@@ -85,15 +96,15 @@ std::vector<fs::path> check_export_folder(const fs::path& folder, const NamedFil
 
 /// Buffers keep their dtype, since a router's bias moves by less than bf16 can tell.
 void write_hf_weights(const std::vector<HfTensor>& tensors, const std::vector<NamedBuffer>& buffers,
-                      const fs::path& path, DType dtype, const NamedFiles& files, const std::string& origin) {
+                      const std::vector<detail::StoredWeight>& others, const fs::path& path, DType dtype,
+                      const NamedFiles& files, const std::string& origin) {
   NamedFiles sums;
   for (const auto& [name, bytes] : files) sums[name] = checksum(as_bytes(bytes));
   const auto stored_dtype = [&](const Tensor& view) {
     const auto holds_it = [&](const NamedBuffer& each) { return kernels::may_overlap(each.value, view); };
     return is_float(view.dtype()) && std::ranges::none_of(buffers, holds_it) ? dtype : view.dtype();
   };
-  std::vector<TensorSpec> specs;
-  specs.reserve(tensors.size());
+  std::vector<TensorSpec> specs = detail::specs_of(others);
   for (const auto& [name, view] : tensors) specs.push_back({name, stored_dtype(view), view.shape()});
 
   SafetensorsWriter writer(
@@ -101,6 +112,7 @@ void write_hf_weights(const std::vector<HfTensor>& tensors, const std::vector<Na
       {{"format", "pt"}, {detail::kExportOriginKey, origin}, {kExportedFilesKey, Json(sums).line()}});
   // A LoRA run that starts from now on sees this writer.
   detail::require_export_folder(path.parent_path());
+  detail::write_stored(writer, others);
   for (const auto& [name, view] : tensors) {
     const Tensor values = kernels::values_of(view).view({view.numel()});
     for (int64_t begin = 0; begin < values.numel(); begin += kExportElements) {
@@ -126,15 +138,24 @@ void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const fs
       custom.empty(),
       "cannot export a model with custom layers, such as {}, which transformers lacks; use save_weights()",
       custom.front());
+  const std::vector<detail::StoredWeight> others =
+      options.other_parts.empty() ? std::vector<detail::StoredWeight>()
+                                  : detail::other_tensors(mapping, resolve_hf_folder(options.other_parts));
+  const ModelSpec written =
+      others.empty() && spec.config().has(detail::kWrapperKey) ? spec.with(detail::kWrapperKey, {}) : spec;
   NamedFiles files = options.files;
-  files[detail::kHfConfig] = hf_config_text(mapping.write_config(spec.config()), dtype, files);
-  const std::vector<HfTensor> tensors = detail::all_hf_tensors(model, spec);
+  files[detail::kHfConfig] = hf_config_text(mapping.write_config(written.config()), dtype, files);
+  std::vector<HfTensor> tensors;
+  for (const HfTensor& tensor : detail::all_hf_tensors(model, written))
+    std::ranges::copy(mapping.as_stored ? mapping.as_stored(tensor, written.config()) : std::vector{tensor},
+                      std::back_inserter(tensors));
 
   const std::vector<fs::path> stale = check_export_folder(folder, files, options);
   make_folder(folder);
   // The weights go first: they are the file that a full disk stops, and then an earlier export is still
   // whole.
-  write_hf_weights(tensors, model.buffers(), folder / detail::kHfWeights, dtype, files, options.origin);
+  write_hf_weights(tensors, model.buffers(), others, folder / detail::kHfWeights, dtype, files,
+                   options.origin);
   for (const auto& [name, bytes] : files) write_file(folder / name, bytes);
   for (const fs::path& path : stale) {
     std::error_code error;

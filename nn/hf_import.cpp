@@ -16,39 +16,18 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxHfConfigBytes = 16 << 20;
 
-/// The files that model.safetensors or the index stands for. None if the folder has no weights.
-std::set<fs::path> hf_weight_files(const fs::path& folder) {
-  if (path_exists(folder / detail::kHfWeights)) return {folder / detail::kHfWeights};
-  std::set<fs::path> files;
-  if (path_exists(folder / detail::kHfIndex)) {
-    const Json map = Json::read(folder / detail::kHfIndex)["weight_map"];
-    for (const auto& [tensor, file] : map.members()) {
-      const auto name = file.as<std::string>();
-      if (name.find_first_of(std::string_view("/\\\0", 3)) != std::string::npos || name == "..") {
-        file.reject(fmt::format("names '{}', which is not a file in the same folder", excerpt(name)));
-      }
-      files.insert(folder / name);
-    }
-    if (files.empty()) map.reject("is empty");
-    return files;
-  }
+fs::path file_named(const fs::path& folder, const Json& value) {
+  const auto name = value.as<std::string>();
+  if (name.find_first_of(std::string_view("/\\\0", 3)) != std::string::npos || name == "..")
+    value.reject(fmt::format("names '{}', which is not a file in the same folder", excerpt(name)));
+  return folder / name;
+}
 
-  // Starting from scratch beside weights that the user meant would be a silent wrong result.
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename().string();
-    const auto ends = [&](std::string_view suffix) { return name.ends_with(suffix); };
-    WG_REQUIRE(!ends(".safetensors"), "{} has {} but neither {} nor {}; fetch the whole model",
-               folder.string(), excerpt(name), detail::kHfWeights, detail::kHfIndex);
-    WG_REQUIRE(
-        !name.starts_with("pytorch_model") &&
-            std::ranges::none_of(std::array{".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx"},
-                                 ends),
-        "{} has its weights in {}, and Widegrad reads only safetensors; fetch {} or save the model again "
-        "with transformers' save_pretrained()",
-        folder.string(), excerpt(name), detail::kHfWeights);
-  }
-  WG_REQUIRE(!error, "cannot list {}: {}", folder.string(), error.message());
+std::set<fs::path> indexed_files(const fs::path& index) {
+  const Json map = Json::read(index)["weight_map"];
+  std::set<fs::path> files;
+  for (const auto& entry : map.members()) files.insert(file_named(index.parent_path(), entry.second));
+  if (files.empty()) map.reject("is empty");
   return files;
 }
 
@@ -60,21 +39,25 @@ bool is_hf_buffer(std::string_view name) {
 
 using HfWeightMap = std::map<std::string, detail::StoredWeight>;
 
-/// The files' weights, under the names that a model with a head gives them.
-HfWeightMap list_hf_weights(const std::set<fs::path>& files, const std::vector<HfTensor>& wanted) {
+/// The files' weights but for the other parts, under the names that a text model with a head gives them.
+HfWeightMap list_hf_weights(const std::set<fs::path>& files, const std::vector<HfTensor>& wanted,
+                            const HfMapping& mapping) {
   // A model that was saved without its head lacks the first part of each name, such as "model.".
   const std::string prefix = wanted[0].name.substr(0, wanted[0].name.find('.') + 1);
   std::set<std::string> names;
-  for (const HfTensor& tensor : wanted) names.insert(tensor.name);
+  for (const HfTensor& tensor : wanted) {
+    names.insert(tensor.name);
+    for (const HfTensor& part : detail::experts_apart(tensor)) names.insert(part.name);
+  }
   HfWeightMap weights;
   for (const fs::path& path : files) {
     const auto file = std::make_shared<const SafetensorsReader>(path);
     for (const auto& stored : file->tensors()) {
-      const std::string& name = stored.first;
-      if (!names.contains(name) && is_hf_buffer(name)) continue;
+      const std::string name = detail::text_model_name(stored.first);
+      if (!names.contains(name) && (is_hf_buffer(name) || detail::is_other_part(mapping, name))) continue;
       const std::string full = !names.contains(name) && names.contains(prefix + name) ? prefix + name : name;
-      const auto [first, fresh] = weights.try_emplace(full, detail::StoredWeight{file, name});
-      WG_REQUIRE(fresh, "{}: tensor '{}' repeats '{}' of {}", path.string(), excerpt(name),
+      const auto [first, fresh] = weights.try_emplace(full, detail::StoredWeight{file, stored.first});
+      WG_REQUIRE(fresh, "{}: tensor '{}' repeats '{}' of {}", path.string(), excerpt(stored.first),
                  excerpt(first->second.name), first->second.file->file().path().string());
     }
   }
@@ -104,30 +87,66 @@ void merge_tied_head(HfWeightMap& weights, const HfTensor& embedding) {
              head.mapped().file->file().path().string(), detail::kHfHead, stored->second.name);
 }
 
-void read_hf_tensors(const std::vector<HfTensor>& tensors, const Linear& head, const fs::path& folder) {
+void read_hf_tensors(std::vector<HfTensor> tensors, const HfMapping& mapping, const Linear& head,
+                     const fs::path& folder) {
   WG_REQUIRE(has_hf_weights(folder), "{} has no weights: there is neither {} nor {}", folder.string(),
              detail::kHfWeights, detail::kHfIndex);
+  for (HfTensor& tensor : tensors) tensor.name = detail::text_model_name(tensor.name);
   const HfTensor& embedding = tensors.at(0);
-  HfWeightMap unused = list_hf_weights(hf_weight_files(resolve_hf_folder(folder)), tensors);
+  HfWeightMap unused = list_hf_weights(detail::hf_weight_files(resolve_hf_folder(folder)), tensors, mapping);
   if (kernels::may_overlap(embedding.view, head.weight().value())) merge_tied_head(unused, embedding);
 
-  std::vector<detail::StoredWeight> sources;
-  for (const auto& [name, view] : tensors) {
-    const auto stored = unused.extract(name);
-    WG_REQUIRE(!stored.empty(), "{}: the weights lack the tensor '{}', which the config calls for",
-               folder.string(), name);
-    stored.mapped().require_like(view);
-    sources.push_back(stored.mapped());
+  std::vector<std::pair<detail::StoredWeight, Tensor>> reads;
+  for (const HfTensor& tensor : tensors) {
+    for (const auto& [name, view] :
+         unused.contains(tensor.name) ? std::vector{tensor} : detail::experts_apart(tensor)) {
+      const auto stored = unused.extract(name);
+      WG_REQUIRE(!stored.empty(), "{}: the weights lack the tensor '{}', which the config calls for",
+                 folder.string(), name);
+      stored.mapped().require_like(view);
+      reads.emplace_back(stored.mapped(), view);
+    }
   }
   if (!unused.empty()) {
     const detail::StoredWeight& extra = unused.begin()->second;
     refuse("{}: the config has no place for the tensor '{}'; are these another model's weights?",
            extra.file->file().path().string(), excerpt(extra.name));
   }
-  for (size_t i = 0; i < tensors.size(); ++i) sources[i].read_into(tensors[i].view);
+  for (const auto& [stored, view] : reads) stored.read_into(view);
 }
 
 }  // namespace
+
+std::set<fs::path> detail::hf_weight_files(const fs::path& folder) {
+  if (path_exists(folder / kHfConfig)) {
+    const Json config =
+        Json::parse(read_text(folder / kHfConfig, kMaxHfConfigBytes), (folder / kHfConfig).string());
+    if (config.has("transformers_weights")) {
+      const fs::path named = file_named(folder, config["transformers_weights"]);
+      return named.string().ends_with(".index.json") ? indexed_files(named) : std::set{named};
+    }
+  }
+  if (path_exists(folder / kHfWeights)) return {folder / kHfWeights};
+  if (path_exists(folder / kHfIndex)) return indexed_files(folder / kHfIndex);
+
+  // Starting from scratch beside weights that the user meant would be a silent wrong result.
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename().string();
+    const auto ends = [&](std::string_view suffix) { return name.ends_with(suffix); };
+    WG_REQUIRE(!ends(".safetensors"), "{} has {} but neither {} nor {}; fetch the whole model",
+               folder.string(), excerpt(name), detail::kHfWeights, detail::kHfIndex);
+    WG_REQUIRE(
+        !name.starts_with("pytorch_model") &&
+            std::ranges::none_of(std::array{".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".gguf", ".onnx"},
+                                 ends),
+        "{} has its weights in {}, and Widegrad reads only safetensors; fetch {} or save the model again "
+        "with transformers' save_pretrained()",
+        folder.string(), excerpt(name), detail::kHfWeights);
+  }
+  WG_REQUIRE(!error, "cannot list {}: {}", folder.string(), error.message());
+  return {};
+}
 
 fs::path resolve_hf_folder(const fs::path& path) {
   std::error_code ignored;
@@ -170,7 +189,7 @@ ModelSpec read_hf_spec(const fs::path& folder) {
 }
 
 bool has_hf_weights(const fs::path& folder) {
-  const std::set<fs::path> files = hf_weight_files(resolve_hf_folder(folder));
+  const std::set<fs::path> files = detail::hf_weight_files(resolve_hf_folder(folder));
   for (const fs::path& file : files) {
     std::error_code ignored;
     WG_REQUIRE(fs::is_regular_file(file, ignored), "{} is missing or a broken link; download the model again",
@@ -180,15 +199,17 @@ bool has_hf_weights(const fs::path& folder) {
 }
 
 void load_hf_weights(LanguageModel& model, const ModelSpec& spec, const fs::path& folder) {
-  detail::require_hf_mapping(spec, "read the weights in " + folder.string());
-  read_hf_tensors(detail::all_hf_tensors(model, spec), model.head(), folder);
+  const HfMapping& mapping = detail::require_hf_mapping(spec, "read the weights in " + folder.string());
+  read_hf_tensors(detail::all_hf_tensors(model, spec), mapping, model.head(), folder);
 }
 
 Gpt load_hf_model(const fs::path& folder, ModelOptions options) {
   // Custom layers may have parameters beyond those in the files.
   options.initialize = options.make_attention || options.make_mlp;
-  Gpt model(gpt_config(read_hf_spec(folder)), options);
-  read_hf_tensors(detail::hf_tensors(model, model.config()), model.head(), folder);
+  const ModelSpec spec = read_hf_spec(folder);
+  Gpt model(gpt_config(spec), options);
+  const HfMapping& mapping = detail::require_hf_mapping(spec, "read the weights");
+  read_hf_tensors(mapping.tensors(model, spec.config()), mapping, model.head(), folder);
   return model;
 }
 
@@ -197,7 +218,7 @@ std::vector<int32_t> read_hf_stop_ids(const fs::path& folder) {
   for (const char* name : {detail::kHfGenerationConfig, detail::kHfConfig}) {
     const fs::path file = resolve_hf_folder(folder) / name;
     if (!ids.empty() || !path_exists(file)) continue;
-    const Json json = Json::read(file);
+    const Json json = detail::with_text_ids(Json::read(file));
     if (!json.has("eos_token_id")) continue;
     const Json value = json["eos_token_id"];
     for (const Json& id : value.is_array() ? value.elements() : std::vector{value})

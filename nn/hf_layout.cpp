@@ -1,98 +1,77 @@
+#include <algorithm>
+
+#include <widegrad/core/text.h>
 #include <widegrad/kernels/aliasing.h>
+#include <widegrad/nn/config_keys.h>
 #include <widegrad/nn/hf_layout.h>
 
 namespace wg::nn::detail {
-namespace {
 
-/// Keyed by a layer's name within its block, or within the model for those outside the blocks. Where Hugging
-/// Face has a layer for each part of a packed one, the key ends in the part's name.
-std::map<std::string, std::string> hf_layer_names(HfFamily family) {
-  if (family == HfFamily::gpt2) {
-    return {{"token_embedding", "wte"},       {"position_embedding", "wpe"},    {"attention_norm", "ln_1"},
-            {"attention.qkv", "attn.c_attn"}, {"attention.out", "attn.c_proj"}, {"mlp_norm", "ln_2"},
-            {"mlp.up", "mlp.c_fc"},           {"mlp.down", "mlp.c_proj"},       {"final_norm", "ln_f"}};
-  }
-  return {{"token_embedding", "embed_tokens"},
-          {"attention_norm", "input_layernorm"},
-          {"attention.qkv.q", "self_attn.q_proj"},
-          {"attention.qkv.k", "self_attn.k_proj"},
-          {"attention.qkv.v", "self_attn.v_proj"},
-          {"attention.q_norm", "self_attn.q_norm"},
-          {"attention.k_norm", "self_attn.k_norm"},
-          {"attention.out", "self_attn.o_proj"},
-          {"mlp_norm", "post_attention_layernorm"},
-          {"mlp.up.gate", "mlp.gate_proj"},
-          {"mlp.up.up", "mlp.up_proj"},
-          {"mlp.down", "mlp.down_proj"},
-          {"final_norm", "norm"}};
+Json with_text_ids(const Json& config) {
+  if (!config.has("text_config")) return config;
+  ConfigKeys keys(config);
+  for (const char* key : kHfTokenIds)
+    if (!keys.has(key) && config["text_config"].has(key)) keys.set(key, config["text_config"][key]);
+  return Json::parse(Json(keys.values).dump(), config.source());
 }
 
-}  // namespace
-
-HfFamily hf_family(const GptConfig& c) {
-  const bool even_heads = c.kv_heads == c.heads && c.heads * c.head_dim == c.width;
-  if (c.norm == NormKind::layer && c.activation == Activation::gelu && c.positions == Positions::learned &&
-      c.qkv_bias && c.out_bias && c.mlp_bias && even_heads && c.sliding_window == 0) {
-    return HfFamily::gpt2;
-  }
-  if (c.norm == NormKind::rms && c.activation == Activation::swiglu && c.positions == Positions::rotary) {
-    if (c.sliding_window == 0) {
-      if (!c.qk_norm && c.qkv_bias == c.out_bias && c.width % c.heads == 0) return HfFamily::llama;
-      if (!c.qk_norm && c.qkv_bias && !c.out_bias && !c.mlp_bias) return HfFamily::qwen2;
-      if (c.qk_norm && c.qkv_bias == c.out_bias && !c.mlp_bias) return HfFamily::qwen3;
-    }
-    if (!c.qk_norm && !c.qkv_bias && !c.out_bias && !c.mlp_bias) return HfFamily::mistral;
-  }
-  refuse(
-      "none of Hugging Face's gpt2, llama, mistral, qwen2 and qwen3 has this model's mix of norm, "
-      "activation, positions, heads, biases and window; use save_weights() and load_weights(). Its config: "
-      "{}",
-      c.to_json());
+std::string text_model_name(std::string_view name) {
+  const auto strip = [&](std::string_view start) {
+    const bool found = name.starts_with(start);
+    if (found) name.remove_prefix(start.size());
+    return found;
+  };
+  if (!strip("model.language_model.") && !strip("language_model.")) return std::string(name);
+  strip("model.");
+  return fmt::format("{}{}", name == kHfHead ? "" : "model.", name);
 }
 
-std::vector<HfTensor> hf_tensors(const LanguageModel& model, const GptConfig& config) {
-  const HfFamily family = hf_family(config);
-  const std::map<std::string, std::string> layer_names = hf_layer_names(family);
-  std::map<std::string, Tensor> values;
-  for (const auto& [name, variable] : model.parameters()) values[name] = variable.value();
-
-  std::vector<HfTensor> tensors;
-  for (const auto& [name, standard] : ModelSpec(config).outline()->parameters()) {
-    const Shape& shape = standard.shape();
-    const Tensor& value = values[name];
-    WG_REQUIRE(value.defined() && value.shape() == shape,
-               "Hugging Face's weights need a parameter '{}' of shape {}, which a custom layer has replaced",
-               name, shape);
-    if (name == "head.weight") {
-      tensors.push_back({kHfHead, value});
-      continue;
-    }
-    // The name is [blocks.N.]LAYER.{weight,bias}.
-    const bool in_block = name.starts_with("blocks.");
-    const size_t index = name.find('.'), begin = in_block ? name.find('.', index + 1) + 1 : 0;
-    const size_t end = name.rfind('.');
-    std::string prefix = family == HfFamily::gpt2 ? "transformer." : "model.";
-    if (in_block) prefix += (family == HfFamily::gpt2 ? "h" : "layers") + name.substr(index, begin - index);
-
-    // GPT-2's blocks store matrices as [in, out].
-    const bool transposed = family == HfFamily::gpt2 && in_block && shape.rank() == 2;
-    const std::string kind = name.substr(end);
-    const auto add = [&](const std::string& layer, const Tensor& rows) {
-      tensors.push_back(
-          {fmt::format("{}{}{}", prefix, layer_names.at(layer), kind), transposed ? rows.t() : rows});
+std::vector<HfTensor> experts_apart(const HfTensor& tensor) {
+  const auto& [name, stack] = tensor;
+  const bool gated = name.ends_with(".experts.gate_up_proj");
+  if (stack.rank() != 3 || (!gated && !name.ends_with(".experts.down_proj"))) return {tensor};
+  std::vector<HfTensor> all;
+  for (int64_t expert = 0; expert < stack.size(0); ++expert) {
+    const auto add = [&](const char* part, int64_t begin, int64_t end) {
+      all.push_back({fmt::format("{}.{}.{}.weight", name.substr(0, name.rfind('.')), expert, part),
+                     stack.select(0, expert).slice(0, begin, end)});
     };
-    const std::string layer = name.substr(begin, end - begin);
-    if (layer_names.contains(layer)) {
-      add(layer, value);
-      continue;
-    }
-    int64_t row = 0;
-    for (const RowPart& part : standard.row_parts()) {
-      add(fmt::format("{}.{}", layer, part.name), value.slice(0, row, row + part.rows));
-      row += part.rows;
-    }
+    const int64_t rows = stack.size(1);
+    if (gated) add("gate_proj", 0, rows / 2);
+    add(gated ? "up_proj" : "down_proj", gated ? rows / 2 : 0, rows);
   }
-  return tensors;
+  return all;
+}
+
+bool is_other_part(const HfMapping& mapping, std::string_view name) {
+  if (name.starts_with("model.")) name.remove_prefix(std::string_view("model.").size());
+  return std::ranges::count(mapping.other_parts, name.substr(0, name.find('.'))) > 0;
+}
+
+std::vector<StoredWeight> other_tensors(const HfMapping& mapping, const std::filesystem::path& folder) {
+  std::vector<StoredWeight> all;
+  if (mapping.other_parts.empty()) return all;
+  for (const std::filesystem::path& path : hf_weight_files(folder)) {
+    const auto file = std::make_shared<const SafetensorsReader>(path);
+    for (const auto& stored : file->tensors())
+      if (is_other_part(mapping, stored.first)) all.push_back({file, stored.first});
+  }
+  return all;
+}
+
+std::vector<TensorSpec> specs_of(const std::vector<StoredWeight>& tensors) {
+  std::vector<TensorSpec> specs;
+  for (const auto& [file, name] : tensors) {
+    const StoredTensor& stored = file->at(name);
+    WG_REQUIRE(stored.dtype, "{}: tensor '{}' is {}, which Widegrad cannot copy",
+               file->file().path().string(), excerpt(name), excerpt(stored.stored_dtype));
+    specs.push_back({name, *stored.dtype, stored.shape});
+  }
+  return specs;
+}
+
+void write_stored(SafetensorsWriter& writer, const std::vector<StoredWeight>& tensors) {
+  for (const auto& [file, name] : tensors) writer.write(file->read(name));
 }
 
 const HfMapping& require_hf_mapping(const ModelSpec& spec, std::string_view purpose) {
@@ -117,7 +96,9 @@ std::vector<HfTensor> all_hf_tensors(const LanguageModel& model, const ModelSpec
                spec.architecture().name, mapped, whole.numel(), name);
   };
   for (const auto& [name, variable] : model.parameters()) require_mapped(name, variable.value());
-  for (const auto& [name, value] : model.buffers()) require_mapped(name, value);
+  // What a router remembers of the last step is no part of what it computes.
+  for (const auto& [name, value] : model.buffers())
+    if (!name.ends_with("router.shares")) require_mapped(name, value);
   return tensors;
 }
 

@@ -1,11 +1,12 @@
-// How Hugging Face spells a Gpt's config and weights. Internal: it is not part of the stable API.
+// The files of a Hugging Face folder, and the ways in which they name tensors. Internal: it is not part of
+// the stable API.
 #pragma once
 
 #include <array>
-#include <map>
+#include <set>
 
 #include <widegrad/nn/architecture.h>
-#include <widegrad/nn/gpt.h>
+#include <widegrad/nn/stored_weight.h>
 
 namespace wg::nn::detail {
 
@@ -30,22 +31,31 @@ inline constexpr std::array kHfCompanions = {"tokenizer.json",
                                              "tokenizer.model",
                                              "chat_template.jinja",
                                              "chat_template.json",
+                                             "preprocessor_config.json",
+                                             "processor_config.json",
+                                             "video_preprocessor_config.json",
                                              kHfGenerationConfig,
                                              kHfConfig};
 
-enum class HfFamily { gpt2, llama, qwen2, qwen3, mistral };
+/// The files that hold a folder's weights. None if it has no weights, and refuses weights in another format.
+std::set<std::filesystem::path> hf_weight_files(const std::filesystem::path& folder);
 
-/// The model type that can express a resolved config. Refuses a mix of features that none has.
-HfFamily hf_family(const GptConfig& config);
+/// A config.json with the special token ids of its "text_config", where it has none of its own.
+Json with_text_ids(const Json& config);
 
-std::vector<std::string> hf_model_types();
+/// A tensor's name in a text model that stands alone, from any of its names under a wrapper.
+std::string text_model_name(std::string_view name);
+/// Each expert's matrices if it is a stack of them, and otherwise the tensor itself.
+std::vector<HfTensor> experts_apart(const HfTensor& tensor);
 
-/// config.json both ways, without its dtype and special tokens.
-GptConfig read_hf_fields(const Json& json);
-Json hf_fields(const GptConfig& config);
-
-/// As HfMapping::tensors.
-std::vector<HfTensor> hf_tensors(const LanguageModel& model, const GptConfig& config);
+/// Whether the name is within one of the mapping's other_parts.
+bool is_other_part(const HfMapping& mapping, std::string_view name);
+/// Those tensors of a folder.
+std::vector<StoredWeight> other_tensors(const HfMapping& mapping, const std::filesystem::path& folder);
+/// How a file declares them.
+std::vector<TensorSpec> specs_of(const std::vector<StoredWeight>& tensors);
+/// Copies them bit for bit.
+void write_stored(SafetensorsWriter& writer, const std::vector<StoredWeight>& tensors);
 
 /// The architecture's mapping. Refuses one that has none, saying that it cannot `purpose`.
 const HfMapping& require_hf_mapping(const ModelSpec& spec, std::string_view purpose);

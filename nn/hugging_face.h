@@ -1,5 +1,4 @@
-// Reading and writing Hugging Face model folders. Gpt has the model types gpt2, llama, mistral, qwen2 and
-// qwen3, and other architectures those of their HfMapping.
+// Reading and writing Hugging Face model folders. An architecture has the model types of its HfMapping.
 #pragma once
 
 #include <filesystem>
@@ -27,8 +26,8 @@ bool has_hf_weights(const std::filesystem::path& folder);
 /// or misshapen tensor is refused by name, before anything is changed.
 void load_hf_weights(LanguageModel& model, const ModelSpec& spec, const std::filesystem::path& folder);
 
-/// The folder's model, with its weights. Refuses a folder that has none: to train that model from scratch,
-/// build what read_hf_spec() gives.
+/// The folder's model, with its weights, if it is a Gpt. Refuses a folder that has none: to train that model
+/// from scratch, build what read_hf_spec() gives.
 Gpt load_hf_model(const std::filesystem::path& folder, ModelOptions options = {});
 
 /// The ids that end a text, from generation_config.json or else config.json. Empty if neither says.
@@ -44,6 +43,9 @@ struct ExportOptions {
   /// The names and contents of the files that go along, such as the tokenizer's. A config.json among them
   /// gives the special token ids.
   std::map<std::string, std::string> files;
+  /// The folder that the model came from. Its other parts, such as a vision tower, are copied unchanged.
+  /// Without any, a model that came wrapped is exported as a text model alone.
+  std::filesystem::path other_parts = {};
 };
 
 /// Writes a folder that transformers loads. It replaces the files of an earlier export as `options` allow,

@@ -35,11 +35,27 @@ Variable Pass::positions(const Embedding& table) const {
 }
 
 void Pass::use(RotaryTable& table) {
-  const Tensor rows = table.rows(context_.start, context_.start + tokens_.size(1), tokens_.device());
+  Tensor& rows = rotary_[&table];
+  if (!rows.defined()) rows = rows_of(table);
   context_.rotary = rows;
-  if (!context_.documents.defined()) return;
-  context_.rotary = kernels::embedding(rows.view({rows.size(0), -1}), context_.documents.positions(), {})
-                        .view(rows.shape().inserted(0, tokens_.size(0)));
+}
+
+Tensor Pass::rows_of(RotaryTable& table) const {
+  const int64_t length = tokens_.size(1), end = context_.start + length;
+  const std::optional<int64_t> longest_short = table.longest_short_text();
+  if (cache_ != nullptr && longest_short) cache_->holds_only_on_this_side(*longest_short, end);
+  Tensor rows = table.rows(context_.start, end, tokens_.device());
+  const Documents& documents = context_.documents;
+  if (!documents.defined()) return rows;
+  const Shape per_token = rows.shape().inserted(0, tokens_.size(0));
+  Variable index = documents.positions();
+  if (longest_short && length > *longest_short) {
+    // Each document goes by its own length, as it would alone.
+    rows = concat({rows, table.rows(0, *longest_short, tokens_.device())}, 0).value();
+    const Variable is_short = le(Variable(documents.ends()) - documents.begins(), double(*longest_short));
+    index = where(is_short, index + float(length), index);
+  }
+  return kernels::embedding(rows.view({rows.size(0), -1}), index.value(), {}).view(per_token);
 }
 
 AttentionContext Pass::next_context() {
@@ -118,6 +134,13 @@ Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Docum
   const Documents packed = labelled ? Documents(tokens.labels()) : documents;
   check_input(tokens, cache, packed);
   if (cache != nullptr && cache->replays()) cache->replay([&](const Tensor& kept) { hidden(kept, cache); });
+  if (cache != nullptr && !cache->holds_for(cache->length() + tokens.size(1))) {
+    const int64_t kept = cache->length();
+    Variable all;
+    cache->replay([&](const Tensor& earlier) { all = hidden(concat({earlier, tokens}, 1).value(), cache); });
+    cache->length_ = all.size(1);
+    return slice(all, 1, kept, all.size(1));
+  }
   const wg::detail::ReportScope reports(detail::reports_within(*this));
   std::optional<AuxiliaryLoss> unclaimed;
   if (const auto& now = wg::detail::modes().reports;

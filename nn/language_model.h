@@ -42,6 +42,7 @@ class Pass : wg::detail::Scoped {
        const BlockObserver& observer);
   static Variable value_of(const Variable& x) { return x; }
   static Variable value_of(Residual& x) { return x.value(); }
+  Tensor rows_of(RotaryTable& table) const;
   AttentionContext next_context();
   Variable recomputed(const Module& block, std::function<Variable()> forward) const;
   /// Counts the tokens into the cache.
@@ -54,6 +55,7 @@ class Pass : wg::detail::Scoped {
   std::weak_ptr<void> model_;
   const BlockObserver& observer_;
   size_t blocks_ = 0;
+  std::map<const RotaryTable*, Tensor> rotary_;  // the rows of each table that it has used
 };
 
 /// Tokens and targets are int32 [batch, T] on the model's device. With `documents`, each document of a row

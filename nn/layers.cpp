@@ -27,12 +27,17 @@ const Variable& Residual::value() {
   return sum_;
 }
 
-Norm::Norm(NormKind kind, int64_t width, float epsilon, bool affine) : kind_(kind), epsilon_(epsilon) {
+Norm::Norm(int64_t width, const NormOptions& options) : options_(options) {
   WG_REQUIRE(width > 0, "Norm: the width has to be positive, got {}", width);
-  WG_REQUIRE(epsilon > 0 && std::isfinite(epsilon), "Norm: epsilon has to be positive, got {}", epsilon);
-  if (!affine) return;
-  weight_ = add_parameter("weight", {width}, Init::constant(1));
-  if (kind == NormKind::layer) bias_ = add_parameter("bias", {width}, Init::constant(0));
+  WG_REQUIRE(epsilon() > 0 && std::isfinite(epsilon()), "Norm: epsilon has to be positive, got {}",
+             epsilon());
+  if (!options.affine) return;
+  weight_ = add_parameter("weight", {width}, Init::constant(options.offset ? 0 : 1));
+  if (options.kind == NormKind::layer) bias_ = add_parameter("bias", {width}, Init::constant(0));
+}
+
+Variable Norm::gain() const {
+  return options_.offset && options_.affine ? cast(weight_, DType::fp32) + 1 : weight_;
 }
 
 Variable Norm::forward(const Variable& x) {
@@ -41,13 +46,35 @@ Variable Norm::forward(const Variable& x) {
 }
 
 Variable Norm::operator()(Residual& stream) {
-  const AddNormResult result = add_norm(kind_, stream.sum_, stream.pending_, weight_, bias_, epsilon_);
+  const AddNormResult result =
+      add_norm(options_.kind, stream.sum_, stream.pending_, gain(), bias_, epsilon());
   stream = Residual(result.sum);
   return result.normalized;
 }
 
 std::string Norm::details() const {
-  return fmt::format("{}, epsilon {}", kind_ == NormKind::layer ? "layer" : "rms", epsilon_);
+  return fmt::format("{}, epsilon {}{}", options_.kind == NormKind::layer ? "layer" : "rms", epsilon(),
+                     options_.offset ? ", gain 1 + weight" : "");
+}
+
+Mlp::Mlp(const MlpOptions& o, int64_t stack)
+    : activation_(o.activation),
+      up_(add_module<Linear>(
+          "up", o.width, o.hidden * (is_gated(o.activation) ? 2 : 1),
+          {o.bias, o.init,
+           is_gated(o.activation) ? std::vector<RowPart>{{"gate", o.hidden}, {"up", o.hidden}}
+                                  : std::vector<RowPart>(),
+           stack})),
+      down_(add_module<Linear>("down", o.hidden, o.width, {o.bias, o.down_init, {}, stack})) {}
+
+Variable Mlp::forward(const Variable& x) { return down_(up_.forward_activate(activation_, x)); }
+
+Variable Mlp::forward_grouped(const Variable& x, const Groups& groups) {
+  return down_.forward_grouped(activate(activation_, up_.forward_grouped(x, groups)), groups);
+}
+
+std::string Mlp::details() const {
+  return activation_ == Activation::gelu ? "GELU" : activation_ == Activation::swiglu ? "SwiGLU" : "GeGLU";
 }
 
 Dropout::Dropout(float probability) : probability_(probability) {

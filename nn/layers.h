@@ -32,11 +32,20 @@ class Residual {
   Variable sum_, pending_;
 };
 
+struct NormOptions {
+  NormKind kind = NormKind::rms;
+  float epsilon = 1e-6F;
+  bool affine = true;
+  bool offset = false;  ///< The gain is 1 + "weight", which starts at zero.
+};
+
 /// Normalises the last dimension. If `affine`, it has a gain "weight" [width] and, for NormKind::layer, a
 /// "bias".
 class Norm : public Layer {
  public:
-  Norm(NormKind kind, int64_t width, float epsilon, bool affine = true);
+  Norm(int64_t width, const NormOptions& options);
+  Norm(NormKind kind, int64_t width, float epsilon, bool affine = true)
+      : Norm(width, {kind, epsilon, affine}) {}
 
   Variable forward(const Variable& x) override;
   using Layer::operator();
@@ -45,12 +54,13 @@ class Norm : public Layer {
 
   const Variable& weight() const { return weight_; }
   const Variable& bias() const { return bias_; }
-  float epsilon() const { return epsilon_; }
+  /// The weight with any offset, which is added in fp32.
+  Variable gain() const;
+  float epsilon() const { return options_.epsilon; }
   std::string details() const override;
 
  private:
-  NormKind kind_;
-  float epsilon_;
+  NormOptions options_;
   Variable weight_, bias_;
 };
 
@@ -70,6 +80,29 @@ class RmsNorm : public Norm {
 class Gelu : public Layer {
  public:
   Variable forward(const Variable& x) override { return gelu(x); }
+};
+
+struct MlpOptions {
+  int64_t width = 0;
+  int64_t hidden = 4 * width;  ///< After the activation.
+  Activation activation = Activation::swiglu;
+  bool bias = false;
+  Init init = Init::normal(kInitStddev), down_init = init;
+};
+
+/// Children: "up" and "down". With a gated activation, the rows of "up" are the gate's and then as many more.
+class Mlp : public Layer {
+ public:
+  /// With `stack`, it has that many matrices in each projection, and is run by forward_grouped().
+  explicit Mlp(const MlpOptions& options, int64_t stack = 0);
+
+  Variable forward(const Variable& x) override;
+  Variable forward_grouped(const Variable& x, const Groups& groups);
+  std::string details() const override;
+
+ private:
+  Activation activation_;
+  Linear &up_, &down_;
 };
 
 /// wg::dropout() in training mode, and the identity otherwise.

@@ -41,17 +41,31 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
   const LoraConfig& config = adapter.config;
   const detail::PeftNames names(spec);
   std::map<std::string, Tensor> tensors;
-  const auto add = [&](const std::string& key, const std::string& parameter) {
+  const auto add = [&](const std::string& key, const std::string& parameter) -> Tensor& {
     WG_REQUIRE(adapter.weights.contains(parameter), "the adapter lacks '{}'", parameter);
     tensors[key] = kernels::contiguous(kernels::cast(adapter.weights.at(parameter), options.dtype));
     WG_REQUIRE(kernels::count_non_finite(tensors[key]) == 0,
                "cannot export '{}': in {} it holds a NaN or an infinity", parameter, options.dtype);
+    return tensors[key];
   };
   const std::vector<LoraSite> chosen = select_sites(names.sites, config.targets);
+  std::vector<std::string> modules, stacks;
   for (const LoraSite& site : chosen) {
-    add(detail::peft_key(site.name, "lora_A.weight"), site.a());
-    add(detail::peft_key(site.name, "lora_B.weight"), site.b());
+    const std::string module = names.module_of(site, chosen);
+    Tensor& a = add(detail::peft_key(module, "lora_A.weight"), site.a());
+    Tensor& b = add(detail::peft_key(module, "lora_B.weight"), site.b());
+    const bool is_stack = names.stacks.contains(site.name);
+    // Without its start, a name is also that of the text model alone.
+    const std::string_view wrapper = "model.language_model.";
+    (is_stack ? stacks : modules)
+        .push_back(site.name.substr(site.name.starts_with(wrapper) ? wrapper.size() : 0));
+    if (!is_stack) continue;
+    // PEFT has A as [experts * rank, in], and B as [out, rank * experts].
+    a = a.view({-1, a.size(2)});
+    b = kernels::contiguous(b.transpose(0, 1).transpose(1, 2)).view({b.size(1), -1});
   }
+  // Beside experts, PEFT would take a short name such as "down_proj" for theirs too.
+  if (names.stacks.empty()) modules = targets_for(chosen, names.sites);
   std::set<std::string> saved;
   for (const std::string& name : config.trained) {
     const size_t before = tensors.size();
@@ -71,22 +85,24 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
 
   std::map<std::string, std::string> files = options.files;
   files.erase(detail::kHfConfig);
-  files[kPeftConfig] =
-      Json::object(
-          {{"peft_type", "LORA"},
-           {"task_type", "CAUSAL_LM"},
-           {"base_model_name_or_path", options.base_name.empty() ? Json() : Json(options.base_name)},
-           {"r", config.rank},
-           {"lora_alpha", Json::parse(fmt::to_string(config.alpha), "alpha")},
-           {"lora_dropout", Json::parse(fmt::to_string(config.dropout), "dropout")},
-           {"use_rslora", config.rank_stabilized},
-           {"target_modules", targets_for(chosen, names.sites)},
-           {"modules_to_save", saved.empty() ? Json() : Json(std::vector(saved.begin(), saved.end()))},
-           {"fan_in_fan_out", names.transposed},
-           {"bias", "none"},
-           {"inference_mode", true}})
-          .dump(2) +
-      "\n";
+  Json::Members settings = {
+      {"peft_type", "LORA"},
+      {"task_type", "CAUSAL_LM"},
+      {"base_model_name_or_path", options.base_name.empty() ? Json() : Json(options.base_name)},
+      {"r", config.rank},
+      {"lora_alpha", Json::parse(fmt::to_string(config.alpha), "alpha")},
+      // PEFT refuses dropout on experts.
+      {"lora_dropout", Json::parse(fmt::to_string(stacks.empty() ? config.dropout : 0), "dropout")},
+      {"use_rslora", config.rank_stabilized},
+      {"target_modules", modules},
+      {"modules_to_save", saved.empty() ? Json() : Json(std::vector(saved.begin(), saved.end()))},
+      {"fan_in_fan_out", names.transposed},
+      {"bias", "none"},
+      {"inference_mode", true}};
+  if (!stacks.empty())
+    settings.insert(settings.end(), {{"target_parameters", stacks}, {"peft_version", "0.19.0"}});
+  if (!names.other_modules.empty()) settings.emplace_back("exclude_modules", names.other_modules);
+  files[kPeftConfig] = Json::object(settings).dump(2) + "\n";
 
   Metadata earlier = earlier_adapter(folder, options);
   Metadata metadata = {

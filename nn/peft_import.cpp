@@ -3,7 +3,9 @@
 #include <set>
 
 #include <widegrad/core/text.h>
+#include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
+#include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/peft_names.h>
 #include <widegrad/nn/stored_weight.h>
@@ -17,7 +19,8 @@ namespace fs = std::filesystem;
 /// be off, so that what a later PEFT adds is refused too.
 constexpr std::string_view kKnownPeftSettings[] = {
     "peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias", "init_lora_weights",
-    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save",
+    "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "modules_to_save",
     // No effect.
     "auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "fan_in_fan_out",
     "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying", "runtime_config"};
@@ -72,7 +75,50 @@ bool in_chosen_layer(const Json& json, const std::string& name) {
   return false;
 }
 
-LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names) {
+/// The adapter may have been made for a text model alone, or under its wrapper. This gives what it calls one
+/// of the model's modules.
+class AdapterNames {
+ public:
+  explicit AdapterNames(const SafetensorsReader& file) {
+    for (const char* prefix : {"model.language_model.", "language_model.model."}) {
+      const std::string start = detail::kPeftKeyStart + std::string(prefix);
+      if (std::ranges::any_of(file.tensors(),
+                              [&](const auto& each) { return each.first.starts_with(start); }))
+        prefix_ = prefix;
+    }
+  }
+
+  std::string operator()(const std::string& module) const {
+    const std::string name = detail::text_model_name(module);
+    return name.starts_with(kAlone) ? prefix_ + name.substr(kAlone.size()) : name;
+  }
+
+ private:
+  static constexpr std::string_view kAlone = "model.";
+  std::string prefix_{kAlone};
+};
+
+/// Whether a tensor is of a pair in a vision tower, and leaves that as it is. A short target makes such
+/// pairs.
+bool is_idle_pair(const SafetensorsReader& file, const std::string& key, const ModelSpec& spec) {
+  const std::optional<HfMapping>& mapping = spec.architecture().hugging_face;
+  const std::string_view start = detail::kPeftKeyStart;
+  if (!mapping || !key.starts_with(start) || !detail::is_other_part(*mapping, key.substr(start.size())))
+    return false;
+  return key.ends_with(".lora_A.weight") ||
+         (key.ends_with(".lora_B.weight") &&
+          std::ranges::none_of(file.read(key).to_vector(), std::identity()));
+}
+
+/// Before 0.19, PEFT took a stack's inputs for its outputs.
+void require_todays_stacks(const Json& json) {
+  const auto version = json.get<std::string>("peft_version", "0.17");
+  if (version.starts_with("0.17") || version.starts_with("0.18"))
+    json["target_parameters"].reject(
+        "has experts as PEFT stored them before 0.19; use the model that its merge_and_unload() makes");
+}
+
+LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names, const AdapterNames& theirs) {
   if (json.get<std::string>("peft_type") != "LORA") require_peft_value(json, "peft_type", {});
   require_peft_value(json, "task_type", {"\"CAUSAL_LM\""});
   require_peft_value(json, "bias", {"\"none\""});
@@ -93,17 +139,25 @@ LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names) {
     json["lora_dropout"].reject("must be at least 0 and below 1");
 
   const Json defaults = Json::object({{"target_modules", std::vector{"q_proj", "v_proj", "c_attn"}}});
-  const Json& listed = json.has("target_modules") ? json : defaults;
+  const Json& listed = json.has("target_modules") || json.has("target_parameters") ? json : defaults;
   const auto targeted = module_matcher(listed, "target_modules"),
-             excluded = module_matcher(json, "exclude_modules");
+             excluded = module_matcher(json, "exclude_modules"),
+             stacked = module_matcher(json, "target_parameters");
   // A module that is listed by its whole name is in, whatever its layer.
   std::set<std::string> spelled_out;
-  for (const Json& name : one_or_many(listed["target_modules"])) spelled_out.insert(name.as<std::string>());
+  for (const Json& name :
+       listed.has("target_modules") ? one_or_many(listed["target_modules"]) : std::vector<Json>())
+    spelled_out.insert(name.as<std::string>());
   std::vector<LoraSite> chosen;
   for (const LoraSite& site : names.sites) {
-    if (targeted(site.name) && !excluded(site.name) &&
-        (spelled_out.contains(site.name) || in_chosen_layer(json, site.name)))
+    const std::string name = theirs(site.name);
+    const bool is_stack = names.stacks.contains(site.name);
+    if (is_stack ? stacked(name)
+                 : targeted(name) && !excluded(name) &&
+                       (spelled_out.contains(name) || in_chosen_layer(json, name))) {
+      if (is_stack) require_todays_stacks(json);
       chosen.push_back(site);
+    }
   }
   WG_REQUIRE(!chosen.empty(),
              "{}: target_modules names none of this model's projections; is it another model's adapter?",
@@ -113,7 +167,9 @@ LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names) {
   const std::vector<Json> saved = json["modules_to_save"].elements();
   for (const auto& whole : names.wholes) {
     // Here PEFT takes any end of a name, so "norm" has "input_layernorm" too.
-    const auto names_it = [&](const Json& end) { return whole.module.ends_with(end.as<std::string>()); };
+    const auto names_it = [&](const Json& end) {
+      return theirs(whole.module).ends_with(end.as<std::string>());
+    };
     if (std::ranges::any_of(saved, names_it) && std::ranges::count(config.trained, whole.parameter) == 0)
       config.trained.push_back(whole.parameter);
   }
@@ -133,10 +189,11 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
              path.string(), kPeftWeights);
   const detail::PeftNames names(spec);
   const Json json = Json::read(folder / kPeftConfig);
-  PeftFolder result{{read_peft_config(json, names)}, spec.vocab_size()};
-  auto& [config, weights, buffers] = result.adapter;
   const auto reader = std::make_shared<const SafetensorsReader>(folder / kPeftWeights);
   const SafetensorsReader& file = *reader;
+  const AdapterNames theirs(file);
+  PeftFolder result{{read_peft_config(json, names, theirs)}, spec.vocab_size()};
+  auto& [config, weights, buffers] = result.adapter;
   const std::string source = file.file().path().string();
   if (file.metadata().contains(detail::kPeftBaseKey)) result.base = file.metadata().at(detail::kPeftBaseKey);
 
@@ -154,11 +211,22 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
   };
 
   std::unique_ptr<LanguageModel> model = spec.outline();
-  for (const LoraSite& site : select_sites(names.sites, config.targets)) {
+  const std::vector<LoraSite> chosen = select_sites(names.sites, config.targets);
+  for (const LoraSite& site : chosen) {
     const Shape shape = model->parameter(site.linear + ".weight").shape();
-    weights[site.a()] = read(detail::peft_key(site.name, "lora_A.weight"), shape.with(-2, config.rank));
-    weights[site.b()] = read(detail::peft_key(site.name, "lora_B.weight"),
-                             shape.with(-2, site.end - site.begin).with(-1, config.rank));
+    const Shape a = shape.with(-2, config.rank),
+                b = shape.with(-2, site.end - site.begin).with(-1, config.rank);
+    const std::string module = theirs(names.module_of(site, chosen));
+    const std::string a_key = detail::peft_key(module, "lora_A.weight"),
+                      b_key = detail::peft_key(module, "lora_B.weight");
+    if (names.stacks.contains(site.name)) {
+      weights[site.a()] = read(a_key, {a[0] * a[1], a[2]}).view(a);
+      weights[site.b()] = kernels::contiguous(
+          read(b_key, {b[1], b[2] * b[0]}).view({b[1], b[2], b[0]}).transpose(1, 2).transpose(0, 1));
+    } else {
+      weights[site.a()] = read(a_key, a);
+      weights[site.b()] = read(b_key, b);
+    }
   }
   for (const auto& [name, like] : model->buffers()) {
     const std::string& key = names.buffer_keys.at(name);
@@ -168,7 +236,7 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
     used.insert(key);
   }
   for (const auto& [module, kind, parameter] : names.wholes) {
-    const std::string key = detail::peft_key(module, kind);
+    const std::string key = detail::peft_key(theirs(module), kind);
     // PEFT saves a resized embedding and head unasked.
     if (std::ranges::count(config.trained, parameter) == 0) {
       if (!file.contains(key) || file.at(key).shape.rank() != 2) continue;
@@ -195,11 +263,11 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
     weights[parameter] = value;
     // For a resized embedding PEFT also saves a second copy, and the one that this replaces.
     for (const char* unread : {"modules_to_save.", "original_module."})
-      used.insert(detail::peft_key(module, unread + kind));
+      used.insert(detail::peft_key(theirs(module), unread + kind));
   }
   for (const auto& stored : file.tensors()) {
     WG_REQUIRE(
-        used.contains(stored.first),
+        used.contains(stored.first) || is_idle_pair(file, stored.first, spec),
         "{}: there is no place for '{}'. Either this is another model's adapter, or its target_modules or "
         "modules_to_save go beyond the blocks' projections and whole embeddings, heads and norms",
         source, excerpt(stored.first, 160));

@@ -1,9 +1,12 @@
 #include <algorithm>
-#include <set>
+
+#include <fmt/ranges.h>
 
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/shapes_only.h>
+#include <widegrad/kernels/aliasing.h>
+#include <widegrad/nn/family_files.h>
 #include <widegrad/nn/hf_layout.h>
 #include <widegrad/nn/peft_names.h>
 
@@ -37,14 +40,18 @@ std::vector<const HfTensor*> tensors_within(const TensorsByAddress& tensors, con
 /// unless all are plain rows.
 void take_hf_sites(detail::PeftNames& names, const Module& model, const TensorsByAddress& tensors) {
   std::vector<LoraSite> sites;
+  std::set<std::string> stacks;
   bool transposed = false;
   std::map<std::tuple<std::string, int64_t, int64_t>, std::string> parts;
   for (const LoraSite& own : names.sites) parts[{own.linear, own.begin, own.end}] = own.part;
   for (const LoraSite& own : names.sites) {
     if (own.begin > 0) continue;
     const Tensor weight = model.parameter(own.linear + ".weight").value();
-    if (weight.rank() != 2) {  // a stack keeps its own name
+    if (weight.rank() != 2) {  // a stack keeps its own name, unless it is one tensor there too
+      const std::vector<const HfTensor*> there = tensors_within(tensors, weight);
       sites.push_back(own);
+      if (there.size() == 1 && kernels::is_same_view(there[0]->view, weight))
+        stacks.insert(sites.back().name = there[0]->name);
       continue;
     }
     const int64_t row_bytes = weight.nbytes() / weight.size(0);
@@ -64,6 +71,7 @@ void take_hf_sites(detail::PeftNames& names, const Module& model, const TensorsB
     }
   }
   names.sites = std::move(sites);
+  names.stacks = std::move(stacks);
   names.transposed = transposed;
 }
 
@@ -79,6 +87,9 @@ detail::PeftNames::PeftNames(const ModelSpec& spec) {
   TensorsByAddress by_address;
   for (const HfTensor& tensor : tensors) by_address.emplace(tensor.view.bytes(), &tensor);
   if (!tensors.empty()) take_hf_sites(*this, *model, by_address);
+  if (const std::optional<HfMapping>& mapping = spec.architecture().hugging_face;
+      mapping && spec.config().has(kWrapperKey))
+    other_modules = fmt::format(R"((.*\.)?({})\..*)", fmt::join(mapping->other_parts, "|"));
   std::set<std::string> adaptable;
   for (const LoraSite& site : sites) adaptable.insert(site.linear);
 
@@ -101,8 +112,19 @@ detail::PeftNames::PeftNames(const ModelSpec& spec) {
     const std::vector<const HfTensor*> there = tensors_within(by_address, value);
     const bool whole =
         there.size() == 1 && there[0]->view.shape() == value.shape() && there[0]->view.is_contiguous();
-    buffer_keys[name] = "base_model.model." + (whole ? there[0]->name : name);
+    buffer_keys[name] = kPeftKeyStart + (whole ? there[0]->name : name);
   }
+}
+
+std::string detail::PeftNames::module_of(const LoraSite& site, const std::vector<LoraSite>& chosen) const {
+  if (!stacks.contains(site.name)) return site.name;
+  const std::string parent = site.name.substr(0, site.name.rfind('.') + 1);
+  std::string module = parent;
+  // The first to be wrapped is the innermost.
+  for (auto later = std::ranges::find(chosen, site.name, &LoraSite::name) + 1;
+       later != chosen.end() && later->name.starts_with(parent); ++later)
+    module += "base_layer.";
+  return module.substr(0, module.size() - 1);
 }
 
 std::vector<LoraSite> peft_sites(const ModelSpec& spec) { return detail::PeftNames(spec).sites; }

@@ -1,6 +1,8 @@
 // What PEFT calls a model's parameters and an adapter's. Internal: it is not part of the stable API.
 #pragma once
 
+#include <set>
+
 #include <widegrad/nn/peft.h>
 
 namespace wg::nn::detail {
@@ -22,10 +24,20 @@ struct PeftNames {
   /// The named buffers: the key of each in an adapter's file, by its name here.
   std::map<std::string, std::string> buffer_keys;
   bool transposed = false;  ///< The sites' weights are stored as [in, out].
+  /// The sites that are stacks of experts there too, and so parameters and not modules.
+  std::set<std::string> stacks;
+  /// A pattern for the modules of any vision tower beside the model, or empty.
+  std::string other_modules;
+
+  /// The module under which PEFT's files have the pair of one of the `chosen`. PEFT wraps a module once for
+  /// each of its parameters that it adapts.
+  std::string module_of(const LoraSite& site, const std::vector<LoraSite>& chosen) const;
 };
 
+inline constexpr const char* kPeftKeyStart = "base_model.model.";
+
 inline std::string peft_key(const std::string& module, std::string_view kind) {
-  return fmt::format("base_model.model.{}.{}", module, kind);
+  return fmt::format("{}{}.{}", kPeftKeyStart, module, kind);
 }
 
 }  // namespace wg::nn::detail

@@ -16,7 +16,7 @@ std::vector<Claim> claims_of(const data::Dataset& examples) {
 void require_claims(const ModelSource& source, std::vector<Claim> claims, Device device, bool verbose) {
   const nn::Architecture& architecture = source.spec.architecture();
   if (source.lora) claims.push_back(Claim::adapter);
-  if (&architecture == &nn::architectures().front() || claims.empty()) return;
+  if (nn::is_built_in(architecture) || claims.empty()) return;
   nn::VerifyOptions options{
       .device = device, .claims = std::move(claims), .with_adapter = source.lora.has_value()};
   if (source.lora) options.sites = nn::select_sites(nn::peft_sites(source.spec), source.lora->config.targets);

@@ -4,6 +4,7 @@
 #include <widegrad/apps/jobs/export_origin.h>
 #include <widegrad/apps/jobs/lora_base.h>
 #include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/jobs/other_parts.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/run/signals.h>
 #include <widegrad/apps/text/tokenizer_settings.h>
@@ -146,7 +147,10 @@ std::optional<int64_t> Job::export_to(const std::filesystem::path& folder, const
   const StopSignals signals("\nfinishing the export first\n");
   if (merged) {
     export_model(*merged, source, files, folder,
-                 {.dtype = choice.dtype, .origin = origin, .overwrite = overwrite});
+                 {.dtype = choice.dtype,
+                  .origin = origin,
+                  .overwrite = overwrite,
+                  .other_parts = other_parts_of(source)});
   } else {
     const LoraBase frozen = base_of(source);
     nn::write_peft_folder(source.lora.value(), source.spec, folder,

@@ -21,14 +21,8 @@ std::string stored_fingerprint(const ModelSource& base) {
     if (manifest.buffers) sums[manifest.buffers->name] = manifest.buffers->checksum;
     return checksum(as_bytes(Json(sums).dump()));
   }
-  std::set<std::string> files = {nn::detail::kHfWeights};
-  if (!path_exists(base.folder / nn::detail::kHfWeights)) {
-    files.clear();
-    for (const auto& entry : Json::read(base.folder / nn::detail::kHfIndex)["weight_map"].members())
-      files.insert(entry.second.as<std::string>());
-  }
-  for (const std::string& file : files) {
-    const SafetensorsReader reader(base.folder / file);
+  for (const fs::path& file : nn::detail::hf_weight_files(base.folder)) {
+    const SafetensorsReader reader(file);
     for (const auto& [name, tensor] : reader.tensors()) {
       constexpr size_t kPiece = 16 << 20;
       Checksum sum;

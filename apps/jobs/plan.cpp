@@ -48,6 +48,12 @@ data::ExampleLayout planned_layout(const MemoryPlan& plan, const JobModels& mode
   return layout;
 }
 
+int64_t activations_of(const MemoryPlan& plan, const PassCost& cost) {
+  // Sharded weights are quantized at each use.
+  const bool keeps_none = plan.recipe().products == optim::Products::fp8 && plan.job.zero == 3;
+  return cost.activation_bytes - (keeps_none ? cost.kept_bytes : 0);
+}
+
 }  // namespace
 
 MemoryPlan outline_plan(const OpenJob& open, Device device, int ranks) {
@@ -132,6 +138,8 @@ PassCost measure_pass(const MemoryPlan& plan) {
   PassCost cost{.kept_bytes = counts.live_bytes - state,
                 .flops_per_token = counts.flops / double(batch.inputs.numel()),
                 .draws_random_numbers = wg::detail::modes().random.draws > 0};
+  if (const auto& [head_dim, scratch, flops] = counts.fallback; head_dim > 0)
+    cost.fallback = {head_dim, scratch, flops / counts.flops};
   // A model may take more in validation, as one does that drops tokens only in training.
   const NoGrad no_grad;
   models.model->eval();
@@ -141,16 +149,13 @@ PassCost measure_pass(const MemoryPlan& plan) {
   return cost;
 }
 
-int64_t measure_activations(const MemoryPlan& plan) {
-  const PassCost cost = measure_pass(plan);
-  // Sharded weights are quantized at each use.
-  const bool keeps_none = plan.recipe().products == optim::Products::fp8 && plan.job.zero == 3;
-  return cost.activation_bytes - (keeps_none ? cost.kept_bytes : 0);
-}
+int64_t measure_activations(const MemoryPlan& plan) { return activations_of(plan, measure_pass(plan)); }
 
 MemoryPlan measured(MemoryPlan plan) {
   plan = measured_state(std::move(plan));
-  plan.activations = measure_activations(plan);
+  const PassCost cost = measure_pass(plan);
+  plan.activations = activations_of(plan, cost);
+  plan.fallback = cost.fallback;
   return plan;
 }
 

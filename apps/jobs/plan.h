@@ -6,6 +6,14 @@
 
 namespace wg::train {
 
+/// What plain attention costs where cuDNN has no backward pass for a model's heads. All zero if every card
+/// has.
+struct AttentionFallback {
+  int64_t head_dim = 0;
+  int64_t bytes = 0;            ///< Its scratch memory, which a plan's activations allow for.
+  double added_arithmetic = 0;  ///< As a share of a step's.
+};
+
 struct MemoryPlan {
   Job job;  ///< What it is for, with its models as configs and its `seq_len` settled.
   std::optional<nn::LoraConfig> lora = {};
@@ -21,6 +29,7 @@ struct MemoryPlan {
   int64_t host = 0;                  ///< The pinned memory of offloaded state.
   int64_t saving =
       0;  ///< The host's copy of what a checkpoint holds. Without room for it, a run waits for its saves.
+  AttentionFallback fallback = {};
   bool may_take_gpu = false;  ///< No device was asked for, so advice may name a GPU.
 
   /// The peak on the device.
@@ -67,6 +76,7 @@ struct PassCost {
   int64_t kept_bytes = 0;      ///< The part of that which outlasts a pass, such as weights in fp8.
   double flops_per_token = 0;  ///< Of matrix products and attention, without what a mask hides.
   bool draws_random_numbers = false;
+  AttentionFallback fallback = {};
 };
 PassCost measure_pass(const MemoryPlan& plan);
 

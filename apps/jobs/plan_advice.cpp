@@ -32,6 +32,11 @@ Json::Members plan_members(const MemoryPlan& plan) {
       {"micro_batch", plan.micro_batch()}};
   for (const auto& [name, bytes] : plan_rows(plan))
     members.emplace_back(fmt::format("{}_bytes", name), bytes);
+  if (const auto& [head_dim, bytes, added] = plan.fallback; head_dim > 0) {
+    members.emplace_back(
+        "attention_fallback",
+        Json::object({{"head_dim", head_dim}, {"scratch_bytes", bytes}, {"added_arithmetic", added}}));
+  }
   return members;
 }
 
@@ -127,6 +132,13 @@ std::string to_string(const MemoryPlan& plan) {
     if (bytes == 0 && !part_of_state && label != "state") continue;
     text += fmt::format("{:<14}{:>14}{:>18.2f}\n", (part_of_state ? "  " : "") + std::string(label),
                         format_bytes(bytes), double(bytes) / double(plan.parameters));
+  }
+  if (const auto& [head_dim, bytes, added] = plan.fallback; head_dim > 0) {
+    text += fmt::format(
+        "\ncuDNN has no backward pass for heads of {}{}. The fallback, plain attention, adds {:.1f}% to a "
+        "step's arithmetic and takes {} of scratch memory, which the activations allow for.\n",
+        head_dim, head_dim % 8 == 0 && head_dim <= 256 ? " on most cards but Hopper" : "", 100 * added,
+        format_bytes(bytes));
   }
   return text;
 }

@@ -4,6 +4,7 @@
 
 #include <widegrad/apps/jobs/claims.h>
 #include <widegrad/apps/jobs/lora_base.h>
+#include <widegrad/apps/jobs/other_parts.h>
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/jobs/trainer_options.h>
 #include <widegrad/apps/jobs/training.h>
@@ -42,6 +43,17 @@ void log_unsharded(const Job& job, const nn::LanguageModel& model) {
   if (loose.empty()) return;
   logging::warning("--zero 3 keeps {}, whole throughout a step; a block is known by a number in its name",
                    describe_share(loose, model));
+}
+
+/// A config's rates of dropout belong to the run that made the model.
+void log_unused_dropout(const fs::path& folder) {
+  const Json file = Json::read(folder / "config.json");
+  for (const auto& [key, rate] : (file.has("text_config") ? file["text_config"] : file).members()) {
+    const bool is_rate = key == "attention_dropout" || key.ends_with("_pdrop");
+    if (is_rate && rate.is_number() && rate.as<double>() > 0)
+      logging::info("the config's {} of {} is not used; --dropout sets this run's", excerpt(key),
+                    rate.dump());
+  }
 }
 
 void log_lora(const OpenJob& open, const nn::Module& model) {
@@ -250,6 +262,7 @@ RunRecord Training::State::record() const {
 }
 
 void Training::State::log_start() const {
+  if (!open_.model.is_preset() && !open_.model.checkpoint) log_unused_dropout(open_.model.folder);
   if (open_.model.lora) log_lora(open_, model());
   log_unsharded(open_.job, model());
   const auto* const name = std::get_if<std::string>(&*open_.job.model);
@@ -277,8 +290,9 @@ void Training::State::log_start() const {
 TrainResult Training::State::run() {
   const fs::path folder = trainer_->folder();
   on_first_rank(*communicator_, "saving the tokenizer", [&] {
-    trainer_->step() == 0 || data_->folder()->origin() != nullptr ? open_.tokenizer.save_in_run(folder)
-                                                                  : open_.tokenizer.mend_in_run(folder);
+    const bool starts = trainer_->step() == 0 || data_->folder()->origin() != nullptr;
+    starts ? open_.tokenizer.save_in_run(folder) : open_.tokenizer.mend_in_run(folder);
+    if (starts) keep_other_parts(open_.origin ? *open_.origin : open_.model, folder);
   });
   TrainResult result{.steps = options_.schedule.steps, .first_rank = communicator_->rank() == 0};
   const DetectAnomalies detect(open_.job.detect_anomalies || wg::detail::modes().anomaly);

@@ -5,7 +5,9 @@ namespace wg::kernels::cpu {
 
 void activate(Activation kind, const Tensor& y, const Tensor& x, Tensor* /*peaks*/) {
   const int64_t in_width = x.size(1), width = y.size(1);
-  const auto function = kind == Activation::gelu ? simd().gelu : simd().swiglu;
+  const auto function = kind == Activation::gelu    ? simd().gelu
+                        : kind == Activation::geglu ? simd().geglu
+                                                    : simd().swiglu;
   const Reader in(x);
   const Writer out(y);
   parallel_for(x.size(0), grain_for(in_width), [&](int64_t begin, int64_t end) {
@@ -20,7 +22,9 @@ void activate(Activation kind, const Tensor& y, const Tensor& x, Tensor* /*peaks
 void activate_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy, const Tensor& x,
                        Tensor* /*peaks*/) {
   const int64_t in_width = x.size(1), width = dy.size(1), bias_width = dbias ? in_width : 0;
-  const auto function = kind == Activation::gelu ? simd().gelu_backward : simd().swiglu_backward;
+  const auto function = kind == Activation::gelu    ? simd().gelu_backward
+                        : kind == Activation::geglu ? simd().geglu_backward
+                                                    : simd().swiglu_backward;
   const Reader in(x), grad(dy);
   const Writer out(dx);
   const auto sums =

@@ -142,11 +142,30 @@ void gelu(float* y, const float* x, int64_t n) {
        [=](int64_t i, int64_t c) WG_LANES { store(y + i, c, load(x + i, c) * gelu_gate(load(x + i, c))); });
 }
 
+/// `s` is gelu_gate(x).
+HWY_INLINE Floats gelu_slope(Floats x, Floats s) {
+  return hn::MulAdd(x * s * (all(1) - s), hn::MulAdd(x * x, all(3 * kGeluCubic), all(kGeluLinear)), s);
+}
+
 void gelu_backward(float* dx, const float* dy, const float* x, int64_t n) {
   each(n, [=](int64_t i, int64_t c) WG_LANES {
-    const Floats v = load(x + i, c), s = gelu_gate(v);
-    const Floats slope = hn::MulAdd(v * v, all(3 * kGeluCubic), all(kGeluLinear));
-    store(dx + i, c, load(dy + i, c) * hn::MulAdd(v * s * (all(1) - s), slope, s));
+    const Floats v = load(x + i, c);
+    store(dx + i, c, load(dy + i, c) * gelu_slope(v, gelu_gate(v)));
+  });
+}
+
+void geglu(float* y, const float* x, int64_t n) {
+  each(n, [=](int64_t i, int64_t c) WG_LANES {
+    const Floats gate = load(x + i, c);
+    store(y + i, c, gate * gelu_gate(gate) * load(x + n + i, c));
+  });
+}
+
+void geglu_backward(float* dx, const float* dy, const float* x, int64_t n) {
+  each(n, [=](int64_t i, int64_t c) WG_LANES {
+    const Floats gate = load(x + i, c), up = load(x + n + i, c), s = gelu_gate(gate), g = load(dy + i, c);
+    store(dx + i, c, g * up * gelu_slope(gate, s));
+    store(dx + n + i, c, g * gate * s);
   });
 }
 
@@ -189,6 +208,8 @@ const Simd& simd_for_target() {
                                   .tanh = tanh,
                                   .gelu = gelu,
                                   .gelu_backward = gelu_backward,
+                                  .geglu = geglu,
+                                  .geglu_backward = geglu_backward,
                                   .swiglu = swiglu,
                                   .swiglu_backward = swiglu_backward,
                                   .rotate = rotate,

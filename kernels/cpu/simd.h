@@ -95,7 +95,9 @@ struct Simd {
 
   void (*gelu)(float* y, const float* x, int64_t n);
   void (*gelu_backward)(float* dx, const float* dy, const float* x, int64_t n);
-  /// x and dx hold 2n values.
+  /// In these four, x and dx hold 2n values.
+  void (*geglu)(float* y, const float* x, int64_t n);
+  void (*geglu_backward)(float* dx, const float* dy, const float* x, int64_t n);
   void (*swiglu)(float* y, const float* x, int64_t n);
   void (*swiglu_backward)(float* dx, const float* dy, const float* x, int64_t n);
   /// Turns each pair (x[i], x[n + i]) by the angle with cosine table[i] and sine direction * table[n + i].

@@ -6,11 +6,11 @@
 namespace wg::kernels::cuda {
 namespace {
 
-// Both activations are x * sigmoid(p(x)), since (1 + tanh(u)) / 2 is sigmoid(2u). SiLU's p is x itself.
+// GELU and SiLU are x * sigmoid(p(x)), since (1 + tanh(u)) / 2 is sigmoid(2u). SiLU's p is x itself.
 template <Activation kKind>
 struct Gate {
   static constexpr float kLinear = 1.595769122F, kCubic = kLinear * 0.044715F;
-  static constexpr bool kGelu = kKind == Activation::gelu;
+  static constexpr bool kGelu = kKind != Activation::swiglu;
 
   __device__ explicit Gate(float input)
       : x(input), sigmoid(fast_sigmoid(kGelu ? x * (kLinear + kCubic * (x * x)) : x)) {}
@@ -22,15 +22,15 @@ struct Gate {
   float x, sigmoid;
 };
 
-// `width` is y's. A row of SwiGLU's x is the gates, then the values that they multiply.
+// `width` is y's. A row of a gated activation's x is the gates, then the values that they multiply.
 template <Activation kKind, bool kBf16Packs, bool kPeaks>
 __global__ void __launch_bounds__(kThreads)
     activate_kernel(Writer y, Writer peaks, Reader x, Tiling tiling, int64_t width) {
-  constexpr bool kSwiglu = kKind == Activation::swiglu;
-  constexpr int kRows = kBf16Packs && !kSwiglu ? 4 : kBf16Packs || !kSwiglu ? 2 : 1;
+  constexpr bool kGated = kKind != Activation::gelu;
+  constexpr int kRows = kBf16Packs && !kGated ? 4 : kBf16Packs || !kGated ? 2 : 1;
   y = y.specialized<kBf16Packs>();
   x = x.specialized<kBf16Packs>();
-  const int64_t column = tiling.column(), end = tiling.end(), pitch = kSwiglu ? 2 * width : width;
+  const int64_t column = tiling.column(), end = tiling.end(), pitch = kGated ? 2 * width : width;
   if (!kPeaks && column >= width) return;
   Peak peak;
 #pragma unroll 1
@@ -40,14 +40,14 @@ __global__ void __launch_bounds__(kThreads)
     for (int j = 0; j < kRows; ++j) {
       const int64_t row = first + j * blockDim.y, count = row < end ? width - column : 0;
       gates[j] = x.fetch(row * pitch + column, count);
-      values[j] = x.fetch(row * pitch + width + column, kSwiglu ? count : 0);
+      values[j] = x.fetch(row * pitch + width + column, kGated ? count : 0);
     }
 #pragma unroll
     for (int j = 0; j < kRows; ++j) {
       const int64_t row = first + j * blockDim.y;
       const Pack gate = x.widen(gates[j]), value = x.widen(values[j]);
       const Pack result =
-          make_pack([&](int i) { return Gate<kKind>(gate[i]).value() * (kSwiglu ? value[i] : 1); });
+          make_pack([&](int i) { return Gate<kKind>(gate[i]).value() * (kGated ? value[i] : 1); });
       y.overwrite(row * width + column, row < end ? width - column : 0, result);
       if (kPeaks) peak.add(result);
     }
@@ -59,12 +59,12 @@ template <Activation kKind, bool kBf16Packs, bool kPeaks>
 __global__ void __launch_bounds__(kThreads)
     activate_backward_kernel(Writer dx, Writer dbias, Writer peaks, Reader dy, Reader x, Tiling tiling,
                              int64_t width) {
-  constexpr bool kSwiglu = kKind == Activation::swiglu;
-  constexpr int kRows = kBf16Packs && !kSwiglu ? 2 : 1;
+  constexpr bool kGated = kKind != Activation::gelu;
+  constexpr int kRows = kBf16Packs && !kGated ? 2 : 1;
   dx = dx.specialized<kBf16Packs>();
   dy = dy.specialized<kBf16Packs>();
   x = x.specialized<kBf16Packs>();
-  const int64_t column = tiling.column(), end = tiling.end(), pitch = kSwiglu ? 2 * width : width;
+  const int64_t column = tiling.column(), end = tiling.end(), pitch = kGated ? 2 * width : width;
   Pack gate_sums = {}, value_sums = {};
   Peak peak;
 #pragma unroll 1
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads)
       const int64_t row = first + j * blockDim.y, count = row < end ? width - column : 0;
       upstream[j] = dy.fetch(row * width + column, count);
       gates[j] = x.fetch(row * pitch + column, count);
-      values[j] = x.fetch(row * pitch + width + column, kSwiglu ? count : 0);
+      values[j] = x.fetch(row * pitch + width + column, kGated ? count : 0);
     }
 #pragma unroll
     for (int j = 0; j < kRows; ++j) {
@@ -85,20 +85,20 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const Gate<kKind> g(gate[i]);
-        dgate[i] = up[i] * g.slope() * (kSwiglu ? value[i] : 1);
+        dgate[i] = up[i] * g.slope() * (kGated ? value[i] : 1);
         dvalue[i] = up[i] * g.value();
         gate_sums[i] += dgate[i];
         value_sums[i] += dvalue[i];
       }
       dx.store(row * pitch + column, count, dgate);
-      if (kSwiglu) dx.store(row * pitch + width + column, count, dvalue);
+      if (kGated) dx.store(row * pitch + width + column, count, dvalue);
       if (kPeaks) peak.add(dgate);
-      if (kPeaks && kSwiglu) peak.add(dvalue);
+      if (kPeaks && kGated) peak.add(dvalue);
     }
   }
   if (kPeaks) peak.store(peaks);
   store_column_sums(dbias, tiling.band() * pitch + column, width - column, gate_sums);
-  if (kSwiglu) store_column_sums(dbias, tiling.band() * pitch + width + column, width - column, value_sums);
+  if (kGated) store_column_sums(dbias, tiling.band() * pitch + width + column, width - column, value_sums);
 }
 
 /// choose(kind, whole packs, peaks), with each as a constant. Sets `peaks` if the instance finds them.
@@ -110,6 +110,7 @@ auto activation_instance(Activation kind, bool packs, const Tiling& tiling, Tens
     *peaks = warp_peaks(tiling.grid(), DType::bf16);
     return choose(which, std::true_type(), std::true_type());
   };
+  if (kind == Activation::geglu) return of_kind(std::integral_constant<Activation, Activation::geglu>());
   return kind == Activation::gelu ? of_kind(std::integral_constant<Activation, Activation::gelu>())
                                   : of_kind(std::integral_constant<Activation, Activation::swiglu>());
 }

@@ -5,6 +5,7 @@
 
 #include <cudnn_graph.h>
 
+#include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/stream.h>
 #include <widegrad/kernels/copy.h>
@@ -48,8 +49,8 @@ class FlashPlan {
       // Every card supports these head dimensions, so there a refusal means a broken installation. Documents
       // depend on the card and on cuDNN's version.
       const int64_t dim = call.in.q.size(3);
-      const bool fault =
-          dim % 8 == 0 && dim <= 128 && call.in.v.size(3) == dim && call.packing == Packing::none;
+      const bool fault = dim % 8 == 0 && dim <= kMaxHeadOnEveryCard && call.in.v.size(3) == dim &&
+                         call.packing == Packing::none;
       fault ? detail::note_fallback(line) : logging::warning("{}", line);
     }
   }
@@ -87,9 +88,13 @@ class FlashPlan {
                        call.in.k.size(2), call.packing == Packing::none ? "" : " in documents");
   }
 
-  static const char* next_way(const FlashCall& call) {
-    return call.packing == Packing::ragged ? "masking whole rows instead, which is slower"
-                                           : "using plain attention, which is slower";
+  static std::string next_way(const FlashCall& call) {
+    if (call.packing == Packing::ragged) return "masking whole rows instead, which is slower";
+    if (!call.dout.defined()) return "using plain attention, which is slower";
+    const PlainBackwardCost cost = plain_backward_cost(call.in);
+    return fmt::format(
+        "using plain attention, which does {:.1f} times the arithmetic and takes {} of scratch memory",
+        cost.flops / cost.flash_flops, format_bytes(cost.bytes));
   }
 
   std::optional<cudnn::Graph> graph_;

@@ -51,7 +51,8 @@ TEST(ExpertsCommands, ABiasIsTheSameOnAnyLayoutAndResumesExactly) {
   EXPECT_EQ(shop.history("resumed"), shop.history("one"));
   EXPECT_EQ(shop.state("resumed"), shop.state("one"));
   EXPECT_EQ(shop.bias("resumed"), shop.bias("one"));
-  EXPECT_TRUE(exited(shop.balance("graph", {"--cuda-graph"}), 2, {"blocks.0.mlp.up", "the host reads"}));
+  EXPECT_TRUE(
+      exited(shop.balance("graph", {"--cuda-graph"}), 2, {"blocks.0.mlp.routed.up", "the host reads"}));
 }
 
 TEST(ExpertsCommands, MuonAndFp8TakeTheStacks) {
@@ -81,7 +82,7 @@ TEST(ExpertsCommands, AnAdapterHasEachExpertAndTheBiasThatItLearnedWith) {
   ASSERT_TRUE(exited(shop.own(shop.training("two") + tune + Words{"--ranks", "2", "--zero", "3"}), 0));
   shop.expect_alike("two", "tuned");
   EXPECT_NE(shop.bias("tuned"), shop.bias("base"));
-  const Tensor learned = optim::load_weights(shop / "tuned").at("blocks.0.mlp.down.lora_b");
+  const Tensor learned = optim::load_weights(shop / "tuned").at("blocks.0.mlp.routed.down.lora_b");
   EXPECT_EQ(learned.shape(), (Shape{4, 16, 2}));
   EXPECT_GT(std::ranges::max(learned.to_vector()), 0);
 

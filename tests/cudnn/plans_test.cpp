@@ -134,6 +134,8 @@ TEST_F(CudnnPlans, BuildForEachMaskWhereTheDocsSay) {
                         problem_of({1, 1024, 16, 16, 192}, true, {}, false)};
   for (cudnn::Problem& pass : latent) pass.value_dim = 128;
   add_row("Causal, with keys of 192 and values of 128", latent);
+  add_row("Causal, with heads of 256",
+          {problem_of({1, 1024, 8, 2, 256}, false), problem_of({1, 1024, 8, 2, 256}, true)});
 
   std::ifstream file(WG_CUDA_DOCS);
   const std::string docs(std::istreambuf_iterator<char>(file), {});

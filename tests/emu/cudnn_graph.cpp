@@ -228,7 +228,9 @@ Graph::Graph(const Problem& problem, const AbsentDevice* /*absent*/)
   const emu::Fault fault = ragged_fault ? emu::faults().cudnn_ragged : emu::faults().cudnn;
   if ((problem.head_dim | problem.value_dim) % 8 != 0 ||
       std::max(problem.head_dim, problem.value_dim) > 256 || problem.heads % problem.kv_heads != 0 ||
-      (problem.backward && problem.length == 1) || fault == emu::Fault::refuses) {
+      (problem.backward &&
+       (problem.length == 1 || (problem.head_dim > 128 && emu::settings().architecture != 90))) ||
+      fault == emu::Fault::refuses) {
     throw Failure("the emulated cuDNN does not support this problem");
   }
   Problem& p = state_->problem;

@@ -259,18 +259,36 @@ Seeds config_seeds() {
       "{" + llama +
           R"("model_type":"llama","rope_theta":500000,"rope_scaling":{"rope_type":"llama3","factor":32,
               "low_freq_factor":1,"high_freq_factor":4,"original_max_position_embeddings":8192}})",
-      "{" + llama + R"("model_type":"mistral","sliding_window":8,"layer_types":["sliding_attention"]})",
-      "{" + llama + R"("model_type":"qwen3","use_sliding_window":false,"layer_types":["full_attention"],
+      "{" + llama +
+          R"("model_type":"mistral","sliding_window":8,"layer_types":["sliding_attention","full_attention"]})",
+      R"({"model_type":"gemma3","vision_config":{},"text_config":{)" + llama +
+          R"("rope_scaling":{"rope_type":"linear","factor":8}}})",
+      "{" + llama +
+          R"("model_type":"phi3","partial_rotary_factor":0.25,"rope_scaling":{"type":"su","short_factor":[1,1],"long_factor":[2,3]}})",
+      "{" + llama +
+          R"("model_type":"ministral3","rope_parameters":{"type":"yarn","factor":16,"llama_4_scaling_beta":0.1}})",
+      "{" + llama + R"("model_type":"lfm2","full_attn_idxs":[1],"block_ff_dim":96,"block_multiple_of":8})",
+      "{" + llama + R"("model_type":"qwen3_5_moe_text","full_attention_interval":2,"num_experts":4})",
+      "{" + llama +
+          R"("model_type":"qwen3","use_sliding_window":false,"layer_types":["full_attention","full_attention"],
               "rope_parameters":{"rope_type":"default","rope_theta":1e6}})"};
 }
 
 void fuzz_config(std::string_view input) {
-  const bool is_hugging_face = input.find("model_type") != input.npos;
-  const nn::GptConfig config = is_hugging_face ? nn::detail::read_hf_fields(Json::parse(input, "config.json"))
-                                               : nn::GptConfig::from_json(input);
-  WG_ENSURE(must_accept([&] { return nn::GptConfig::from_json(config.to_json()); }) == config,
+  if (input.find("model_type") == input.npos) {
+    const nn::GptConfig config = nn::GptConfig::from_json(input);
+    WG_ENSURE(must_accept([&] { return nn::GptConfig::from_json(config.to_json()); }) == config,
+              "no round trip");
+    return;
+  }
+  make_folder(scratch / "config");
+  const auto read = [](std::string_view text) {
+    return nn::read_hf_spec(as_file("config/config.json", text).parent_path());
+  };
+  const nn::ModelSpec spec = read(input);
+  const Json written = nn::detail::require_hf_mapping(spec, "export").write_config(spec.config());
+  WG_ENSURE(must_accept([&] { return read(written.dump()); }).vocab_size() == spec.vocab_size(),
             "no round trip");
-  config.rotary_frequencies();
 }
 
 Seeds weight_map_seeds() {

@@ -154,12 +154,12 @@ TEST_F(Architectures, ASubclassIsNotTheModelThatItDerivesFrom) {
 TEST(CustomLayers, AreThoseThatTheArchitectureDoesNotBuild) {
   const nn::ModelSpec spec = tiny_gpt2();
   const auto with_heads = [&](int64_t heads) {
-    return spec.custom_layers(
-        nn::Gpt(tiny_gpt2(), {.dropout = 0.5F, .make_attention = [=](nn::GptConfig c, int64_t block) {
-                                c.heads = c.kv_heads = block == 1 ? heads : c.heads;
-                                c.head_dim = 0;
-                                return std::make_unique<nn::CausalSelfAttention>(c);
-                              }}));
+    return spec.custom_layers(nn::Gpt(
+        tiny_gpt2(), {.dropout = 0.5F, .make_attention = [=](nn::GptConfig c, int64_t block) {
+                        c.heads = c.kv_heads = block == 1 ? heads : c.heads;
+                        c.head_dim = 0;
+                        return std::make_unique<nn::CausalSelfAttention>(nn::block_options(c).attention);
+                      }}));
   };
   EXPECT_TRUE(with_heads(2).empty());
   EXPECT_EQ(with_heads(4), std::vector<std::string>{"blocks.1.attention"});  // with the same shapes

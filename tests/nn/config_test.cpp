@@ -41,7 +41,7 @@ TEST(GptConfig, RefusesJsonThatItDoesNotUnderstand) {
   EXPECT_TRUE(refuses_edit(R"("layers": 2)", R"("layers": 2, "experts": 8)", "experts"));
   EXPECT_TRUE(refuses_edit(R"("layers": 2)", R"("layers": -2)", "layers"));
   EXPECT_TRUE(refuses_edit("swiglu", "relu", "relu"));
-  EXPECT_TRUE(refuses_edit("llama3", "yarn", "rope_scaling.type"));
+  EXPECT_TRUE(refuses_edit("llama3", "dynamic", "rope_scaling.type"));
 }
 
 TEST(GptConfig, AFieldThatIsNotStoredHasItsDefault) {

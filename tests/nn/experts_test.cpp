@@ -63,10 +63,10 @@ struct ExactExperts {
     double of_chosen = 0;
     for (const int64_t e : chosen) of_chosen += scores[e];
     for (const int64_t e : chosen)
-      loss += o.scale * scores[e] / (o.normalize ? of_chosen : 1) * through("", e, hidden, x, dy);
+      loss += o.scale * scores[e] / (o.normalize ? of_chosen : 1) * through("routed.", e, hidden, x, dy);
     if (options.shared_hidden == 0) return loss;
     const double gate = options.gates_shared ? logistic(times("shared_gate", 0, 1, x)[0]) : 1;
-    return loss + gate * through("shared_", 0, options.shared_hidden, x, dy);
+    return loss + gate * through("shared.", 0, options.shared_hidden, x, dy);
   }
 
   double loss() const {

@@ -136,7 +136,7 @@ TEST(Generate, DrawsOnlyRealIds) {
 class UncachedAttention : public nn::AttentionLayer {
  public:
   explicit UncachedAttention(const nn::GptConfig& config)
-      : inner_(add_module<nn::CausalSelfAttention>("inner", config)) {}
+      : inner_(add_module<nn::CausalSelfAttention>("inner", nn::block_options(config).attention)) {}
 
   Variable forward(const Variable& x, const nn::AttentionContext& context) override {
     return inner_(x, {.rotary = context.rotary});

@@ -181,7 +181,7 @@ TEST_P(GptOnDevice, CachedLogitsEqualUncached) {
 TEST_P(GptOnDevice, RopeAnglesStayExactFarOut) {
   nn::GptConfig config = tiny_qwen2();
   config.head_dim = 16;
-  nn::RotaryTable table(config.rotary_frequencies());
+  nn::RotaryTable table(config.resolved().rope());
   std::vector<float> pairs(3 * 16);
   std::fill_n(pairs.begin(), 8, 1);
   const Tensor qkv = Tensor::from_vector(pairs, {1, 1, 48}, DType::bf16, device());

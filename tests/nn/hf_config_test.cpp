@@ -1,4 +1,4 @@
-#include <widegrad/nn/hf_layout.h>
+#include <widegrad/nn/architecture.h>
 
 #include "tests/nn/models.h"
 
@@ -6,7 +6,9 @@ namespace wg::testing {
 namespace {
 
 nn::GptConfig parse_hf_config(std::string_view text) {
-  return nn::detail::read_hf_fields(Json::parse(text, "config.json"));
+  const Json file = Json::parse(text, "config.json");
+  return nn::GptConfig::from_json(
+      nn::find_architecture("gpt")->hugging_face.value().read_config(file).dump());
 }
 
 nn::GptConfig parse_hf_fields(std::string_view type, std::string_view fields) {
@@ -23,7 +25,7 @@ TEST(HfConfig, BothSpellingsGiveLlama3sFrequencies) {
                            R"("rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, )"}) {
     const nn::GptConfig config = parse_hf_fields("llama", fmt::format("{}{}{}", sizes, rope, scaling));
     EXPECT_EQ(nn::ModelSpec(config).outline()->parameter_count(), 1'235'814'400);
-    const std::vector<double> frequencies = config.rotary_frequencies();
+    const std::vector<double> frequencies = config.rope().frequencies();
     EXPECT_NEAR(frequencies[14] / 3.211446e-3, 1, 1e-6);
     EXPECT_NEAR(frequencies[15] / 1.290548e-3, 1, 1e-6);
     EXPECT_NEAR(frequencies[17] / 9.708286e-5, 1, 1e-6);
@@ -49,7 +51,7 @@ TEST(HfConfig, EachFamilyHasItsOwnDefaults) {
 
 TEST(HfConfig, RefusesByNameWhatChangesTheMathematics) {
   const std::vector<std::array<std::string, 3>> cases = {
-      {"gemma", R"("vocab_size": 8)", "gemma"},
+      {"gemma", R"("vocab_size": 8)", "model_type"},
       {"gpt2", R"("activation_function": "gelu")", "activation_function"},
       {"gpt2", R"("scale_attn_weights": false)", "scale_attn_weights"},
       {"gpt2", R"("scale_attn_by_inverse_layer_idx": true)", "scale_attn_by_inverse_layer_idx"},
@@ -61,7 +63,7 @@ TEST(HfConfig, RefusesByNameWhatChangesTheMathematics) {
       {"gpt2", R"("n_embd": "768")", "n_embd"},
       {"gpt2", R"("layer_norm_epsilon": -1)", "layer_norm_epsilon"},
       {"llama", R"("hidden_act": "relu")", "relu"},
-      {"llama", R"("rope_scaling": {"type": "yarn", "factor": 4})", "yarn"},
+      {"llama", R"("rope_scaling": {"type": "yarn", "factor": 4, "beta": 1})", "rope_scaling.beta"},
       {"llama", R"("rope_parameters": {"rope_type": "dynamic"})", "dynamic"},
       {"llama", R"("rope_scaling": {"factor": 4})", "rope_type"},
       {"llama", R"("rope_scaling": {"rope_type": "llama3", "factor": 4})", "low_freq_factor"},
@@ -71,8 +73,11 @@ TEST(HfConfig, RefusesByNameWhatChangesTheMathematics) {
       {"llama", R"("num_key_value_heads": 5)", "num_key_value_heads"},
       {"llama", R"("head_dim": 7)", "head_dim"},
       {"llama", R"("quantization_config": {"bits": 4})", "quantization_config"},
-      {"qwen2", R"("use_sliding_window": true)", "use_sliding_window"},
-      {"qwen3", R"("layer_types": ["full_attention", "sliding_attention"])", "sliding_attention"}};
+      {"qwen2", R"("layer_types": ["full_attention"])", "layer_types"},
+      {"llama", R"("layer_types": ["sliding_attention"])", "layer_types"},
+      {"llama", R"("per_layer_config": {"0": {"head_dim": 8}})", "per_layer_config"},
+      {"qwen3", R"("num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"])",
+       "sliding_attention"}};
   for (const auto& test : cases) {
     EXPECT_TRUE(refuses([&] { parse_hf_fields(test[0], test[1]); }, {"config.json", test[2]})) << test[1];
   }

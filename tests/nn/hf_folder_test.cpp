@@ -214,7 +214,7 @@ TEST_F(HfFolder, AnExportRefusesWhatTransformersWouldGetWrong) {
     Variable forward(const Variable& x) override { return Mlp::forward(Mlp::forward(x)); }
   };
   const nn::Gpt custom = nn::load_hf_model(dir.path(), {.make_mlp = [](const nn::GptConfig& config, int64_t) {
-                                             return std::make_unique<Doubled>(config);
+                                             return std::make_unique<Doubled>(nn::block_options(config).mlp);
                                            }});
   expect_same_weights(custom, model);
   EXPECT_TRUE(refuses([&] { nn::export_hf_model(custom, custom.config(), dir.path()); }, {"custom layers"}));

@@ -123,13 +123,15 @@ TEST(HiddenMatrices, LeaveOutRoutersAndDepthwiseKernels) {
   for (const NamedParameter& each : random_hybrid({}).hidden_matrices()) {
     if (each.name.starts_with("blocks.0.")) names.push_back(each.name.substr(9));
   }
-  EXPECT_EQ(names, (std::vector<std::string>{"attention.qkv.weight", "attention.z.weight",
-                                             "attention.b.weight", "attention.a.weight",
-                                             "attention.out.weight", "mlp.up.weight", "mlp.down.weight"}));
+  EXPECT_EQ(names,
+            (std::vector<std::string>{"attention.qkv.weight", "attention.z.weight", "attention.b.weight",
+                                      "attention.a.weight", "attention.out.weight", "mlp.routed.up.weight",
+                                      "mlp.routed.down.weight"}));
   nn::Gpt adapted = random_hybrid({});
   nn::add_lora(adapted, {.rank = 1});
-  EXPECT_EQ(std::ranges::count(adapted.hidden_matrices(), "blocks.0.mlp.down.lora_a", &NamedParameter::name),
-            1);
+  EXPECT_EQ(
+      std::ranges::count(adapted.hidden_matrices(), "blocks.0.mlp.routed.down.lora_a", &NamedParameter::name),
+      1);
 }
 
 TEST(HiddenMatrices, ThoseOutsideALinearAreNamedAsLeftOutOfFp8) {

@@ -14,14 +14,16 @@
 #include <widegrad/optim/adamw.h>
 #include <widegrad/optim/optimizer.h>
 
+#include "tests/nn/own_family.h"
+
 namespace wg {
 namespace {
 
-void export_values(const nn::GptConfig& config, const std::filesystem::path& folder,
+void export_values(const nn::ModelSpec& spec, const std::filesystem::path& folder,
                    const std::function<Tensor(const std::string&)>& value_of) {
-  const nn::Gpt holder(config);
-  for (const auto& [name, variable] : holder.parameters()) variable.value().copy_from(value_of(name));
-  nn::export_hf_model(holder, holder.config(), folder, {.overwrite = true});
+  const auto holder = spec.build();
+  for (const auto& [name, variable] : holder->parameters()) variable.value().copy_from(value_of(name));
+  nn::export_hf_model(*holder, spec, folder, {.overwrite = true});
 }
 
 void drive(const char* folder, const char* batch_file, const char* recipe, int steps,
@@ -29,7 +31,10 @@ void drive(const char* folder, const char* batch_file, const char* recipe, int s
   const Device device = select_device();
   const SafetensorsReader batches(batch_file);
   const Tensor tokens = batches.read("tokens", {}, device), targets = batches.read("targets", {}, device);
-  nn::Gpt model = nn::load_hf_model(folder, {.device = device});
+  const nn::ModelSpec spec = nn::read_hf_spec(folder);
+  const auto built = spec.build({.device = device, .initialize = false});
+  nn::LanguageModel& model = *built;
+  nn::load_hf_weights(model, spec, folder);
   optim::Optimizer optimizer(model.parameters(), optim::adamw({.beta2 = 0.95}),
                              {.recipe = optim::parse_recipe(recipe), .weight_decay = 0.1, .clip = 1});
   const Tensor logits = kernels::cast(model(tokens.select(0, 0)).value(), DType::fp32);
@@ -39,13 +44,13 @@ void drive(const char* folder, const char* batch_file, const char* recipe, int s
     const Variable loss = model.loss(tokens.select(0, step), targets.select(0, step));
     optimizer.backward(loss);
     if (step == 0) {
-      export_values(model.config(), out / "gradients",
+      export_values(spec, out / "gradients",
                     [&](const std::string& name) { return model.parameter(name).grad(); });
     }
     losses.push_back(loss.item());
     norms.push_back(optimizer.step(1e-3).get().grad_norm);
   }
-  export_values(model.config(), out / "trained",
+  export_values(spec, out / "trained",
                 [&](const std::string& name) { return optimizer.precise_weight(name); });
   save_safetensors(
       out / "results.safetensors",
@@ -57,6 +62,7 @@ void drive(const char* folder, const char* batch_file, const char* recipe, int s
 
 int main(int argc, char** argv) try {
   WG_REQUIRE(argc == 6, "usage: gpt_driver MODEL BATCHES RECIPE STEPS OUT");
+  wg::testing::register_gemma();
   wg::drive(argv[1], argv[2], argv[3], std::stoi(argv[4]), argv[5]);
   return 0;
 } catch (const std::exception& error) {

@@ -90,8 +90,8 @@ def call_with(module, w, prefix, names, x):
 
 def experts_shapes():
     return gpt_shapes(64, 2 * [{"attention.qkv": [3 * WIDTH, WIDTH], "attention.out": [WIDTH, WIDTH],
-                                "mlp.router.weight": [EXPERTS, WIDTH], "mlp.up.weight": [EXPERTS, 4 * WIDTH, WIDTH],
-                                "mlp.down.weight": [EXPERTS, WIDTH, 2 * WIDTH]}])
+                                "mlp.router.weight": [EXPERTS, WIDTH], "mlp.routed.up.weight": [EXPERTS, 4 * WIDTH, WIDTH],
+                                "mlp.routed.down.weight": [EXPERTS, WIDTH, 2 * WIDTH]}])
 
 
 def experts_loss(w, tokens, targets):
@@ -104,8 +104,8 @@ def experts_loss(w, tokens, targets):
         terms.append(0.01 * EXPERTS * (linear(w, x, name + "router").softmax(-1) * SHARES)[targets >= 0].sum())
         config = Qwen3MoeConfig(hidden_size=WIDTH, moe_intermediate_size=2 * WIDTH, num_experts=EXPERTS,
                                 num_experts_per_tok=2, norm_topk_prob=True, experts_implementation="eager")
-        names = {"gate.weight": "router.weight", "experts.gate_up_proj": "up.weight",
-                 "experts.down_proj": "down.weight"}
+        names = {"gate.weight": "router.weight", "experts.gate_up_proj": "routed.up.weight",
+                 "experts.down_proj": "routed.down.weight"}
         return call_with(Qwen3MoeSparseMoeBlock(config), w, name, names, x)
 
     return gpt_loss(w, tokens, targets, 2 * [(attention, experts)]) + sum(terms)

@@ -5,43 +5,8 @@ import json
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
-
-VOCAB = 101
-LLAMA3_ROPE = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0,
-                   original_max_position_embeddings=128)
-SIZES = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
-             intermediate_size=72, max_position_embeddings=1024)
-MODELS = {
-    "gpt2": ("gpt2", dict(n_embd=48, n_layer=2, n_head=3, n_positions=64, layer_norm_epsilon=1e-3,
-                          attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)),
-    "llama": ("llama", dict(SIZES, head_dim=16, rope_parameters=dict(LLAMA3_ROPE, rope_theta=5000.0))),
-    "llama-biases": ("llama", dict(SIZES, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)),
-    "mistral": ("mistral", dict(SIZES, head_dim=16, sliding_window=5)),
-    "mistral-no-window": ("mistral", dict(SIZES, sliding_window=None)),
-    "qwen2": ("qwen2", dict(SIZES, rms_norm_eps=1e-3, tie_word_embeddings=True)),
-    "qwen3": ("qwen3", dict(SIZES, head_dim=16, rope_parameters=dict(rope_type="default", rope_theta=1e6))),
-}
-
-
-def random_model(name):
-    """Biases and gains are random too, so that one read into the wrong place shows."""
-    model_type, fields = MODELS[name]
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCAB, bos_token_id=1, eos_token_id=2,
-                                               **copy.deepcopy(fields))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for key, parameter in model.named_parameters():
-        is_gain = parameter.dim() == 1 and key.endswith("weight")
-        torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.15)
-    return model
-
-
-def load(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model
+from tiny_models import LLAMA3_ROPE, MODELS, SIZES, VOCAB, load, random_model, randomized, tiny_config
 
 
 def random_batches(count, length=24):
@@ -89,9 +54,10 @@ def drive(build_dir, run, tmp_path):
     return run_driver
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, "own"])
 def test_fp32_training_follows_transformers(name, drive, tmp_path):
-    model = random_model(name)
+    # The driver registers the manual's own family.
+    model = randomized(tiny_config("gemma", dict(SIZES, head_dim=16))) if name == "own" else random_model(name)
     model.save_pretrained(tmp_path / "model")
     tokens, targets = random_batches(10)
     ours = drive(tokens, targets)
@@ -100,7 +66,7 @@ def test_fp32_training_follows_transformers(name, drive, tmp_path):
     losses, norms, gradients = torch_training(model, tokens, targets)
     assert ours["losses"].tolist() == pytest.approx(losses, abs=1e-4)
     assert ours["norms"].tolist() == pytest.approx(norms, abs=1e-4)
-    our_gradients = load_file(tmp_path / "gradients" / "model.safetensors")
+    our_gradients = dict(load(tmp_path / "gradients").named_parameters())
     assert our_gradients.keys() == gradients.keys()
     errors = {key: relative_error(our_gradients[key], gradients[key]) for key in gradients}
     assert max(errors.values()) < 1e-4, errors

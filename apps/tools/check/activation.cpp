@@ -25,10 +25,10 @@ struct ActivationCase {
 };
 
 void add_activation(Table& table, const ActivationCase& c) {
-  const bool gated = c.kind == Activation::swiglu;
+  const bool gated = is_gated(c.kind);
   const std::string name =
-      fmt::format("{} [{}, {}] {} of deviation {}, dx {}, dbias {}", gated ? "swiglu" : "gelu", c.rows,
-                  c.width, c.x, c.deviation, c.dx, c.dbias ? to_string(*c.dbias) : "none");
+      fmt::format("{} [{}, {}] {} of deviation {}, dx {}, dbias {}", activation_name(c.kind), c.rows, c.width,
+                  c.x, c.deviation, c.dx, c.dbias ? to_string(*c.dbias) : "none");
   table.add(name, [c, gated](Trial& trial) {
     const int64_t in_width = gated ? 2 * c.width : c.width;
     const Operand x = trial.input({c.rows, in_width}, c.x, trial.dice.values(c.rows * in_width, c.deviation));
@@ -36,7 +36,7 @@ void add_activation(Table& table, const ActivationCase& c) {
     std::vector<double> y, grad(x.values.size()), bias_grad(in_width);
     for (int64_t i = 0; i < c.rows * c.width; ++i) {
       const int64_t at = i / c.width * in_width + i % c.width;
-      const auto f = gated ? exact_silu : exact_gelu;
+      const auto f = c.kind == Activation::swiglu ? exact_silu : exact_gelu;
       const double factor = gated ? x[at + c.width] : 1;
       y.push_back(f(x[at]) * factor);
       grad[at] = dy[i] * factor * slope(f, x[at]);
@@ -59,7 +59,7 @@ void add_activation(Table& table, const ActivationCase& c) {
 }
 
 void add_fixed_activations(Table& table) {
-  for (const Activation kind : {Activation::gelu, Activation::swiglu}) {
+  for (const Activation kind : {Activation::gelu, Activation::swiglu, Activation::geglu}) {
     for (const DType dtype : {fp32, bf16, fp16}) {
       add_activation(table, {kind, 1, 1, {dtype}, {dtype}, Form{dtype}});
       add_activation(table, {kind, 7, 13, {dtype}, adding(dtype), {}});
@@ -74,8 +74,9 @@ void add_fixed_activations(Table& table) {
 }
 
 void add_random_activation(Table& table, Dice& dice) {
-  add_activation(table, {dice.pick({Activation::gelu, Activation::swiglu}), dice.size(40), dice.size(70),
-                         dice.input(), dice.sink(), dice.flip() ? std::optional(dice.sink()) : std::nullopt});
+  add_activation(table, {dice.pick({Activation::gelu, Activation::swiglu, Activation::geglu}), dice.size(40),
+                         dice.size(70), dice.input(), dice.sink(),
+                         dice.flip() ? std::optional(dice.sink()) : std::nullopt});
 }
 
 }  // namespace

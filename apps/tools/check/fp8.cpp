@@ -166,7 +166,8 @@ void add_fixed_fp8(Table& table) {
     add_fp8_product(table, format, 9, 13, 21, adding(fp32, padded));
   }
   add_quantize(table, Fp8::e4m3, 96, 768, {bf16});
-  for (const auto kind : {kernels::Activation::gelu, kernels::Activation::swiglu}) {
+  for (const auto kind :
+       {kernels::Activation::gelu, kernels::Activation::swiglu, kernels::Activation::geglu}) {
     add_activation_peaks(table, kind, 131, 80);
     add_activation_peaks(table, kind, 3, 10);
   }

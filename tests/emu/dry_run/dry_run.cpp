@@ -9,9 +9,8 @@
 #include <widegrad/kernels/tuning.h>
 #include <widegrad/nn/architecture.h>
 #include <widegrad/nn/fp8.h>
-#include <widegrad/nn/gpt.h>
 #include <widegrad/nn/hugging_face.h>
-#include <widegrad/nn/lora.h>
+#include <widegrad/nn/peft.h>
 #include <widegrad/optim/muon.h>
 
 #include "tests/emu/queue.h"
@@ -97,18 +96,19 @@ DryRun dry_run(const DryRunOptions& options) {
                                            .clip = 1,
                                            .sharding = options.sharding},
                              .cuda_graph = options.cuda_graph};
-  const nn::GptConfig config = std::filesystem::is_directory(options.model)
-                                   ? nn::gpt_config(nn::read_hf_spec(options.model))
-                                   : nn::GptConfig::preset(options.model, options.seq_len);
+  nn::ModelSpec spec = std::filesystem::is_directory(options.model) ? nn::read_hf_spec(options.model)
+                                                                    : nn::ModelSpec::preset(options.model);
+  spec = spec.with("context_length", std::max(spec.context_length(), options.seq_len));
   const bool lora = options.lora_rank > 0;
   const nn::LazyWeights lazy(!lora || options.sharding.zero == 3);
-  nn::Gpt model(config, {.dtype = lora ? training.optimizer.recipe.param_dtype : DType::fp32,
-                         .device = gpu,
-                         .initialize = false,
-                         .recompute = options.recompute});
-  model.set_recompute_activations(options.recompute_activations);
+  const auto built = spec.build({.dtype = lora ? training.optimizer.recipe.param_dtype : DType::fp32,
+                                 .device = gpu,
+                                 .initialize = false,
+                                 .recompute = options.recompute,
+                                 .recompute_activations = options.recompute_activations});
+  nn::LanguageModel& model = *built;
   const nn::LoraConfig adapter = {.rank = options.lora_rank};
-  if (lora) nn::add_lora(model, adapter);
+  if (lora) nn::add_lora(model, adapter, nn::peft_sites(spec));
   std::vector<optim::Rule> rules = {training.rule};
   if (options.muon) {
     rules.push_back(optim::muon());
@@ -141,11 +141,11 @@ DryRun dry_run(const DryRunOptions& options) {
   const MemoryStats memory = memory_stats(gpu);
   const auto share =
       static_cast<double>(train::share_of(options.batch, *communicator).size() * options.seq_len);
-  const double flops_per_token = train::measure_pass({.job = {.model = config, .seq_len = options.seq_len},
+  const double flops_per_token = train::measure_pass({.job = {.model = spec, .seq_len = options.seq_len},
                                                       .lora = lora ? std::optional(adapter) : std::nullopt})
                                      .flops_per_token;
   DryRun result = {.counters = take_counters(),
-                   .parameters = nn::ModelSpec(config).outline()->parameter_count(),
+                   .parameters = spec.outline()->parameter_count(),
                    .peak_bytes = memory.peak_bytes,
                    .reserved_bytes = memory.reserved_bytes,
                    .model_flops = share * flops_per_token,

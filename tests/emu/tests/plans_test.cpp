@@ -318,6 +318,20 @@ TEST_F(Plans, RefusedAttentionIsReplacedWithOneWarningEachWay) {
   EXPECT_EQ(kernels::plan_fallbacks().size(), before + 2);
 }
 
+TEST_F(Plans, TheLogSaysWhatHeadsOf256CostOutsideHopper) {
+  const wg::detail::ScopeExit restore(
+      [was = emu::settings().architecture] { emu::settings().architecture = was; });
+  emu::settings().architecture = 80;
+  const Tensor x = random_tensor({1, 32, 1, 256}, DType::bf16, kGpu, 1);
+  const kernels::AttentionInputs in = {x, x, x, 0.0625F};
+  const kernels::AttentionResult result = kernels::attention(in);
+  EXPECT_EQ(warnings, "");
+  kernels::attention_backward({Tensor::empty_like(x), Tensor::empty_like(x), Tensor::empty_like(x)}, x, in,
+                              result);
+  // Four copies in bf16 and three sums in fp32, of 8,192 elements each, and 8 bytes for each of 1,024 scores.
+  EXPECT_TRUE(warned_of("2.0 times the arithmetic and takes 168.0 KiB")) << warnings;
+}
+
 TEST_F(Plans, CudnnTakesEveryMaskWithNoWait) {
   for (const bool causal : {true, false}) {
     for (const int64_t most : {-1, 0, 8}) {
