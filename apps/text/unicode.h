@@ -8,8 +8,8 @@
 
 namespace wg::data {
 
-/// `pattern` for PCRE2, with the members of \s, \S, \p{L} and \p{N} listed. \d stands for what the Digits
-/// step splits off.
+/// `pattern` for PCRE2, with the members of \s, \S, \p{M}, \p{N}, \p{L} and the kinds of letters listed. \d
+/// stands for what the Digits step splits off.
 std::string spell_out_classes(std::string_view pattern);
 
 /// The length in bytes of the White_Space character that starts or ends `text`; 0 if there is none.

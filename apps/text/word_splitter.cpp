@@ -8,14 +8,6 @@
 namespace wg::data {
 namespace {
 
-// The patterns that can be trusted: each matches at every position of every text, in linear time, and means
-// the same to PCRE2 as to Hugging Face's Oniguruma once its classes are spelled out.
-constexpr std::string_view kGpt2Words =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-constexpr std::string_view kLlama3Words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|)"
-    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
-
 constexpr size_t kMaxSplitSteps = 16;
 
 }  // namespace
@@ -69,10 +61,12 @@ void WordSplitter::read_step(const Json& step) {
     steps_.push_back(std::make_shared<Pattern>(individual ? R"(\d|[^\d]+)" : R"(\d+|[^\d]+)"));
   } else if (type == "Split") {
     const Json pattern = step["pattern"];
-    const auto regex = pattern.get<std::string>("Regex", "");
-    if (regex != kGpt2Words && regex != kLlama3Words && regex != kQwen2Words) {
-      pattern.reject(fmt::format("is not that of GPT-2, Llama 3 or Qwen2, which are the ones supported: {}",
-                                 excerpt(pattern.dump(), 200)));
+    if (!pattern.has("Regex")) pattern.reject("is not a Regex, which is not supported before ByteLevel");
+    const auto regex = pattern.get<std::string>("Regex");
+    if (const std::optional<size_t> at = first_unknown_part(regex)) {
+      pattern.reject(
+          fmt::format("is not supported: it departs from the known patterns at {}",
+                      *at == regex.size() ? "its end" : excerpt(Json(regex.substr(*at)).dump(), 200)));
     }
     // The matches cover the text, so removing what lies between them is the same as isolating them.
     const auto behavior = step.get<std::string>("behavior");
@@ -110,14 +104,15 @@ void WordSplitter::split(std::string_view text, size_t step, const Emit& emit) c
 }
 
 // Under every pattern, a word ends where a space follows a character that is not white space. Text without
-// spaces needs line ends as well: GPT-2 ends a word before them, while Llama 3 and Qwen2 end one after them.
+// spaces needs line ends as well: GPT-2 ends a word before them, and the others after them, though some take
+// a slash along.
 bool WordSplitter::can_cut(std::string_view text, size_t at) const {
   if (text[at] == ' ' && (gpt2_words_ || llama_words_)) {
     return trailing_space(text.substr(0, at)) == 0;
   }
   if (prefix_space_ || gpt2_words_ == llama_words_) return false;
   if (gpt2_words_) return (text[at] == '\n' || text[at] == '\r') && trailing_space(text.substr(0, at)) == 0;
-  return text[at - 1] == '\n' && leading_space(text.substr(at)) == 0;
+  return text[at - 1] == '\n' && text[at] != '/' && leading_space(text.substr(at)) == 0;
 }
 
 }  // namespace wg::data

@@ -6,13 +6,10 @@
 #include <string_view>
 #include <vector>
 
+#include <widegrad/apps/text/word_patterns.h>
 #include <widegrad/core/json.h>
 
 namespace wg::data {
-
-inline constexpr std::string_view kQwen2Words =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
-    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 class WordSplitter {
  public:

@@ -1,6 +1,7 @@
 #include <random>
 
 #include <widegrad/apps/text/tokenizer.h>
+#include <widegrad/apps/text/unicode.h>
 #include <widegrad/apps/text/word_splitter.h>
 #include <widegrad/core/text.h>
 
@@ -24,6 +25,27 @@ std::string abc_tokenizer(const std::string& fields) {
 
 std::string with_replaced(std::string text, const std::string& from, const std::string& to) {
   return text.replace(text.find(from), from.size(), to);
+}
+
+std::string split_on(std::string_view pattern) {
+  return R"({"type":"Sequence","pretokenizers":[{"type":"Split","behavior":"Removed","invert":true,)"
+         R"("pattern":{"Regex":)" +
+         Json(pattern).dump() + R"(}},{"type":"ByteLevel","add_prefix_space":false,"use_regex":false}]})";
+}
+
+/// As in Phi-4-mini: Tekken's, with contractions in their words and digits in threes.
+std::string o200k_words() {
+  const std::string contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?";
+  return with_replaced(with_replaced(std::string(data::kTekkenWords), "]+|", "]+" + contraction + "|"),
+                       R"(]*|\p{N})", "]*" + contraction + R"(|\p{N}{1,3})");
+}
+
+std::string words_of(const std::string& splitter, std::string_view text) {
+  std::string words;
+  data::WordSplitter(Json::parse(splitter, "splitter")).split(text, [&](std::string_view word) {
+    words.append(word).append("|");
+  });
+  return words;
 }
 
 TEST(Tokenizer, BytesAreTheirOwnIds) {
@@ -61,12 +83,23 @@ TEST(Tokenizer, SplitsWordsAsEachFamilyDoes) {
       {"a.\n\nb", "a|.|\n|\n|b|", "a|.|\n|\n|b|", "a|.\n\n|b|", "a|.\n\n|b|"},
       {"(foo", "(|foo|", "(|foo|", "(foo|", "(foo|"}};
   for (int family = 0; family < 4; ++family) {
-    const data::WordSplitter splitter(Json::parse(splitters[family], "splitter"));
-    for (const auto& row : table) {
-      std::string words;
-      splitter.split(row[0], [&](std::string_view word) { words.append(word).append("|"); });
-      EXPECT_EQ(words, row[family + 1]) << family;
-    }
+    for (const auto& row : table) EXPECT_EQ(words_of(splitters[family], row[0]), row[family + 1]) << family;
+  }
+}
+
+TEST(Tokenizer, SplitsByCaseAndKeepsMarksWithTheirLetters) {
+  const std::string splitters[] = {llama_splitter(true), split_on(data::kQwen35Words),
+                                   split_on(data::kTekkenWords), split_on(o200k_words())};
+  // U+A7CB is a capital and U+0897 a mark, both of Unicode 16.
+  const std::vector<std::string> table[] = {
+      {"getHTTPCode", "getHTTPCode|", "getHTTPCode|", "get|HTTPCode|", "get|HTTPCode|"},
+      {"it's 1234", "it|'s| |1|2|3|4|", "it|'s| |1|2|3|4|", "it|'s| |1|2|3|4|", "it's| |123|4|"},
+      {"a\u0897b", "a|\u0897b|", "a\u0897b|", "a\u0897b|", "a\u0897b|"},
+      {"a\uA7CBb", "a\uA7CBb|", "a\uA7CBb|", "a|\uA7CBb|", "a|\uA7CBb|"},
+      {"..\u0301", "..\u0301|", "..|\u0301|", "..\u0301|", "..\u0301|"},
+      {";\n//", ";\n|//|", ";\n|//|", ";\n//|", ";\n//|"}};
+  for (int family = 0; family < 4; ++family) {
+    for (const auto& row : table) EXPECT_EQ(words_of(splitters[family], row[0]), row[family + 1]) << family;
   }
 }
 
@@ -90,14 +123,15 @@ TEST(Tokenizer, NormalizesToNfc) {
 TEST(Tokenizer, EveryCutGivesTheIdsOfTheWhole) {
   std::vector<std::pair<std::string, std::string>> merges;
   for (const char* left : {"Ġ", "Ċ", "č", "a", ".", "1", "'"}) {
-    for (const char* right : {"Ġ", "Ċ", "č", "a", ".", "1", "s"}) merges.emplace_back(left, right);
+    for (const char* right : {"Ġ", "Ċ", "č", "a", ".", "1", "s", "/"}) merges.emplace_back(left, right);
   }
-  const char* fragments[] = {" ", " ", "\n",     "\r\n",   "\u3000",       "a", "s", ".",
-                             "1", "'", "\u0301", "<mask>", "<|endoftext|>"};
+  const char* fragments[] = {" ", " ", "\n",     "\r\n",   "\u3000",        "a", "s", ".",
+                             "1", "'", "\u0301", "<mask>", "<|endoftext|>", "/", "S"};
   std::mt19937 random(1);
   for (const std::string& json :
        {tokenizer_json(merges), tokenizer_json(merges, kSmolLmSplitter),
-        tokenizer_json(merges, llama_splitter()),
+        tokenizer_json(merges, llama_splitter()), tokenizer_json(merges, split_on(data::kQwen35Words)),
+        tokenizer_json(merges, split_on(o200k_words())),
         with_replaced(tokenizer_json(merges, llama_splitter(true), R"({"type":"NFC"})"), "zed\":true",
                       "zed\":false"),
         tokenizer_json(merges, with_replaced(kGpt2Splitter, "false", "true"))}) {
@@ -126,6 +160,9 @@ TEST(Tokenizer, HandlesMegabytesOfOneCharacter) {
   std::string marks;
   while (marks.size() < kCount) marks += "\u0301\u0323";
   EXPECT_EQ(tokenizer.encode(marks).size(), kCount);
+  const Tokenizer by_case = load_tokenizer(tokenizer_json({}, split_on(o200k_words())));
+  for (const std::string& text : {"中" + std::string(kCount, 'A'), marks + std::string(kCount, 'A')})
+    EXPECT_EQ(by_case.encode(text).size(), text.size());
 }
 
 TEST(Tokenizer, StreamsWholeCharacters) {
@@ -167,7 +204,12 @@ TEST(Tokenizer, RefusesOtherKindsByName) {
       {with_replaced(good, R"("merges")", R"("end_of_word_suffix":"</w>","merges")"), "end_of_word_suffix"},
       {tokenizer_json({}, R"({"type":"Metaspace","replacement":"_"})"), "replacement"},
       {tokenizer_json({}, R"({"type":"Digits"})"), "no ByteLevel"},
-      {tokenizer_json({}, with_replaced(llama_splitter(), "{1,3}", "{1,4}")), "pattern is not that of"},
+      {tokenizer_json({}, with_replaced(llama_splitter(), "{1,3}", "{1,4}")),
+       R"(known patterns at "\\p{N}{1,4}|)"},
+      // Nothing would match a combining mark.
+      {tokenizer_json({}, split_on(data::replaced(data::kQwen35Words, R"([\p{L}\p{M}]+)", R"(\p{L}+)"))),
+       R"(at " ?[^)"},
+      {tokenizer_json({}, split_on(std::string(data::kQwen2Words) + "|x")), R"(at "|x")"},
       {tokenizer_json({}, kGpt2Splitter, R"({"type":"NFKC"})"), "NFKC"},
       {with_replaced(good, "lstrip", "single_word"), "single_word"},
       {with_replaced(good, R"(["a","b"])", R"(["a","c"])"), R"(merges[0] needs the token "ac")"},
