@@ -134,6 +134,8 @@ struct Tokenizer::Pipeline {
       vocab_size = std::max(vocab_size, expected + 1);
       added_ids[content] = id;
       added_contents[id] = content;
+      if (marks && content.find(kSpaceMark) != content.npos)
+        added_spaces[id] = replaced(content, kSpaceMark, " ");
       const bool special = entry.get<bool>("special", false),
                  normalized = entry.get<bool>("normalized", !special);
       (normalized ? added_normalized : added_raw)
@@ -146,6 +148,13 @@ struct Tokenizer::Pipeline {
   std::optional<int32_t> find(const std::string& token) const {
     const auto added = added_ids.find(token);
     return added != added_ids.end() ? added->second : bpe.find(token);
+  }
+
+  /// An added token's text, or another's bytes.
+  std::string_view token(int64_t id) const {
+    const auto added = added_contents.find(id);
+    if (added != added_contents.end()) return added->second;
+    return id < std::ssize(bpe.tokens()) ? bpe.tokens()[id] : std::string_view();
   }
 
   /// Looks where transformers does, the tokenizer's own files first, and then at the usual names.
@@ -221,6 +230,8 @@ struct Tokenizer::Pipeline {
   AddedTokens added_marked;  ///< The normalized ones, with marks for spaces and none before them.
   std::unordered_map<std::string, int32_t> added_ids;
   std::unordered_map<int64_t, std::string> added_contents;
+  /// What those with marks stand for, such as Gemma's runs of spaces.
+  std::unordered_map<int64_t, std::string> added_spaces;
   std::optional<int32_t> begin_of_text, end_of_text;
   TokenizerFiles files;  ///< Its tokenizer.json has any settings written into it.
   std::filesystem::path folder;
@@ -315,7 +326,7 @@ std::string Tokenizer::fingerprint() const {
   if (is_bytes()) return "bytes";
   Checksum sum;
   for (int64_t id = 0; id < vocab_size(); ++id) {
-    const std::string_view token = token_bytes(id);
+    const std::string_view token = pipeline_->token(id);
     const uint64_t length = token.size();
     sum.add(std::as_bytes(std::span(&length, 1)));
     sum.add(as_bytes(token));
@@ -387,9 +398,8 @@ std::string_view Tokenizer::token_bytes(int64_t id) const {
     }();
     return {&kEveryByte[id], 1};
   }
-  const auto added = pipeline_->added_contents.find(id);
-  if (added != pipeline_->added_contents.end()) return added->second;
-  return id < std::ssize(pipeline_->bpe.tokens()) ? pipeline_->bpe.tokens()[id] : std::string_view();
+  const auto spaces = pipeline_->added_spaces.find(id);
+  return spaces != pipeline_->added_spaces.end() ? spaces->second : pipeline_->token(id);
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids, Place place) const {

@@ -37,6 +37,15 @@ TEST(SentencePiece, FallsBackToBytesAndThenToOneUnknown) {
   EXPECT_EQ(tokenizer.end_of_text(), 2);
 }
 
+TEST(SentencePiece, DecodesTheMarksOfAnAddedTokenAsSpaces) {
+  const data::Tokenizer tokenizer = with_settings(
+      sentencepiece_json(kReplacedSpaces),
+      R"({"added_tokens_decoder": {"9": {"content": "b▁", "normalized": false}, "11": {"content": "▁▁", "normalized": false}}})");
+  EXPECT_EQ(tokenizer.encode("b ▁▁"), (std::vector{9, 11}));
+  EXPECT_EQ(tokenizer.decode(std::vector{9, 11, 1}), "b   <s>");
+  EXPECT_EQ(tokenizer.spelling(11), "▁▁");
+}
+
 TEST(SentencePiece, ALongFileHasTheIdsOfOneText) {
   std::mt19937 random(1);
   const char* const parts[] = {"a", "b", " ", "  ", "<s>", "é", "中"};
