@@ -5,6 +5,7 @@
 
 #include <widegrad/apps/text/space_marks.h>
 #include <widegrad/apps/text/tokenizer_settings.h>
+#include <widegrad/apps/text/word_patterns.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 
@@ -15,6 +16,37 @@ namespace {
 constexpr std::array kNamedTokens = {"bos_token", "eos_token", "unk_token", "sep_token",
                                      "pad_token", "cls_token", "mask_token"};
 constexpr std::array kTokenLists = {"extra_special_tokens", "additional_special_tokens"};
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::count(names, name) > 0;
+}
+
+/// The class that AutoTokenizer takes for a model's type, where the folder names that one, or none.
+std::string class_for(const std::string& type, const std::string& named) {
+  if (is_one_of(type, {"granite", "granitemoe", "granitemoehybrid", "granitemoeshared", "ministral",
+                       "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3", "phi3", "phimoe"})) {
+    return "TokenizersBackend";
+  }
+  // transformers makes no exception here, but an export has to keep the ids that its run had.
+  if (is_one_of(type, {"qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"}) && named != "PreTrainedTokenizer")
+    return "Qwen3_5Tokenizer";
+  if (!named.empty()) return named;
+  if (type == "qwen3_5_text") return "Qwen3_5Tokenizer";
+  return is_one_of(type, {"gpt2", "qwen2", "qwen3", "qwen3_moe"}) ? "GPT2Tokenizer" : "TokenizersBackend";
+}
+
+/// transformers heeds fix_mistral_regex only for a large vocabulary, beside the config of a Mistral model
+/// that was saved before its release 5.0.0.
+bool may_need_mistral_fix(const Json& root, const Json& config) {
+  const auto release = config.get<std::string>("transformers_version", "");
+  int major = 0;
+  std::from_chars(release.data(), release.data() + release.size(), major);
+  return (major < 5 || release.starts_with("5.0.0.dev") || release.starts_with("5.0.0rc")) &&
+         !config.members().empty() &&
+         is_one_of(config.get<std::string>("model_type", "mistral"),
+                   {"ministral", "mistral", "mistral3", "pixtral", "voxtral"}) &&
+         root["model"]["vocab"].members().size() > 100'000;
+}
 
 std::string content_of(const Json& token) {
   return (token.is_object() ? token["content"] : token).as<std::string>();
@@ -121,30 +153,33 @@ std::vector<Json> pre_tokenizer_steps(const Json& root) {
   return steps;
 }
 
+Json pre_tokenizer_of(const std::vector<Json>& steps) {
+  if (steps.size() <= 1) return steps.empty() ? Json() : steps[0];
+  return Json::object({{"type", "Sequence"}, {"pretokenizers", steps}});
+}
+
 TokenizerSettings::TokenizerSettings(const TokenizerFiles& files, const std::filesystem::path& folder)
     : settings_(fields_of(parse_file(files, kTokenizerConfig, folder))),
-      older_added_tokens_(Json::object({})) {
+      older_added_tokens_(Json::object({})),
+      model_config_(parse_file(files, "config.json", folder)) {
   if (!setting("added_tokens_decoder")) {
     for (const auto& [key, value] : parse_file(files, kSpecialTokensMap, folder).members())
       settings_[key] = value;
     older_added_tokens_ = parse_file(files, kAddedTokensJson, folder);
   }
-  const Json model = parse_file(files, "config.json", folder);
-  const auto type = model.get<std::string>("model_type", "");
-  auto name =
-      setting("tokenizer_class").value_or(model.get<std::string>("tokenizer_class", "")).as<std::string>();
+  auto name = setting("tokenizer_class")
+                  .value_or(model_config_.get<std::string>("tokenizer_class", ""))
+                  .as<std::string>();
   if (name.ends_with("Fast")) name.resize(name.size() - 4);
   class_is_named_ = !name.empty();
-  if (name.empty() && (type == "gpt2" || type == "qwen2" || type == "qwen3")) name = "GPT2Tokenizer";
-  if (name == "GPT2Tokenizer" || name == "Qwen2Tokenizer") {
-    class_ = Class::gpt2;
-  } else if (type == "mistral" || name.empty() || name == "PreTrainedTokenizer" ||
-             name == "TokenizersBackend") {
-    class_ = Class::generic;  // whatever class a Mistral folder names
-  } else {
-    class_ = name == "LlamaTokenizer" || name == "CodeLlamaTokenizer" ? Class::llama : Class::other;
-    if (name == "CodeLlamaTokenizer") settings_.erase("legacy");
-  }
+  name = class_for(model_config_.get<std::string>("model_type", ""), name);
+  static const std::map<std::string, Class> kClasses = {
+      {"PreTrainedTokenizer", Class::generic}, {"TokenizersBackend", Class::generic},
+      {"GPT2Tokenizer", Class::gpt2},          {"Qwen2Tokenizer", Class::gpt2},
+      {"Qwen3_5Tokenizer", Class::qwen35},     {"LlamaTokenizer", Class::llama},
+      {"CodeLlamaTokenizer", Class::llama},    {"GemmaTokenizer", Class::gemma}};
+  class_ = kClasses.contains(name) ? kClasses.at(name) : Class::other;
+  if (name == "CodeLlamaTokenizer") settings_.erase("legacy");
 }
 
 std::optional<Json> TokenizerSettings::setting(const std::string& key) const {
@@ -159,11 +194,19 @@ bool TokenizerSettings::splits_special_tokens() const {
 std::optional<std::string> TokenizerSettings::named_token(const std::string& key) const {
   if (const auto token = setting(key)) return content_of(*token);
   if (settings_.contains(key) || !class_is_named_) return std::nullopt;
-  static const std::map<std::string, std::string> kLlama = {
-      {"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
-  if (!kLlama.contains(key)) return std::nullopt;
-  if (class_ == Class::llama) return kLlama.at(key);
-  return class_ == Class::gpt2 ? std::optional("<|endoftext|>") : std::nullopt;
+  constexpr const char* kEnd = "<|endoftext|>";
+  static const std::map<Class, std::map<std::string, std::string>> kDefaults = {
+      {Class::gpt2, {{"bos_token", kEnd}, {"eos_token", kEnd}, {"unk_token", kEnd}}},
+      {Class::qwen35, {{"eos_token", kEnd}, {"unk_token", kEnd}, {"pad_token", kEnd}}},
+      {Class::llama, {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}}},
+      {Class::gemma,
+       {{"bos_token", "<bos>"},
+        {"eos_token", "<eos>"},
+        {"unk_token", "<unk>"},
+        {"pad_token", "<pad>"},
+        {"mask_token", "<mask>"}}}};
+  if (!kDefaults.contains(class_) || !kDefaults.at(class_).contains(key)) return std::nullopt;
+  return kDefaults.at(class_).at(key);
 }
 
 void TokenizerSettings::check_begin(bool has_begin) const {
@@ -174,19 +217,38 @@ void TokenizerSettings::check_begin(bool has_begin) const {
       asked->where(), !has_begin, has_begin ? "a beginning token" : "no beginning token");
 }
 
-void TokenizerSettings::apply_prefix_space(const Json& root, JsonFields& changes) const {
+/// Mends the two patterns that files are known to have by mistake. True if that changes `steps`.
+bool TokenizerSettings::apply_pattern(const Json& root, std::vector<Json>& steps) const {
+  const bool splits = steps.size() > 1 && is_step(steps[0], "Split");
+  const std::string old = splits ? steps[0]["pattern"].get<std::string>("Regex", "") : "";
+  std::string_view pattern =
+      class_ == Class::qwen35 && old == kQwen2Words ? kQwen35Words : std::string_view(old);
+  if (const auto fix = setting("fix_mistral_regex");
+      fix && fix->as<bool>() && may_need_mistral_fix(root, model_config_)) {
+    if (!splits) fix->reject("is true, but the pre_tokenizer does not begin with a Split to mend");
+    pattern = kTekkenWords;
+  }
+  if (pattern == old) return false;
+  steps[0] = Json::object({{"type", "Split"},
+                           {"pattern", Json::object({{"Regex", pattern}})},
+                           {"behavior", "Isolated"},
+                           {"invert", false}});
+  return true;
+}
+
+/// True if it changes `steps`.
+bool TokenizerSettings::apply_prefix_space(std::vector<Json>& steps) const {
+  if (class_ == Class::generic || class_ == Class::llama) return false;
   std::optional<Json> asked = setting("add_prefix_space");
-  if (class_ == Class::gpt2 && class_is_named_) asked = asked.value_or(false);
-  std::vector<Json> steps = pre_tokenizer_steps(root);
+  if ((class_ == Class::gpt2 || class_ == Class::qwen35) && class_is_named_) asked = asked.value_or(false);
   if (!asked || steps.empty() || !is_step(steps.back(), "ByteLevel") ||
       steps.back().get<bool>("add_prefix_space") == asked->as<bool>()) {
-    return;
+    return false;
   }
   JsonFields last = fields_of(steps.back());
   last["add_prefix_space"] = *asked;
   steps.back() = last;
-  changes["pre_tokenizer"] =
-      steps.size() == 1 ? steps[0] : Json::object({{"type", "Sequence"}, {"pretokenizers", steps}});
+  return true;
 }
 
 /// This class marks spaces with a Metaspace step, however the file does it.
@@ -263,8 +325,6 @@ void TokenizerSettings::apply_added_tokens(const Json& root, JsonFields& changes
 }
 
 std::optional<Json> TokenizerSettings::apply(const Json& root) const {
-  if (const auto fix = setting("fix_mistral_regex"); fix && fix->as<bool>())
-    fix->reject("is true, which splits words by a pattern that is not supported");
   if (const auto others = setting("fast_tokenizer_files"))
     others->reject(
         "picks a file by the release of transformers; name that file tokenizer.json and remove the key");
@@ -273,11 +333,10 @@ std::optional<Json> TokenizerSettings::apply(const Json& root) const {
                      code->where());
 
   JsonFields changes;
-  if (class_ == Class::llama) {
-    apply_llama_class(root, changes);
-  } else if (class_ != Class::generic) {
-    apply_prefix_space(root, changes);
-  }
+  std::vector<Json> steps = pre_tokenizer_steps(root);
+  const bool mended = apply_pattern(root, steps), prefixed = apply_prefix_space(steps);
+  if (mended || prefixed) changes["pre_tokenizer"] = pre_tokenizer_of(steps);
+  if (class_ == Class::llama) apply_llama_class(root, changes);
   apply_added_tokens(root, changes);
   if (changes.empty()) return std::nullopt;
   changes.merge(fields_of(root));
@@ -295,7 +354,7 @@ Json TokenizerSettings::neutral_config(const Json& root, const Tokenizer& tokeni
   config["tokenizer_class"] = "PreTrainedTokenizerFast";
   config["model_input_names"] = std::vector{"input_ids", "attention_mask"};
   config["clean_up_tokenization_spaces"] = false;
-  if (class_ == Class::llama) config.emplace("padding_side", "left");
+  if (class_ == Class::llama || class_ == Class::gemma) config.emplace("padding_side", "left");
   if (tokenizer.splits_special_tokens()) config["split_special_tokens"] = true;
   // These two are for transformers 4 and llama.cpp.
   config["add_bos_token"] = tokenizer.begin_of_text().has_value();

@@ -21,6 +21,8 @@ Json parse_file(const TokenizerFiles& files, const std::string& name, const std:
 /// The steps of those stages of a tokenizer.json, with sequences laid out flat.
 std::vector<Json> normalizer_steps(const Json& root);
 std::vector<Json> pre_tokenizer_steps(const Json& root);
+/// The reverse: one pre_tokenizer of these steps.
+Json pre_tokenizer_of(const std::vector<Json>& steps);
 inline bool is_step(const Json& step, std::string_view type) { return step.get<std::string>("type") == type; }
 
 class TokenizerSettings {
@@ -44,15 +46,16 @@ class TokenizerSettings {
 
  private:
   /// The classes of transformers, by what they do to a tokenizer.json.
-  enum class Class { generic, gpt2, llama, other };
+  enum class Class { generic, gpt2, qwen35, llama, gemma, other };
 
   std::optional<Json> setting(const std::string& key) const;
-  void apply_prefix_space(const Json& root, JsonFields& changes) const;
+  bool apply_pattern(const Json& root, std::vector<Json>& steps) const;
+  bool apply_prefix_space(std::vector<Json>& steps) const;
   void apply_llama_class(const Json& root, JsonFields& changes) const;
   void apply_added_tokens(const Json& root, JsonFields& changes) const;
 
   JsonFields settings_;
-  Json older_added_tokens_;
+  Json older_added_tokens_, model_config_;
   Class class_ = Class::generic;
   bool class_is_named_ = false;
 };

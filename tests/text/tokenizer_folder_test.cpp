@@ -2,6 +2,7 @@
 #include <random>
 
 #include <widegrad/apps/data/text_files.h>
+#include <widegrad/apps/text/unicode.h>
 
 #include "tests/data/samples.h"
 #include "tests/support/testing.h"
@@ -9,8 +10,10 @@
 namespace wg::testing {
 namespace {
 
-data::Tokenizer with_settings(const std::string& json, const std::string& config = "{}") {
-  return data::Tokenizer::parse({{"tokenizer.json", json}, {"tokenizer_config.json", config}}, "model");
+data::Tokenizer with_settings(const std::string& json, const std::string& config = "{}",
+                              const std::string& model = "{}") {
+  return data::Tokenizer::parse(
+      {{"tokenizer.json", json}, {"tokenizer_config.json", config}, {"config.json", model}}, "model");
 }
 
 std::string spelled_tokens(const data::Tokenizer& tokenizer, std::string_view text) {
@@ -85,11 +88,52 @@ TEST(TokenizerFolder, ItsSettingsChangeTheIdsAndSurviveItsOwnFiles) {
     EXPECT_EQ(spelled_tokens(data::Tokenizer::parse(tokenizer.files(), ""), text), expected);
     EXPECT_NE(tokenizer.checksum(), with_settings(json).checksum());
   }
-  EXPECT_TRUE(refuses([&] { with_settings(bytes, R"({"fix_mistral_regex": true})"); },
-                      {"tokenizer_config.json", "fix_mistral_regex"}));
   EXPECT_TRUE(
       refuses([&] { with_settings(bytes, R"({"added_tokens_decoder": {"300": {"content": "<x>"}}})"); },
               {"tokenizer_config.json", "300", "258"}));
+}
+
+TEST(TokenizerFolder, TheModelsTypeMayOverruleTheClass) {
+  const std::string legacy = sentencepiece_json(kLegacySpaces),
+                    llama = R"({"tokenizer_class": "LlamaTokenizer"})";
+  EXPECT_EQ(spelled_tokens(with_settings(legacy, llama, R"({"model_type": "llama"})"), "a<s>a"), "▁a <s> a");
+  EXPECT_EQ(spelled_tokens(with_settings(legacy, llama, R"({"model_type": "phi3"})"), "a<s>a"), "▁a <s> ▁a");
+
+  // Only Qwen3.5's pattern leaves an x in one word with the mark U+0301, whose first byte is spelled Ì.
+  const std::string qwen2 = tokenizer_json({{"x", "Ì"}}, llama_splitter(true));
+  const auto count = [&](const std::string& name, const std::string& type) {
+    const data::Tokenizer tokenizer = with_settings(qwen2, Json::object({{"tokenizer_class", name}}).dump(),
+                                                    Json::object({{"model_type", type}}).dump());
+    return data::Tokenizer::parse(tokenizer.files(), "").encode("x\u0301").size();
+  };
+  EXPECT_EQ(count("Qwen2Tokenizer", "qwen3_moe"), 3);
+  EXPECT_EQ(count("Qwen2Tokenizer", "qwen3_5"), 2);
+  EXPECT_EQ(count("PreTrainedTokenizerFast", "qwen3_5"), 3);
+}
+
+TEST(TokenizerFolder, MendsMistralsPatternWhereTransformersDoes) {
+  const auto enlarged = [](const std::string& json) {
+    std::string more = R"("vocab":{)";
+    for (int id = 259; id < 100'010; ++id) more += fmt::format(R"("t{0}":{0},)", id);
+    return data::replaced(json, R"("vocab":{)", more + R"("<|endoftext|>":257,"<mask>":258,)");
+  };
+  const std::string small = tokenizer_json({{"a", "B"}}, llama_splitter()), large = enlarged(small),
+                    fix = R"({"fix_mistral_regex": true})",
+                    old = R"({"model_type": "mistral3", "transformers_version": "4.50.0"})";
+  const data::Tokenizer mended = with_settings(large, fix, old);
+  EXPECT_EQ(spelled_tokens(mended, "aB"), "a B");
+  EXPECT_EQ(spelled_tokens(data::Tokenizer::parse(mended.files(), ""), "aB"), "a B");
+  for (const data::Tokenizer& tokenizer :
+       {with_settings(large, "{}", old), with_settings(small, fix, old),
+        with_settings(large, fix, data::replaced(old, "4.50", "5.1")),
+        with_settings(large, fix, data::replaced(old, "mistral3", "qwen3"))}) {
+    EXPECT_EQ(spelled_tokens(tokenizer, "aB"), "aB");
+  }
+  EXPECT_TRUE(refuses(
+      [&] {
+        with_settings(enlarged(tokenizer_json({{"a", "B"}})), fix, old);
+      },
+      {"tokenizer_config.json", "fix_mistral_regex"}));
 }
 
 }  // namespace
