@@ -7,6 +7,7 @@
 #include <widegrad/apps/text/space_marks.h>
 #include <widegrad/apps/text/tokenizer.h>
 #include <widegrad/apps/text/tokenizer_settings.h>
+#include <widegrad/apps/text/tokenizer_versions.h>
 #include <widegrad/apps/text/unicode.h>
 #include <widegrad/apps/text/word_splitter.h>
 #include <widegrad/core/file.h>
@@ -18,14 +19,18 @@ namespace {
 
 constexpr size_t kMaxAddedTokens = size_t{1} << 17;
 
-/// Names the kind of a tokenizer that is not supported, before some detail of it is refused instead.
-void require_known_bpe(const Json& root) {
-  const Json model = root["model"];
+void require_bpe(const Json& model) {
   // Old files leave the type out.
   const auto type = model.get<std::string>("type", model.has("merges")         ? "BPE"
                                                    : model["vocab"].is_array() ? "Unigram"
                                                                                : "WordPiece");
   if (type != "BPE") model.reject(fmt::format("is \"{}\"; only BPE is supported", excerpt(type)));
+}
+
+/// Names the kind of a tokenizer that is not supported, before some detail of it is refused instead.
+void require_known_bpe(const Json& root) {
+  const Json model = root["model"];
+  require_bpe(model);
   if (SpaceMarks::are_used(root)) return;
   if (model.get<bool>("byte_fallback", false))
     model["byte_fallback"].reject(
@@ -53,20 +58,28 @@ void read_wrapping(const Json& processor, Wrapping& ids) {
   if (type == "Sequence") {
     for (const Json& inner : processor["processors"].elements()) read_wrapping(inner, ids);
   } else if (type == "TemplateProcessing") {
-    bool after = false;
+    int texts = 0;
     for (const Json& item : processor["single"].elements()) {
-      after = after || !item.has("SpecialToken");
-      if (!item.has("SpecialToken")) continue;
+      if (item.has("Sequence") == item.has("SpecialToken"))
+        item.reject("must be a Sequence or a SpecialToken");
+      if (item.has("Sequence")) {
+        if (item["Sequence"].get<std::string>("id", "A") != "A") item.reject("must be the sequence A");
+        ++texts;
+        continue;
+      }
       const auto name = item["SpecialToken"].get<std::string>("id");
       std::ranges::copy(processor["special_tokens"][name]["ids"].elements(),
-                        std::back_inserter(after ? ids.after : ids.before));
+                        std::back_inserter(texts > 0 ? ids.after : ids.before));
     }
+    if (texts != 1) processor["single"].reject("must have the text exactly once");
   } else if (type == "RobertaProcessing" || type == "BertProcessing") {
     for (const auto& [key, side] : {std::pair("cls", &ids.before), std::pair("sep", &ids.after)}) {
       const std::vector<Json> token = processor[key].elements();
       if (token.size() != 2) processor[key].reject("must be a token and its id");
       side->push_back(token[1]);
     }
+  } else if (type != "ByteLevel") {
+    processor.reject(fmt::format("is \"{}\", which is not supported", excerpt(type)));
   }
 }
 
@@ -263,6 +276,16 @@ Tokenizer Tokenizer::parse(TokenizerFiles files, const std::filesystem::path& fo
 Tokenizer::Tokenizer(TokenizerFiles files, const std::filesystem::path& file) {
   std::string& text = files[kTokenizerJson];
   Json root = Json::parse(text, file.string());
+  if (is_version_2(root)) {
+    require_bpe(root["model"]);
+    if (JsonFields roles = token_roles(root); !roles.empty()) {
+      JsonFields config = fields_of(parse_file(files, kTokenizerConfig, file.parent_path()));
+      config.merge(roles);
+      files[kTokenizerConfig] = Json(config).dump();
+    }
+    text = as_version_1(root).dump() + "\n";
+    root = Json::parse(text, fmt::format("{} as version 1.0", file.string()));
+  }
   require_known_bpe(root);
   const TokenizerSettings settings(files, file.parent_path());
   if (const std::optional<Json> changed = settings.apply(root)) {

@@ -68,10 +68,6 @@ JsonFields added_entry(const Json& token, bool special) {
           {"special", special}};
 }
 
-std::vector<Json> added_tokens_of(const Json& root) {
-  return root.has("added_tokens") ? root["added_tokens"].elements() : std::vector<Json>();
-}
-
 void list_steps(const Json& step, const char* key, std::vector<Json>& steps) {
   if (!is_step(step, "Sequence")) return steps.push_back(step);
   for (const Json& inner : step[key].elements()) list_steps(inner, key, steps);
@@ -139,6 +135,10 @@ JsonFields fields_of(const Json& object) {
 Json parse_file(const TokenizerFiles& files, const std::string& name, const std::filesystem::path& folder) {
   const auto file = files.find(name);
   return file == files.end() ? Json::object({}) : Json::parse(file->second, (folder / name).string());
+}
+
+std::vector<Json> added_tokens_of(const Json& root) {
+  return root.has("added_tokens") ? root["added_tokens"].elements() : std::vector<Json>();
 }
 
 std::vector<Json> normalizer_steps(const Json& root) {

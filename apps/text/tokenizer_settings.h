@@ -18,6 +18,7 @@ JsonFields fields_of(const Json& object);
 /// One of `files`, which errors name as a file of `folder`. An empty object if it is not there.
 Json parse_file(const TokenizerFiles& files, const std::string& name, const std::filesystem::path& folder);
 
+std::vector<Json> added_tokens_of(const Json& root);
 /// The steps of those stages of a tokenizer.json, with sequences laid out flat.
 std::vector<Json> normalizer_steps(const Json& root);
 std::vector<Json> pre_tokenizer_steps(const Json& root);

@@ -216,6 +216,11 @@ TEST(Tokenizer, RefusesOtherKindsByName) {
       {with_replaced(good, R"("ab":256)", R"("ab":5)"), "as another token does"},
       {with_replaced(good, R"("ab":256)", R"("ab":2000000000)"), "vocab.ab must be an integer from 0"},
       {with_replaced(good, R"("id":257)", R"("id":300)"), "would make it 257"},
+      {with_replaced(good, "{", R"({"post_processor":{"type":"Other"},)"), R"(post_processor is "Other")"},
+      {with_replaced(good, "{", R"({"post_processor":{"type":"TemplateProcessing","single":[{"ids":[1]}]},)"),
+       "single[0] must be a Sequence or a SpecialToken"},
+      {with_replaced(good, "{", R"({"post_processor":{"type":"TemplateProcessing","single":[]},)"),
+       "exactly once"},
       {good.substr(0, 100), "not valid JSON"}};
   for (const auto& bad : cases) {
     EXPECT_TRUE(refuses([&] { load_tokenizer(bad.first); }, {"tokenizer.json", bad.second})) << bad.second;
