@@ -5,25 +5,33 @@ import json
 import pytest
 import torch
 import transformers
-from test_tokenizers import LLAMA3_PATTERN, PROSE, SPACE_MARKS, byte_level, random_texts, sentencepiece, split_on
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from test_tokenizers import (LLAMA3_PATTERN, O200K_PATTERN, PROSE, QWEN2_PATTERN, QWEN35_PATTERN, SPACE_MARKS,
+                             TEKKEN_PATTERN, byte_level, random_texts, sentencepiece, split_on)
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 TEXTS = ["Gate 4471 shut.\n", "<s>a</s> b <extra> c", " a<|endoftext|>b", *PROSE.splitlines(),
          *random_texts(200, 8, seed=5)]
 
 
-def byte_level_bpe(splitter):
+def byte_level_bpe(splitter, size):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
     tokenizer.train_from_iterator([PROSE, "Gate 4471 shut.\n"] * 5, trainers.BpeTrainer(
-        vocab_size=600, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False,
+        vocab_size=size, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False,
         special_tokens=["<|endoftext|>", "<s>", "</s>"]))
     return tokenizer
 
 
-def save(folder, kind, settings):
-    splitters = {"gpt2": byte_level(), "llama3": split_on(LLAMA3_PATTERN)}
-    tokenizer = sentencepiece(kind, [PROSE] * 5, 900) if kind in SPACE_MARKS else byte_level_bpe(splitters[kind])
+SPLITTERS = {"gpt2": byte_level(), "llama3": split_on(LLAMA3_PATTERN), "qwen2": split_on(QWEN2_PATTERN),
+             "qwen3.5": split_on(QWEN35_PATTERN), "tekken": split_on(TEKKEN_PATTERN),
+             "cl100k": split_on(LLAMA3_PATTERN, inverted=True), "o200k": split_on(O200K_PATTERN, inverted=True),
+             "starcoder": pre_tokenizers.Sequence([pre_tokenizers.Digits(True), byte_level()])}
+
+
+def save(folder, kind, settings, size=600):
+    tokenizer = sentencepiece(kind, [PROSE] * 5, 900) if kind in SPACE_MARKS else byte_level_bpe(SPLITTERS[kind], size)
+    if kind.startswith("qwen"):
+        tokenizer.normalizer = normalizers.NFC()
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -37,8 +45,8 @@ def texts_file(tmp_path):
     return path
 
 
-def their_ids(folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+def their_ids(folder, loader=transformers.AutoTokenizer):
+    tokenizer = loader.from_pretrained(folder)
     return [i for ids in tokenizer(TEXTS, add_special_tokens=False).input_ids for i in ids]
 
 
@@ -50,6 +58,43 @@ FOLDERS = [("llama3", FAST), ("llama3", dict(FAST, split_special_tokens=True)),
            ("legacy", FAST), ("legacy", dict(LLAMA, legacy=True)), ("legacy", dict(LLAMA, legacy=False)),
            ("first", dict(LLAMA, add_prefix_space=False)), ("first", dict(LLAMA, split_special_tokens=True)),
            ("legacy", dict(CODE, legacy=True))]
+
+QWEN2, GEMMA = dict(tokenizer_class="Qwen2Tokenizer"), dict(tokenizer_class="GemmaTokenizer")
+# Each family's type of model and pipeline, with the class that its folders name.
+FAMILIES = [("qwen3_5", "qwen3.5", QWEN2), ("qwen3_5_moe", "qwen2", QWEN2), ("qwen3_moe", "qwen2", QWEN2),
+            ("gemma3_text", "never", dict(GEMMA, bos_token="<s>", eos_token="</s>", pad_token=None, mask_token=None)),
+            ("ministral3", "tekken", LLAMA), ("olmo2", "cl100k", GPT2), ("olmo3", "cl100k", GPT2),
+            ("smollm3", "llama3", FAST), ("lfm2", "llama3", FAST), ("granite", "starcoder", GPT2),
+            ("granitemoehybrid", "cl100k", dict(GPT2, add_prefix_space=True)),
+            ("phi3", "legacy", dict(LLAMA, legacy=False)), ("phi3", "cl100k", GPT2), ("phi3", "o200k", GPT2)]
+
+
+@pytest.mark.parametrize("model_type, kind, settings", FAMILIES)
+def test_a_familys_folder_and_a_runs_copy_of_it(widegrad, tmp_path, texts_file, model_type, kind, settings):
+    folder = save(tmp_path / "tokenizer", kind, settings, size=1000)
+    (folder / "config.json").write_text(json.dumps(dict(model_type=model_type)))
+    ours = json.loads(widegrad("tokenize", texts_file, "--tokenizer", folder, "--json"))["ids"]
+    # AutoTokenizer takes this class in transformers 5.27, but in 5.17 the one that the folder names.
+    loader = transformers.Qwen3_5Tokenizer if model_type.startswith("qwen3_5") else transformers.AutoTokenizer
+    assert ours == their_ids(folder, loader)
+    widegrad("train", "--data", texts_file, "--tokenizer", folder, "--out", tmp_path / "run", "--steps", 1)
+    assert their_ids(tmp_path / "run" / "tokenizer") == ours
+
+
+@pytest.mark.parametrize("model_type, release, mended", [
+    ("mistral3", "4.50.0", True), ("mistral3", "5.0.0.dev0", True), ("mistral3", "5.0.0", False),
+    ("llama", "4.50.0", False)])
+def test_fix_mistral_regex(widegrad, tmp_path, texts_file, model_type, release, mended):
+    folder = save(tmp_path / "tokenizer", "llama3", FAST)
+    file = json.loads((folder / "tokenizer.json").read_text())
+    file["model"]["vocab"].update({f"spare{i}": i for i in range(len(file["model"]["vocab"]), 100_010)})
+    (folder / "tokenizer.json").write_text(json.dumps(file))
+    (folder / "config.json").write_text(json.dumps(dict(model_type=model_type, transformers_version=release)))
+    before = their_ids(folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps(dict(FAST, fix_mistral_regex=True)))
+    ours = json.loads(widegrad("tokenize", texts_file, "--tokenizer", folder, "--json"))["ids"]
+    assert ours == their_ids(folder)
+    assert (ours != before) == mended
 
 
 @pytest.mark.parametrize("kind, settings", FOLDERS)
