@@ -5,8 +5,19 @@ import json
 import pytest
 import torch
 import transformers
-from test_tokenizers import (LLAMA3_PATTERN, O200K_PATTERN, PROSE, QWEN2_PATTERN, QWEN35_PATTERN, SPACE_MARKS,
-                             TEKKEN_PATTERN, byte_level, random_texts, sentencepiece, split_on)
+from test_tokenizers import (
+    LLAMA3_PATTERN,
+    O200K_PATTERN,
+    PROSE,
+    QWEN2_PATTERN,
+    QWEN35_PATTERN,
+    SPACE_MARKS,
+    TEKKEN_PATTERN,
+    byte_level,
+    random_texts,
+    sentencepiece,
+    split_on,
+)
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 TEXTS = ["Gate 4471 shut.\n", "<s>a</s> b <extra> c", " a<|endoftext|>b", *PROSE.splitlines(),

@@ -81,7 +81,9 @@ TEST(TokenizerFolder, ItsSettingsChangeTheIdsAndSurviveItsOwnFiles) {
       {bytes, R"({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true})", "a", "Ġ a"},
       {bytes, R"({"additional_special_tokens": ["<x>"]})", "<x>", "<x>"},
       {legacy, R"({"tokenizer_class": "LlamaTokenizer", "legacy": false})", "a<s>a", "▁a <s> a"},
-      {legacy, R"({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": false})", "a", "a"}};
+      {legacy, R"({"tokenizer_class": "LlamaTokenizer", "add_prefix_space": false})", "a", "a"},
+      {sentencepiece_json(kReplacedSpaces), R"({"tokenizer_class": "GemmaTokenizer"})", "<unk><unk>",
+       "<unk> <unk>"}};
   for (const auto& [json, config, text, expected] : cases) {
     const data::Tokenizer tokenizer = with_settings(json, config);
     EXPECT_EQ(spelled_tokens(tokenizer, text), expected);
