@@ -148,17 +148,21 @@ LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names, co
   for (const Json& name :
        listed.has("target_modules") ? one_or_many(listed["target_modules"]) : std::vector<Json>())
     spelled_out.insert(name.as<std::string>());
+  const auto is_stack = [&](const LoraSite& site) { return names.stacks.contains(site.name); };
   std::vector<LoraSite> chosen;
   for (const LoraSite& site : names.sites) {
     const std::string name = theirs(site.name);
-    const bool is_stack = names.stacks.contains(site.name);
-    if (is_stack ? stacked(name)
-                 : targeted(name) && !excluded(name) &&
-                       (spelled_out.contains(name) || in_chosen_layer(json, name))) {
-      if (is_stack) require_todays_stacks(json);
+    if (is_stack(site) ? stacked(name)
+                       : targeted(name) && !excluded(name) &&
+                             (spelled_out.contains(name) || in_chosen_layer(json, name))) {
+      if (is_stack(site)) require_todays_stacks(json);
       chosen.push_back(site);
     }
   }
+  if (json.has("target_parameters") && !one_or_many(json["target_parameters"]).empty() &&
+      std::ranges::none_of(chosen, is_stack))
+    json["target_parameters"].reject(
+        "names no stack of experts in this model, and nothing else is supported");
   WG_REQUIRE(!chosen.empty(),
              "{}: target_modules names none of this model's projections; is it another model's adapter?",
              json.source());

@@ -67,20 +67,26 @@ void write_longest_text(data::TokenizerFiles& files, const ModelSource& source, 
     set_key(files, data::kTokenizerConfig, "model_max_length", known.value_or(seq_len));
 }
 
-/// For this model type, transformers 5 builds Qwen2's tokenizer whatever the files say.
+/// For these model types, transformers 5 builds the family's tokenizer whatever the files say.
 void warn_of_replaced_tokenizer(const ModelSource& source, const data::TokenizerFiles& files) {
   const Json config =
       nn::detail::require_hf_mapping(source.spec, "export").write_config(source.spec.config());
-  if (config.get<std::string>("model_type", "") != "qwen2") return;
+  static const std::map<std::string, std::string_view> imposed = {{"qwen2", data::kQwen2Words},
+                                                                  {"qwen3_5", data::kQwen35Words},
+                                                                  {"qwen3_5_moe", data::kQwen35Words},
+                                                                  {"qwen3_5_moe_text", data::kQwen35Words}};
+  const auto type = config.get<std::string>("model_type", "");
+  if (!imposed.contains(type)) return;
   const Json root = data::parse_file(files, data::kTokenizerJson, "");
   const std::vector<Json> steps = data::pre_tokenizer_steps(root);
   if (steps.size() == 2 && data::is_step(steps[0], "Split") && !data::normalizer_steps(root).empty() &&
-      steps[0]["pattern"].get<std::string>("Regex", "") == data::kQwen2Words) {
+      steps[0]["pattern"].get<std::string>("Regex", "") == imposed.at(type)) {
     return;
   }
   logging::warning(
-      "transformers 5 gives a qwen2 model Qwen2's way to split text, which is not this tokenizer's; load it "
-      "with PreTrainedTokenizerFast, and not with AutoTokenizer");
+      "transformers 5 gives a {} model Qwen's way to split text, which is not this tokenizer's; load it "
+      "with PreTrainedTokenizerFast, and not with AutoTokenizer",
+      type);
 }
 
 /// Writes `model`, which `source` built.

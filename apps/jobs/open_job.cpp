@@ -276,12 +276,14 @@ void warn_of_wrong_tokenizer(const ModelSource& model, const TokenizerSource& so
   const data::Tokenizer& tokenizer = source.tokenizer;
   const std::string folder = model.folder.string(), own = model.record.tokenizer;
   const int64_t ids = model.spec.vocab_size();
+  // Gemma 3's text models have no row for it.
+  const bool has_image_token = tokenizer.special_token("<image_soft_token>") == ids;
   if (tokenizer.is_bytes() && ids > 256) {
     logging::warning("{} has {} token ids but no tokenizer, so text is taken as bytes; --tokenizer names one",
                      folder, ids);
   } else if (!own.empty() && own != tokenizer.fingerprint() && !model.record.first_rules) {
     logging::warning("{} was trained with another tokenizer than the one that --tokenizer names", folder);
-  } else if (tokenizer.vocab_size() > ids) {
+  } else if (tokenizer.vocab_size() - (has_image_token ? 1 : 0) > ids) {
     logging::warning("the tokenizer has {} ids, and {} only {}; is it that model's?", tokenizer.vocab_size(),
                      folder, ids);
   }

@@ -45,22 +45,28 @@ fs::path other_parts_of(const ModelSource& source) {
   return copy;
 }
 
-void keep_other_parts(const ModelSource& source, const fs::path& run) {
-  const fs::path from = source.lora ? fs::path() : other_parts_of(source), to = run / kOtherPartsFolder;
-  if (std::error_code ignored; !from.empty() && fs::equivalent(from, to, ignored)) return;
+OtherParts::OtherParts(const ModelSource& source)
+    : from_(source.lora ? fs::path() : other_parts_of(source)),
+      wrapped_(!source.lora && source.spec.config().has(nn::detail::kWrapperKey)) {
+  if (!from_.empty())
+    tensors_ =
+        nn::detail::other_tensors(nn::detail::require_hf_mapping(source.spec, "copy its parts"), from_);
+}
+
+void OtherParts::keep_in(const fs::path& run) const {
+  const fs::path to = run / kOtherPartsFolder;
+  if (tensors_.empty() && !wrapped_ && !path_exists(to / kOtherPartsSum)) return;
+  if (std::error_code ignored; !from_.empty() && fs::equivalent(from_, to, ignored)) return;
   // What a link leads to is not the run's.
   if (fs::is_symlink(to)) fs::remove(to);
   for (const fs::path& path : {to / kOtherPartsSum, to / nn::detail::kHfWeights, to}) {
     std::error_code absent_or_not_empty;
     fs::remove(path, absent_or_not_empty);
   }
-  std::vector<nn::detail::StoredWeight> tensors;
-  if (!from.empty())
-    tensors = nn::detail::other_tensors(nn::detail::require_hf_mapping(source.spec, "copy its parts"), from);
-  if (source.lora || (tensors.empty() && !source.spec.config().has(nn::detail::kWrapperKey))) return;
+  if (tensors_.empty() && !wrapped_) return;
   make_folder(to);
-  SafetensorsWriter writer(to / nn::detail::kHfWeights, nn::detail::specs_of(tensors), {{"format", "pt"}});
-  nn::detail::write_stored(writer, tensors);
+  SafetensorsWriter writer(to / nn::detail::kHfWeights, nn::detail::specs_of(tensors_), {{"format", "pt"}});
+  nn::detail::write_stored(writer, tensors_);
   write_file(to / kOtherPartsSum, writer.commit());
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <widegrad/apps/jobs/model_source.h>
+#include <widegrad/nn/stored_weight.h>
 
 namespace wg::train {
 
@@ -10,7 +11,17 @@ namespace wg::train {
 /// damaged.
 std::filesystem::path other_parts_of(const ModelSource& source);
 
-/// Gives `run` its copy, in place of any earlier one. A LoRA run needs none, since its base has them.
-void keep_other_parts(const ModelSource& source, const std::filesystem::path& run);
+/// What a run that starts from a model has to keep. A LoRA run needs nothing, since its base has them.
+class OtherParts {
+ public:
+  explicit OtherParts(const ModelSource& source);
+  /// Gives `run` its copy, in place of any earlier one.
+  void keep_in(const std::filesystem::path& run) const;
+
+ private:
+  std::filesystem::path from_;
+  std::vector<nn::detail::StoredWeight> tensors_;
+  bool wrapped_;
+};
 
 }  // namespace wg::train

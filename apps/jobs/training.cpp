@@ -134,6 +134,7 @@ class Training::State {
   int64_t free_memory_ = 0;
   std::optional<TrainingData> data_;
   std::optional<JobModels> models_;
+  std::optional<OtherParts> other_parts_;  ///< Until the run has them.
   std::optional<Trainer> trainer_;
 };
 
@@ -201,6 +202,10 @@ void Training::State::start() {
   build_models();
   write_record(record(), options_.model_facts, options_.settings, options_.layout);
   if (first_rank) log_start();
+  if (data.step() == 0 || open_.origin) {
+    on_first_rank(*communicator_, "opening the model's other parts",
+                  [&] { other_parts_.emplace(open_.origin ? *open_.origin : open_.model); });
+  }
   // Their maps would keep the files on the disk.
   open_.model = {};
   open_.origin.reset();
@@ -292,7 +297,7 @@ TrainResult Training::State::run() {
   on_first_rank(*communicator_, "saving the tokenizer", [&] {
     const bool starts = trainer_->step() == 0 || data_->folder()->origin() != nullptr;
     starts ? open_.tokenizer.save_in_run(folder) : open_.tokenizer.mend_in_run(folder);
-    if (starts) keep_other_parts(open_.origin ? *open_.origin : open_.model, folder);
+    if (const auto parts = std::exchange(other_parts_, {}); parts && starts) parts->keep_in(folder);
   });
   TrainResult result{.steps = options_.schedule.steps, .first_rank = communicator_->rank() == 0};
   const DetectAnomalies detect(open_.job.detect_anomalies || wg::detail::modes().anomaly);

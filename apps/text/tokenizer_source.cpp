@@ -37,7 +37,8 @@ Json stored_json(const TokenizerSource& source, const char* name) {
 }
 
 /// The id or ids under `key`.
-std::vector<int64_t> listed_ids(const Json& config, const char* key) {
+std::vector<int64_t> listed_ids(const Json& file, const char* key) {
+  const Json config = nn::detail::with_text_ids(file);
   std::vector<int64_t> ids;
   if (!config.has(key)) return ids;
   for (const Json& id : config[key].is_array() ? config[key].elements() : std::vector{config[key]})

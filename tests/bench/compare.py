@@ -11,6 +11,7 @@ cases:
   qwen-7b       the same with --offload and 256 sequences, beside PyTorch with all its state on the card in bf16
   lora          the same for LoRA on SmolLM2-135M-Instruct, which it downloads, beside PEFT
   lora-8b       the same for Qwen3-8B's shape, on a GPU
+  qwen3.5       all weights of Qwen3.5-0.8B's shape, beside transformers
   busy          every core beside one thread on the CPU, while another process keeps a core busy
   ranks         two CPU ranks with half the threads each, beside one rank with all of them
   length        activation memory on the CPU at ten times the sequence length
@@ -38,9 +39,18 @@ QWEN = Job("qwen2.5-0.5b-shape", 151936, 32768, 24, 896, 14, 512, 1024, untimed=
 QWEN3 = Job("qwen3-8b-shape", 151936, 32768, 36, 4096, 32, 2, 2048, untimed=3, timed=10, kv_heads=8, mlp_width=12288)
 GPT2_512 = replace(GPT2, batch=512, length=1024, untimed=2, timed=4, micro_batch=64)
 QWEN_7B = Job("qwen2.5-7b-shape", 152064, 32768, 28, 3584, 28, 256, 1024, untimed=1, timed=1, kv_heads=4, qkv_bias=1)
+QWEN35 = Job("qwen3.5-0.8b-shape", 248320, 262144, 24, 1024, 8, 1, 512, untimed=1, timed=2, kv_heads=2, mlp_width=3584)
+QWEN35_KEYS = {"model_type": "qwen3_5_text", "linear_num_value_heads": 16, "tie_word_embeddings": True}
 LORA_RANK = 16
 JOBS = {
-    "cpu": {"small": SMALL, "gpt2": GPT2, "llama": LLAMA, "muon": replace(SMALL, muon=1), "lora": LORA},
+    "cpu": {
+        "small": SMALL,
+        "gpt2": GPT2,
+        "llama": LLAMA,
+        "muon": replace(SMALL, muon=1),
+        "lora": LORA,
+        "qwen3.5": QWEN35,
+    },
     "cuda": {
         "small": replace(SMALL, batch=64, untimed=10, timed=200),
         "gpt2": replace(GPT2, batch=32, length=1024, untimed=10, timed=40),
@@ -54,6 +64,7 @@ JOBS = {
         ),
         "qwen-7b": replace(QWEN_7B, mlp_width=18944, micro_batch=2, untied=1, offload_by=4),
         "lora-8b": QWEN3,
+        "qwen3.5": replace(QWEN35, batch=4, length=2048, untimed=3, timed=10),
     },
 }
 FP8_CASES = ("qwen-1.5b", "qwen-7b")
@@ -65,7 +76,7 @@ AVX2_ONLY = {
     "OPENBLAS_CORETYPE": "Haswell",
 }
 MODES = ("eager", "compile")
-PEFT_MODES = ("fp32", "bf16", "autocast", "compile")
+PEFT_MODES = ("fp32", "bf16", "autocast", "compile", "compile-bf16")
 MIB = 1 << 20
 
 
@@ -134,14 +145,23 @@ def beside_pytorch(name, runner, args):
 def beside_peft(name, runner, args):
     job = resized(JOBS[args.device][name], args)
     weights = runner.download(job.preset) if name == "lora" else None
-    model = weights or runner.qwen3_folder(job)
+    model = weights or runner.config_folder(job)
     flags = ["--lora-rank", LORA_RANK] + (["--cuda-graph"] if args.cuda_graph else [])
     ours = {
         f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags, model=weights)
         for p in precisions(args)
     }
-    theirs = {f"PEFT {mode}": functools.partial(runner.peft, job, model, LORA_RANK, mode) for mode in args.peft_modes}
+    peft = functools.partial(runner.transformers, job, model, LORA_RANK)
+    theirs = {f"PEFT {mode}": functools.partial(peft, mode) for mode in args.peft_modes}
     race(f"{job}, LoRA of rank {LORA_RANK}; ratios to PEFT's best", ours | theirs, theirs, args.repeats)
+
+
+def beside_transformers(runner, args):
+    job = resized(JOBS[args.device]["qwen3.5"], args)
+    whole = functools.partial(runner.transformers, job, runner.config_folder(job, **QWEN35_KEYS), 0)
+    ours = {f"Widegrad {p}": functools.partial(runner.widegrad, job, p) for p in precisions(args)}
+    theirs = {f"HF {mode}": functools.partial(whole, mode) for mode in args.peft_modes}
+    race(f"{job}; ratios to transformers' best", ours | theirs, theirs, args.repeats)
 
 
 def two_ranks(runner, args):
@@ -193,6 +213,7 @@ def flat_memory(runner, args):
 
 CASES = {
     **{name: functools.partial(beside_peft if "lora" in name else beside_pytorch, name) for name in JOBS["cuda"]},
+    "qwen3.5": beside_transformers,
     "ranks": two_ranks,
     "busy": beside_a_busy_process,
     "length": longer_sequences,
@@ -218,7 +239,7 @@ def parse_arguments():
     parser.add_argument("--batch", type=positive, help="sequences per step, in place of the case's own")
     parser.add_argument("--precisions", nargs="+", metavar="NAME", help="default: bf16-master, with fp32 or fp8")
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES), help="PyTorch's; default: both")
-    parser.add_argument("--peft-modes", nargs="*", choices=PEFT_MODES, help="default: those that suit the device")
+    parser.add_argument("--peft-modes", nargs="*", choices=PEFT_MODES, help="transformers' too; default: all that suit")
     parser.add_argument("--cuda-graph", action="store_true", help="let Widegrad capture its step")
     parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2 on a wider processor")
     args = parser.parse_args()
@@ -266,7 +287,7 @@ def main():
                 status = 1
             sys.stdout.flush()
     arithmetic = "bf16 autocast" if args.device == "cuda" else "fp32"
-    peer = f", PyTorch {runner.torch_version} in {arithmetic}" if runner.torch_version else ""
+    peer = f", PyTorch {runner.torch_version}, in {arithmetic} unless its mode says otherwise" if runner.torch_version else ""
     print(f"\n{args.device}, {args.threads} threads{' on AVX2' if args.avx2 else ''}{peer}")
     return status
 

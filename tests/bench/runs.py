@@ -69,8 +69,8 @@ class Runner:
         resident = {}
 
         count = job.untimed + job.timed
-        # A GPU run is ended before its last step, since the checkpoint there can take longer than the steps.
-        spare = 1000 if self.device == "cuda" else 0
+        # A GPU run or a wide model's is ended before its last step, whose checkpoint can take longer than the steps.
+        spare = 1000 if self.device == "cuda" or job.width >= 1024 else 0
 
         def sample(pid):
             if metrics.exists():
@@ -115,13 +115,13 @@ class Runner:
         del settings["preset"]
         return self._script("torch_gpt.py", settings)
 
-    def peft(self, job, model, rank, mode):
+    def transformers(self, job, model, rank, mode):
         settings = {name: getattr(job, name) for name in ("batch", "length", "untimed", "timed")}
         settings |= {"model": model, "rank": rank, "device": self.device, "threads": self.threads, "mode": mode}
-        return self._script("torch_lora.py", settings)
+        return self._script("torch_transformers.py", settings)
 
-    def qwen3_folder(self, job):
-        """A model's folder with only a config, of that shape."""
+    def config_folder(self, job, **more):
+        """A model's folder with only a config, of that shape. It is a Qwen3 unless `more` says otherwise."""
         config = {
             "model_type": "qwen3",
             "vocab_size": job.vocab,
@@ -131,7 +131,7 @@ class Runner:
             "num_key_value_heads": job.kv_heads,
             "intermediate_size": job.mlp_width,
         }
-        (self.folder / "config.json").write_text(json.dumps(config))
+        (self.folder / "config.json").write_text(json.dumps(config | more))
         return self.folder
 
     def download(self, name):

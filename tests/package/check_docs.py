@@ -29,6 +29,8 @@ def holds(path, code):
 units = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
 compiled = set().union(*(sources_in(Path(unit["file"]).resolve()) for unit in units))
 manual = [path for path in compiled if root / "tests/manual" in path.parents]
+tests = [path.read_text(encoding="utf-8") for path in compiled if root / "tests" in path.parents]
+compiled |= {root / name for text in tests for name in re.findall(r'#include "(tests/.+\.h)"', text)}
 
 problems, quotes = [], 0
 for page in [*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("third_party/*.md")]:

@@ -329,7 +329,7 @@ TEST_F(Plans, TheLogSaysWhatHeadsOf256CostOutsideHopper) {
   kernels::attention_backward({Tensor::empty_like(x), Tensor::empty_like(x), Tensor::empty_like(x)}, x, in,
                               result);
   // Four copies in bf16 and three sums in fp32, of 8,192 elements each, and 8 bytes for each of 1,024 scores.
-  EXPECT_TRUE(warned_of("2.0 times the arithmetic and takes 168.0 KiB")) << warnings;
+  EXPECT_TRUE(warned_of("2.0 times the arithmetic and takes 168.00 KiB")) << warnings;
 }
 
 TEST_F(Plans, CudnnTakesEveryMaskWithNoWait) {
