@@ -35,12 +35,15 @@ void read_gpt_fields(FamilyConfig& c) {
   if (c.has("kv_heads")) c.require_multiple("heads", "kv_heads");
   if (!c.has("head_dim")) c.require_multiple("width", "heads");
   if (c.positions != Positions::rotary) return;
-  if (!c.has("head_dim") && c.width / c.heads % 2 != 0)
-    c.reject("width", fmt::format("over {} gives heads of {}, and RoPE needs an even size",
-                                  c.name_of("heads"), c.width / c.heads));
+  if (c.has("partial_rotary_factor")) c.partial_rotary_factor = c.positive("partial_rotary_factor");
+  if (const int64_t head = c.width / c.heads;
+      !c.has("head_dim") &&
+      (head % 2 != 0 || int64_t(double(head) * std::min(c.partial_rotary_factor, 1.0)) % 2 != 0))
+    c.reject("width", fmt::format("over {} gives heads of {}, and RoPE needs an even size, also of the part "
+                                  "that any partial_rotary_factor turns",
+                                  c.name_of("heads"), head));
   c.rope_theta = c.positive("rope_theta");
   c.rope_scaling = read_rope_scaling(c.at("rope_scaling"), c.context_length);
-  if (c.has("partial_rotary_factor")) c.partial_rotary_factor = c.positive("partial_rotary_factor");
 }
 
 /// The RoPE of the layers that have a window.

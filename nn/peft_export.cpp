@@ -34,6 +34,11 @@ Metadata earlier_adapter(const fs::path& folder, const PeftOptions& options) {
   return metadata;
 }
 
+/// The end of a module's name that is the same under a wrapper and in the text model alone.
+std::string within_text_model(const std::string& name) {
+  return name.substr(name.starts_with(detail::kWrappedStart) ? detail::kWrappedStart.size() : 0);
+}
+
 }  // namespace
 
 void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::path& folder,
@@ -55,10 +60,7 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
     Tensor& a = add(detail::peft_key(module, "lora_A.weight"), site.a());
     Tensor& b = add(detail::peft_key(module, "lora_B.weight"), site.b());
     const bool is_stack = names.stacks.contains(site.name);
-    // Without its start, a name is also that of the text model alone.
-    const std::string_view wrapper = "model.language_model.";
-    (is_stack ? stacks : modules)
-        .push_back(site.name.substr(site.name.starts_with(wrapper) ? wrapper.size() : 0));
+    (is_stack ? stacks : modules).push_back(within_text_model(site.name));
     if (!is_stack) continue;
     // PEFT has A as [experts * rank, in], and B as [out, rank * experts].
     a = a.view({-1, a.size(2)});
@@ -72,7 +74,7 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
     for (const auto& [module, kind, parameter] : names.wholes) {
       if (parameter != name) continue;
       add(detail::peft_key(module, kind), name);
-      saved.insert(module);
+      saved.insert(within_text_model(module));
     }
     WG_REQUIRE(tensors.size() > before, "PEFT's files have no place for the whole of '{}'; merge the adapter",
                name);
@@ -81,6 +83,10 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
   for (const auto& [name, value] : adapter.buffers) {
     WG_REQUIRE(names.buffer_keys.contains(name), "the model has no buffer '{}'", name);
     tensors[names.buffer_keys.at(name)] = kernels::contiguous(value);
+  }
+
+  if (names.loads_both_ways) {
+    for (const auto& [key, value] : std::map(tensors)) tensors.emplace(detail::text_model_key(key), value);
   }
 
   std::map<std::string, std::string> files = options.files;

@@ -269,6 +269,13 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
     for (const char* unread : {"modules_to_save.", "original_module."})
       used.insert(detail::peft_key(theirs(module), unread + kind));
   }
+  // An export may have each tensor a second time, for the text model alone.
+  for (const std::string& key : std::set(used)) {
+    const std::string twin = detail::text_model_key(key);
+    if (twin != key && file.contains(key) && file.contains(twin) &&
+        file.read(twin).to_vector() == file.read(key).to_vector())
+      used.insert(twin);
+  }
   for (const auto& stored : file.tensors()) {
     WG_REQUIRE(
         used.contains(stored.first) || is_idle_pair(file, stored.first, spec),

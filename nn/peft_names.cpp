@@ -88,8 +88,10 @@ detail::PeftNames::PeftNames(const ModelSpec& spec) {
   for (const HfTensor& tensor : tensors) by_address.emplace(tensor.view.bytes(), &tensor);
   if (!tensors.empty()) take_hf_sites(*this, *model, by_address);
   if (const std::optional<HfMapping>& mapping = spec.architecture().hugging_face;
-      mapping && spec.config().has(kWrapperKey))
+      mapping && spec.config().has(kWrapperKey) && !tensors.empty()) {
     other_modules = fmt::format(R"((.*\.)?({})\..*)", fmt::join(mapping->other_parts, "|"));
+    loads_both_ways = mapping->as_stored(tensors[0], spec.config()).at(0).name.starts_with(kWrappedStart);
+  }
   std::set<std::string> adaptable;
   for (const LoraSite& site : sites) adaptable.insert(site.linear);
 
@@ -125,6 +127,11 @@ std::string detail::PeftNames::module_of(const LoraSite& site, const std::vector
        later != chosen.end() && later->name.starts_with(parent); ++later)
     module += "base_layer.";
   return module.substr(0, module.size() - 1);
+}
+
+std::string detail::text_model_key(const std::string& key) {
+  const std::string start = kPeftKeyStart;
+  return key.starts_with(start) ? start + text_model_name(key.substr(start.size())) : key;
 }
 
 std::vector<LoraSite> peft_sites(const ModelSpec& spec) { return detail::PeftNames(spec).sites; }

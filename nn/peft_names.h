@@ -28,6 +28,9 @@ struct PeftNames {
   std::set<std::string> stacks;
   /// A pattern for the modules of any vision tower beside the model, or empty.
   std::string other_modules;
+  /// transformers loads the model's folder as its wrapper or as the text model alone, and PEFT skips the keys
+  /// that are for the other.
+  bool loads_both_ways = false;
 
   /// The module under which PEFT's files have the pair of one of the `chosen`. PEFT wraps a module once for
   /// each of its parameters that it adapts.
@@ -35,6 +38,12 @@ struct PeftNames {
 };
 
 inline constexpr const char* kPeftKeyStart = "base_model.model.";
+
+/// Where a wrapper has the text model.
+inline constexpr std::string_view kWrappedStart = "model.language_model.";
+
+/// The key of the same tensor in an adapter for the text model alone.
+std::string text_model_key(const std::string& key);
 
 inline std::string peft_key(const std::string& module, std::string_view kind) {
   return fmt::format("{}{}.{}", kPeftKeyStart, module, kind);

@@ -52,3 +52,17 @@ def hub_model():
     files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json",
              "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt"]
     return lambda name: pathlib.Path(snapshot_download(name, allow_patterns=files))
+
+
+@pytest.fixture
+def drive(build_dir, run, tmp_path):
+    """Runs Widegrad on tmp_path/model, with its results in tmp_path."""
+    from safetensors.torch import load_file, save_file
+
+    def run_driver(tokens, targets, recipe="fp32"):
+        save_file({"tokens": tokens.int(), "targets": targets.int()}, tmp_path / "batches")
+        run(build_dir / "tests" / "gpt_driver", tmp_path / "model", tmp_path / "batches", recipe, len(tokens),
+            tmp_path)
+        return {key: value.clone() for key, value in load_file(tmp_path / "results.safetensors").items()}
+
+    return run_driver

@@ -35,7 +35,8 @@ void drive(const char* folder, const char* batch_file, const char* recipe, int s
   const auto built = spec.build({.device = device, .initialize = false});
   nn::LanguageModel& model = *built;
   nn::load_hf_weights(model, spec, folder);
-  optim::Optimizer optimizer(model.parameters(), optim::adamw({.beta2 = 0.95}),
+  // With a smaller epsilon, the rounding of a gradient near zero decides a whole step of its weight.
+  optim::Optimizer optimizer(model.parameters(), optim::adamw({.beta2 = 0.95, .epsilon = 1e-6}),
                              {.recipe = optim::parse_recipe(recipe), .weight_decay = 0.1, .clip = 1});
   const Tensor logits = kernels::cast(model(tokens.select(0, 0)).value(), DType::fp32);
 

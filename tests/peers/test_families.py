@@ -78,6 +78,12 @@ def assert_same_logits(got, expected):
     torch.testing.assert_close(logits_of(got), logits_of(expected), atol=2e-4, rtol=0)
 
 
+def assert_has_the_runs_weights(exported, metrics, trained):
+    """Single logits of two trainings are no measure: AdamW moves transformers' own by 7e-4 between fp32 and fp64."""
+    assert loss_of(exported).item() == pytest.approx(metrics[-1]["val_loss"], abs=5e-6)
+    assert loss_of(exported).item() == pytest.approx(loss_of(trained).item(), abs=2e-5)
+
+
 def load_adapter(base, folder):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*missing adapter keys.*")
@@ -85,20 +91,22 @@ def load_adapter(base, folder):
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-def test_two_ranks_at_stage_3_follow_transformers(name, train, widegrad, tmp_path):
+def test_two_ranks_at_stage_3_follow_transformers(name, train, widegrad, drive, tmp_path):
     model = random_model(name, VOCAB)
     model.save_pretrained(tmp_path / "model")
     start = load_file(tmp_path / "model" / "model.safetensors")
-    worst = assert_follows(train("--ranks", 2, "--zero", 3), model)
+    metrics = train("--ranks", 2, "--zero", 3)
+    worst = assert_follows(metrics, model)
     print(f"{name}: losses within {worst[0]:.1e}, gradient norms within {worst[1]:.1e}")
     widegrad("verify", "--model", tmp_path / "model", "--device", "cpu")
 
     (tmp_path / "model").rename(tmp_path / "gone")
-    widegrad("export", tmp_path / "run", "--out", tmp_path / "export")
-    exported = load(tmp_path / "export")
+    widegrad("export", tmp_path / "run", "--out", tmp_path / "model")
+    exported = load(tmp_path / "model")
     assert type(exported) is type(model)
-    assert_same_logits(exported, model)
-    tensors = load_file(tmp_path / "export" / "model.safetensors")
+    assert_has_the_runs_weights(exported, metrics, model)
+    torch.testing.assert_close(drive(INPUTS[None], TARGETS[None])["logits"], logits_of(exported), atol=1e-4, rtol=0)
+    tensors = load_file(tmp_path / "model" / "model.safetensors")
     others = [key for key in start if any(word in key for word in ("visual", "vision", "multi_modal"))]
     assert bool(others) == (name in WRAPPERS)
     assert all(torch.equal(tensors[key], start[key]) for key in others)
@@ -117,11 +125,24 @@ def test_adapters_go_both_ways(name, train, widegrad, tmp_path):
         text_alone = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
         assert_same_logits(load_adapter(text_alone, tmp_path / "adapter"), merged)
 
+    widegrad("export", tmp_path / "model", "--adapter", tmp_path / "adapter", "--out", tmp_path / "again")
+    assert_same_logits(load(tmp_path / "again"), merged)
+
     adapted.save_pretrained(tmp_path / "saved", save_embedding_layers=False)
     (tmp_path / "run").rename(tmp_path / "first")
     for key, parameter in adapted.named_parameters():
         parameter.requires_grad = "lora_" in key
     assert_follows(train("--adapter", tmp_path / "saved"), adapted)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "gemma3"])
+def test_an_adapter_with_embeddings_loads_by_its_task(name, train, widegrad, tmp_path):
+    random_model(name, VOCAB).save_pretrained(tmp_path / "model")
+    train("--lora-rank", 4, "--lr", 1e-2, "--lora-embeddings")
+    widegrad("export", tmp_path / "run", "--out", tmp_path / "adapter", "--adapter-only")
+    widegrad("export", tmp_path / "run", "--out", tmp_path / "merged")
+    for base in (load(tmp_path / "model"), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")):
+        assert_same_logits(load_adapter(base, tmp_path / "adapter"), load(tmp_path / "merged"))
 
 
 def test_an_adapter_with_idle_pairs_in_the_vision_tower_is_read(train, tmp_path):
@@ -143,12 +164,13 @@ def test_qwens_published_layout(name, train, widegrad, tmp_path):
     shard = "model.safetensors-00001-of-00001.safetensors"
     save_file(tensors, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
-    assert_follows(train(), model)
+    metrics = train()
+    assert_follows(metrics, model)
     widegrad("export", tmp_path / "run", "--out", tmp_path / "export")
     exported = load_file(tmp_path / "export" / "model.safetensors")
     assert exported.keys() == tensors.keys()
     assert torch.equal(exported["mtp.fc.weight"], tensors["mtp.fc.weight"])
-    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export"), model)
+    assert_has_the_runs_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export"), metrics, model)
 
 
 def numbers_in(config, path=()):
@@ -168,7 +190,7 @@ def changed(value, dice):
     return value * dice.choice([0.5, 3.0]) if value else 0.25
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", FOLDERS)
 def test_any_changed_key_gives_transformers_loss_or_is_refused_by_name(name, binary, data, tmp_path):
     random_model(name, VOCAB).config.save_pretrained(tmp_path / "start")
     start = json.loads((tmp_path / "start" / "config.json").read_text())
@@ -192,7 +214,7 @@ def test_any_changed_key_gives_transformers_loss_or_is_refused_by_name(name, bin
             expected = None
 
         command = ["eval", "--model", folder, "--data", data, "--seq-len", SEQ_LEN, "--precision", "fp32", *CPU]
-        command = command if expected is not None else ["plan", "--model", folder, "--json"]
+        command = [*(command if expected is not None else ["plan", "--model", folder]), "--json"]
         done = subprocess.run([str(word) for word in [binary, *command]], capture_output=True, text=True, check=False)
         if done.returncode != 0:
             assert done.returncode == 2 and key in done.stderr.replace(str(folder), ""), (key, inner[key], done.stderr)

@@ -20,7 +20,7 @@ def torch_training(model, tokens, targets):
     """The steps of gpt_driver.cpp: the losses, the gradient norms and the first step's gradients."""
     groups = [dict(params=[p for p in model.parameters() if (p.dim() >= 2) == decayed],
                    weight_decay=0.1 * decayed) for decayed in (True, False)]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95))
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.9, 0.95), eps=1e-6)
     losses, norms, gradients = [], [], {}
     for x, y in zip(tokens, targets):
         loss = torch.nn.functional.cross_entropy(model(x).logits.flatten(0, 1).float(), y.flatten())
@@ -39,19 +39,6 @@ def relative_error(got, expected):
 
 def assert_same_logits(got, model, tokens):
     torch.testing.assert_close(got, model(tokens).logits, atol=1e-4, rtol=0)
-
-
-@pytest.fixture
-def drive(build_dir, run, tmp_path):
-    """Runs Widegrad on tmp_path/model, with its results in tmp_path."""
-
-    def run_driver(tokens, targets, recipe="fp32"):
-        save_file({"tokens": tokens.int(), "targets": targets.int()}, tmp_path / "batches")
-        run(build_dir / "tests" / "gpt_driver", tmp_path / "model", tmp_path / "batches", recipe, len(tokens),
-            tmp_path)
-        return {key: value.clone() for key, value in load_file(tmp_path / "results.safetensors").items()}
-
-    return run_driver
 
 
 @pytest.mark.parametrize("name", [*MODELS, "own"])
