@@ -58,7 +58,7 @@ def test_fp32_training_follows_transformers(name, drive, tmp_path):
     errors = {key: relative_error(our_gradients[key], gradients[key]) for key in gradients}
     assert max(errors.values()) < 1e-4, errors
     print(f"{name}: loss within {(ours['losses'] - torch.tensor(losses)).abs().max():.1e}, "
-          f"gradients within {max(errors.values()):.1e}")
+          f"norms within {(ours['norms'] - torch.tensor(norms)).abs().max():.1e}, gradients within {max(errors.values()):.1e}")
 
     exported = load(tmp_path / "trained")
     assert type(exported) is type(model)

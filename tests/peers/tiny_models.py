@@ -12,8 +12,10 @@ YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=256, 
 SIZES = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2,
              intermediate_size=72, max_position_embeddings=1024)
 ONE_WINDOW = dict(sliding_window=5, layer_types=["sliding_attention", "full_attention"])
-DELTA = dict(head_dim=16, layer_types=["linear_attention", "full_attention"], linear_num_key_heads=2,
-             linear_num_value_heads=4, linear_key_head_dim=8, linear_value_head_dim=12, linear_conv_kernel_dim=3,
+# A random DeltaNet's results may be near zero, where a norm with the usual epsilon magnifies rounding on both sides.
+DELTA = dict(head_dim=16, rms_norm_eps=1e-2, layer_types=["linear_attention", "full_attention"],
+             linear_num_key_heads=2, linear_num_value_heads=4,
+             linear_key_head_dim=8, linear_value_head_dim=12, linear_conv_kernel_dim=3,
              rope_parameters=dict(rope_type="default", rope_theta=100.0, partial_rotary_factor=0.5,
                                   mrope_section=[2, 1, 1], mrope_interleaved=True))
 EXPERTS = dict(num_experts=5, num_experts_per_tok=2, moe_intermediate_size=24)

@@ -92,6 +92,13 @@ TEST_F(Budget, LoraOnQwen3) {
                  int64_t{4096} * 36 * ((2 + 2) * 6144 + 5120));
 }
 
+TEST_F(Budget, LoraOnQwen3sExpertsFitsOneCard) {
+  const DryRun run = dry_run(
+      {.model = "qwen3-30b-a3b-shape", .seq_len = 2048, .batch = 1, .recompute = true, .lora_rank = 16});
+  EXPECT_GE(run.peak_bytes, 2 * run.parameters);
+  EXPECT_LE(run.reserved_bytes, int64_t{70} << 30);
+}
+
 TEST_F(Budget, Fp8TakesMostOfQwensProductsInNoMoreMemory) {
   DryRunOptions options = {.model = "qwen2.5-1.5b-shape", .batch = 64, .micro_batch = 16};
   const DryRun plain = dry_run(options);
