@@ -139,6 +139,11 @@ FamilyConfig detail::settled(const Family& family, const ConfigKeys& keys) {
     c.set(kPaddingKey,
           id >= -c.vocab_size && id < c.vocab_size ? Json((id + c.vocab_size) % c.vocab_size) : Json());
   }
+  // With a RoPE for each kind of layer, transformers looks for this key in the wrong place.
+  for (const char* key : {"rope_scaling", "local_rope_scaling"}) {
+    if (c.has("local_rope_theta") && c.has(key) && !c.at(key).get<bool>("truncate", true))
+      c.reject(key, "has truncate set to false, which transformers ignores in this family");
+  }
   if (family.settle) family.settle(c);
   if (c.has("layer_types") && !family.keys.contains("layer_types")) {
     const char* const kind = c.has_window() ? kSlidingAttention : kFullAttention;

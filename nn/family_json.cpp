@@ -63,6 +63,9 @@ ConfigKeys unwrapped(const Family& family, const Wrapper& wrapper, ConfigKeys ou
   take_general_keys(outer);
   if (!outer.has("text_config")) outer.reject("text_config", "is missing");
   ConfigKeys text(outer.take("text_config"));
+  // Without one, a mistral3 holds a plain Mistral.
+  if (!family.type.starts_with(wrapper.type) && !text.has("model_type"))
+    text.reject("text_config", "needs a model_type");
   take_only(text, {{"model_type", {family.type, wrapper.type}}});
   text.set("tie_word_embeddings",
            outer.take("tie_word_embeddings", text.take("tie_word_embeddings", wrapper.ties_embeddings)));
@@ -91,8 +94,6 @@ Json take_rope_object(const Family& family, ConfigKeys& file, const std::string&
     return {};
   }
   const auto type = rope.at(rope.has("rope_type") ? "rope_type" : "type").as<std::string>();
-  // transformers looks for it outside a kind of layer's own object.
-  if (has_local_rope(family)) take_only(rope, {{"truncate", {true}}});
   if (type == "llama3")
     for (const char* key : {"factor", "low_freq_factor", "high_freq_factor"}) object[key].as<double>();
   const int64_t context = file.count("max_position_embeddings", 1, GptConfig::kMaxContextLength);

@@ -43,7 +43,8 @@ const Family& family_for(const GptConfig& config) {
   }
   refuse(
       "none of Hugging Face's gpt2, llama, mistral, qwen2 and qwen3 has this model's mix of norm, "
-      "activation, positions, heads, biases and window; use save_weights() and load_weights(). Its config: "
+      "activation, positions, partial_rotary_factor, heads, biases and window; use save_weights() and "
+      "load_weights(). Its config: "
       "{}",
       config.to_json());
 }

@@ -37,6 +37,9 @@ inline constexpr std::array kHfCompanions = {"tokenizer.json",
                                              kHfGenerationConfig,
                                              kHfConfig};
 
+/// Those of them that go with a vision tower, whatever the tokenizer.
+inline bool is_processor_file(std::string_view name) { return name.ends_with("processor_config.json"); }
+
 /// The files that hold a folder's weights. None if it has no weights, and refuses weights in another format.
 std::set<std::filesystem::path> hf_weight_files(const std::filesystem::path& folder);
 

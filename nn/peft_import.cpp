@@ -118,6 +118,25 @@ void require_todays_stacks(const Json& json) {
         "has experts as PEFT stored them before 0.19; use the model that its merge_and_unload() makes");
 }
 
+/// Asked for the experts' gate_proj and up_proj, PEFT gives the stack that has both twice the rank and alpha.
+bool doubles_fused_rank(const Json& json) {
+  const auto is_doubled = [&](const char* pattern, const char* key) {
+    constexpr const char* kFused = R"(.*\.gate_up_proj)";
+    return json.has(pattern) && json[pattern].members().size() == 1 &&
+           json[pattern].get<double>(kFused, 0) == 2 * json.get<double>(key, 8);
+  };
+  return is_doubled("rank_pattern", "r") && is_doubled("alpha_pattern", "lora_alpha") &&
+         !json.get<bool>("use_rslora", false);
+}
+
+/// With zeros after the values along `dim`. A pair that is widened so computes and learns what it did.
+Tensor widened_to(const Tensor& values, int dim, int64_t rank) {
+  if (values.size(dim) == rank) return values;
+  Tensor wide = Tensor::zeros(values.shape().with(dim, rank));
+  kernels::copy_into(wide.slice(dim, 0, values.size(dim)), values);
+  return wide;
+}
+
 LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names, const AdapterNames& theirs) {
   if (json.get<std::string>("peft_type") != "LORA") require_peft_value(json, "peft_type", {});
   require_peft_value(json, "task_type", {"\"CAUSAL_LM\""});
@@ -126,7 +145,9 @@ LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names, co
   require_peft_value(json, "init_lora_weights",
                      {"true", "false", "\"gaussian\"", "\"eva\"", "\"orthogonal\""});
   for (const auto& setting : json.members()) {
-    if (std::ranges::count(kKnownPeftSettings, setting.first) == 0)
+    const bool is_doubling =
+        doubles_fused_rank(json) && (setting.first == "rank_pattern" || setting.first == "alpha_pattern");
+    if (std::ranges::count(kKnownPeftSettings, setting.first) == 0 && !is_doubling)
       require_peft_value(json, setting.first.c_str(), {"false", "{}", "[]"});
   }
 
@@ -216,10 +237,15 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
 
   std::unique_ptr<LanguageModel> model = spec.outline();
   const std::vector<LoraSite> chosen = select_sites(names.sites, config.targets);
+  const int64_t stored_rank = config.rank;
+  if (doubles_fused_rank(json)) {
+    config.rank *= 2;
+    config.alpha *= 2;
+  }
   for (const LoraSite& site : chosen) {
+    const int64_t rank = site.name.ends_with(".gate_up_proj") ? config.rank : stored_rank;
     const Shape shape = model->parameter(site.linear + ".weight").shape();
-    const Shape a = shape.with(-2, config.rank),
-                b = shape.with(-2, site.end - site.begin).with(-1, config.rank);
+    const Shape a = shape.with(-2, rank), b = shape.with(-2, site.end - site.begin).with(-1, rank);
     const std::string module = theirs(names.module_of(site, chosen));
     const std::string a_key = detail::peft_key(module, "lora_A.weight"),
                       b_key = detail::peft_key(module, "lora_B.weight");
@@ -231,6 +257,8 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
       weights[site.a()] = read(a_key, a);
       weights[site.b()] = read(b_key, b);
     }
+    weights[site.a()] = widened_to(weights[site.a()], -2, config.rank);
+    weights[site.b()] = widened_to(weights[site.b()], -1, config.rank);
   }
   for (const auto& [name, like] : model->buffers()) {
     const std::string& key = names.buffer_keys.at(name);

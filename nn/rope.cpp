@@ -203,6 +203,9 @@ std::optional<RopeScaling> read_rope_scaling(const Json& json, int64_t context_l
   if (json.is_null()) return {};
   const Json type = json[json.has("type") && !json.has("rope_type") ? "type" : "rope_type"];
   const auto name = type.as<std::string>();
+  for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
+    if (json.has(key)) json[key].reject("is no part of a scaling; give it as a key of its own");
+  }
   if (name == "default") return {};
   if (name == "linear") return read_scaling(json, LinearScaling());
   if (name == "llama3") return read_scaling(json, Llama3Scaling());

@@ -102,10 +102,27 @@ void export_model(const nn::LanguageModel& model, const ModelSource& source, con
     if (seq_len) write_longest_text(files, source, *seq_len);
     warn_of_replaced_tokenizer(source, files);
   }
+  for (const auto& [name, text] : processor_files(options.other_parts)) files[name] = text;
   set_key(files, kHfConfig, kHfRunKey,
           seq_len ? Json::object({{"seq_len", *seq_len}, {"known_positions", known ? Json(*known) : Json()}})
                   : Json());
   nn::export_hf_model(model, source.spec, folder, options);
+}
+
+/// An adapter's files have no place for a model's config.
+void require_config_of_base(const ModelSource& source) {
+  if (!source.checkpoint || !source.checkpoint->manifest.job.contains("set")) return;
+  const std::filesystem::path folder = base_of(source).folder;
+  if (folder.empty()) return;
+  const nn::ModelSpec base =
+      ModelSource::open_folder(folder).spec.with("vocab_size", source.spec.vocab_size());
+  for (const auto& [key, value] : source.spec.config().members()) {
+    WG_REQUIRE(key == "context_length" ||
+                   value.dump() == (base.config().has(key) ? base.config()[key] : Json()).dump(),
+               "--adapter-only: the run changed its base's {} with --set, which an adapter cannot say; leave "
+               "the flag out, for a merged model",
+               key);
+  }
 }
 
 void require_exportable(const ModelSource& source, const std::filesystem::path& out, bool adapter_only) {
@@ -121,7 +138,7 @@ void require_exportable(const ModelSource& source, const std::filesystem::path& 
   if (adapter_only) {
     WG_REQUIRE(source.lora, "--adapter-only: {} is not a LoRA run; leave the flag out",
                source.folder.string());
-    return;
+    return require_config_of_base(source);
   }
   nn::detail::require_hf_mapping(source.spec, "export " + source.folder.string());
   // transformers would load the adapter in place of the model.

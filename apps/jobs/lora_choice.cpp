@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <sstream>
 
 #include <fmt/ranges.h>
@@ -18,6 +19,16 @@ std::vector<std::string> chosen_targets(const std::vector<std::string>& targets,
     for (std::string name; std::getline(list, name, ',');) names.push_back(name);
   }
   if (names == std::vector<std::string>{"all-linear"}) names.clear();
+  // As in PEFT, these two together also name the experts, which have them in one stack.
+  const auto has_site = [&](const char* end) {
+    return std::ranges::any_of(sites, [&](const nn::LoraSite& site) { return site.name.ends_with(end); });
+  };
+  if (std::ranges::count(names, "gate_proj") > 0 && std::ranges::count(names, "up_proj") > 0 &&
+      has_site("experts.gate_up_proj")) {
+    if (!has_site(".gate_proj"))
+      std::erase_if(names, [](const std::string& name) { return name == "gate_proj" || name == "up_proj"; });
+    names.emplace_back("gate_up_proj");
+  }
   return nn::targets_for(nn::select_sites(sites, names), sites);
 }
 

@@ -45,8 +45,18 @@ fs::path other_parts_of(const ModelSource& source) {
   return copy;
 }
 
+data::TokenizerFiles processor_files(const fs::path& folder) {
+  data::TokenizerFiles files;
+  for (const char* name : nn::detail::kHfCompanions) {
+    if (!folder.empty() && nn::detail::is_processor_file(name) && path_exists(folder / name))
+      files[name] = read_text(folder / name, kMaxJsonBytes);
+  }
+  return files;
+}
+
 OtherParts::OtherParts(const ModelSource& source)
     : from_(source.lora ? fs::path() : other_parts_of(source)),
+      processor_(processor_files(from_)),
       wrapped_(!source.lora && source.spec.config().has(nn::detail::kWrapperKey)) {
   if (!from_.empty())
     tensors_ =
@@ -59,12 +69,14 @@ void OtherParts::keep_in(const fs::path& run) const {
   if (std::error_code ignored; !from_.empty() && fs::equivalent(from_, to, ignored)) return;
   // What a link leads to is not the run's.
   if (fs::is_symlink(to)) fs::remove(to);
+  for (const auto& earlier : processor_files(to)) fs::remove(to / earlier.first);
   for (const fs::path& path : {to / kOtherPartsSum, to / nn::detail::kHfWeights, to}) {
     std::error_code absent_or_not_empty;
     fs::remove(path, absent_or_not_empty);
   }
   if (tensors_.empty() && !wrapped_) return;
   make_folder(to);
+  for (const auto& [name, text] : processor_) write_file(to / name, text);
   SafetensorsWriter writer(to / nn::detail::kHfWeights, nn::detail::specs_of(tensors_), {{"format", "pt"}});
   nn::detail::write_stored(writer, tensors_);
   write_file(to / kOtherPartsSum, writer.commit());

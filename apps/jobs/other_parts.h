@@ -11,6 +11,9 @@ namespace wg::train {
 /// damaged.
 std::filesystem::path other_parts_of(const ModelSource& source);
 
+/// The processor's files in such a folder, by name.
+data::TokenizerFiles processor_files(const std::filesystem::path& folder);
+
 /// What a run that starts from a model has to keep. A LoRA run needs nothing, since its base has them.
 class OtherParts {
  public:
@@ -21,6 +24,7 @@ class OtherParts {
  private:
   std::filesystem::path from_;
   std::vector<nn::detail::StoredWeight> tensors_;
+  data::TokenizerFiles processor_;
   bool wrapped_;
 };
 

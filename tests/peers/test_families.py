@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import TYPES, WRAPPERS, load, long_rope, model_class, random_model, randomized
+from tiny_models import TYPES, WRAPPERS, load, long_rope, model_class, random_model, randomized, tiny_config
 
 STEPS, BATCH, SEQ_LEN, LR, VOCAB = 8, 4, 32, 1e-3, 256
 CPU = ["--device", "cpu", "--threads", 1]
@@ -143,6 +143,18 @@ def test_an_adapter_with_embeddings_loads_by_its_task(name, train, widegrad, tmp
     widegrad("export", tmp_path / "run", "--out", tmp_path / "merged")
     for base in (load(tmp_path / "model"), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")):
         assert_same_logits(load_adapter(base, tmp_path / "adapter"), load(tmp_path / "merged"))
+
+
+def test_the_usual_seven_targets_reach_the_experts(train, widegrad, tmp_path):
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    model = randomized(tiny_config("qwen3_moe", dict(TYPES["qwen3_moe"], mlp_only_layers=[]), VOCAB))
+    model.save_pretrained(tmp_path / "model")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=targets, init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    assert_follows(train("--adapter", tmp_path / "adapter"), adapted)
+    plan = ["plan", "--model", tmp_path / "model", "--lora-rank", 2, "--json"]
+    assert widegrad(*plan, "--lora-targets", *targets) == widegrad(*plan)
 
 
 def test_an_adapter_with_idle_pairs_in_the_vision_tower_is_read(train, tmp_path):
