@@ -112,6 +112,8 @@ struct VariableState {
   std::optional<Remake> remake;
   bool is_mean = false;  ///< See holds_mean().
   Fp8Use fp8_use = Fp8Use::none;
+  bool wide_stream = false;
+  std::optional<DType> kept_dtype;
 };
 
 struct VariableAccess {

@@ -116,11 +116,11 @@ Variable embedding(const Variable& table, const Tensor& ids, const Variable& pos
 }
 
 AddNormResult add_norm(NormKind kind, const Variable& x, const Variable& branch, const Variable& gain,
-                       const Variable& bias, float epsilon) {
+                       const Variable& bias, float epsilon, std::optional<DType> dtype) {
   const char* const op = kind == NormKind::layer ? "layer_norm" : "rms_norm";
   detail::require_defined(op, {{"x", x}});
   kernels::NormForward args = {
-      kind, epsilon, x.value(), value_or_none(branch), value_or_none(gain), value_or_none(bias)};
+      kind, epsilon, x.value(), value_or_none(branch), value_or_none(gain), value_or_none(bias), dtype};
   const kernels::NormResult out = kernels::norm(args);
   // Two nodes, one kernel each way: the norm's backward adds into the sum's gradient, which the add then
   // hands to both of its inputs without a copy. The norm is the sum's oldest reader and so completes that

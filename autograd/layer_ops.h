@@ -50,9 +50,10 @@ struct AddNormResult {
   Variable normalized;  ///< The norm of the sum.
 };
 
-/// A residual add and the norm after it, in one pass. Without a branch, `sum` is x.
+/// A residual add and the norm after it, in one pass. Without a branch, `sum` is x. It has x's dtype, and so
+/// has the norm unless `dtype` is given.
 AddNormResult add_norm(NormKind kind, const Variable& x, const Variable& branch, const Variable& gain,
-                       const Variable& bias, float epsilon);
+                       const Variable& bias, float epsilon, std::optional<DType> dtype = {});
 
 /// Zeroes each element with `probability` and scales the rest up. Dimension 0 is the batch: see RandomState.
 Variable dropout(const Variable& x, float probability);

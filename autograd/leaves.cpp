@@ -24,6 +24,7 @@ std::unordered_set<const Node*> leaves_behind(const Variable& loss) {
 Seeding last_seeding(const Variable& leaf) { return VariableAccess::state(leaf).node->seeding; }
 
 Fp8Use& fp8_use(const Variable& leaf) { return VariableAccess::state(leaf).fp8_use; }
+bool& wide_stream(const Variable& leaf) { return VariableAccess::state(leaf).wide_stream; }
 
 std::vector<bool> reached_by(const Variable& loss, const std::vector<Variable>& leaves) {
   const std::unordered_set<const Node*> behind = leaves_behind(loss);

@@ -20,6 +20,9 @@ Seeding last_seeding(const Variable& leaf);
 enum class Fp8Use : uint8_t { none, off, on };
 Fp8Use& fp8_use(const Variable& leaf);
 
+/// Whether the model that has this parameter keeps its residual stream in fp32. An optimizer sets it.
+bool& wide_stream(const Variable& leaf);
+
 /// For each of `leaves`, whether a backward pass from `loss` would reach it.
 std::vector<bool> reached_by(const Variable& loss, const std::vector<Variable>& leaves);
 

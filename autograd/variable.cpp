@@ -123,6 +123,14 @@ void Variable::set_grad_dtype(DType dtype) const {
 
 bool Variable::has_own_grad_dtype() const { return state().node && state_->node->own_grad_dtype; }
 
+void Variable::keep_dtype(std::optional<DType> dtype) const {
+  WG_REQUIRE(is_leaf() && is_float(dtype.value_or(DType::fp32)),
+             "keep_dtype: needs a parameter, and fp32, bf16 or fp16");
+  state().kept_dtype = dtype;
+}
+
+std::optional<DType> Variable::kept_dtype() const { return state().kept_dtype; }
+
 Tensor Variable::grad() const {
   if (!state().node) return {};
   const Node& node = leaf("grad");

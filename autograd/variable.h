@@ -93,6 +93,9 @@ class Variable {
   void set_grad_dtype(DType dtype) const;
   /// Whether set_grad_dtype() was called, in which case an optimizer keeps that choice over its recipe's.
   bool has_own_grad_dtype() const;
+  /// Module::to() and optimizers then give the value this dtype, and not theirs. With none, they choose.
+  void keep_dtype(std::optional<DType> dtype) const;
+  std::optional<DType> kept_dtype() const;
   /// The sum of the backward passes since zero_grad(). Undefined if none has reached this leaf.
   Tensor grad() const;
   /// Forgets the gradient. No memory is cleared: the next backward pass overwrites it.

@@ -4,8 +4,8 @@
 
 namespace wg {
 namespace {
-constexpr std::string_view kDTypeNames[] = {"fp32",  "bf16",  "fp16",  "fp64",
-                                            "int64", "int32", "int16", "uint8"};
+constexpr std::string_view kDTypeNames[] = {"fp32",  "bf16",  "fp16",  "fp64", "int64",
+                                            "int32", "int16", "uint8", "int8"};
 }
 
 std::string to_string(DType dtype) {

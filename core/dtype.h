@@ -13,7 +13,7 @@ namespace wg {
 
 /// Kernels compute on fp32, bf16 and fp16. The others hold ids, counters and foreign files: they can be
 /// copied and cast.
-enum class DType : uint8_t { fp32, bf16, fp16, fp64, int64, int32, int16, uint8 };
+enum class DType : uint8_t { fp32, bf16, fp16, fp64, int64, int32, int16, uint8, int8 };
 
 namespace detail {
 /// Ends a switch over dtypes. Those have no default, so that the compiler finds each when a dtype is added.
@@ -41,6 +41,8 @@ constexpr decltype(auto) visit_dtype(DType dtype, F&& f) {
       return f(int16_t{});
     case DType::uint8:
       return f(uint8_t{});
+    case DType::int8:
+      return f(int8_t{});
   }
   detail::refuse_dtype("visit_dtype", dtype);
   // NOLINTEND(bugprone-branch-clone)
@@ -54,9 +56,11 @@ constexpr DType dtype_of() {
   if constexpr (std::is_same_v<T, double>) return DType::fp64;
   // By size, since long and long long are different types.
   constexpr bool kInteger = std::is_integral_v<T> && std::is_signed_v<T> && sizeof(T) > 1 && sizeof(T) <= 8;
+  if constexpr (std::is_same_v<T, int8_t>) return DType::int8;
   if constexpr (kInteger) return sizeof(T) == 8 ? DType::int64 : sizeof(T) == 4 ? DType::int32 : DType::int16;
   static_assert(kInteger || std::is_same_v<T, float> || std::is_same_v<T, BFloat16> ||
-                    std::is_same_v<T, Float16> || std::is_same_v<T, double> || std::is_same_v<T, uint8_t>,
+                    std::is_same_v<T, Float16> || std::is_same_v<T, double> || std::is_same_v<T, uint8_t> ||
+                    std::is_same_v<T, int8_t>,
                 "no DType holds this type");
   return DType::uint8;
 }

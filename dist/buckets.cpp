@@ -31,9 +31,9 @@ Layout::Layout(std::vector<ParameterSpec> specs, int rank_count, int64_t bucket_
     block_of[p] = numbers.emplace(block_name(parameters[p].name), numbers.size()).first->second;
   blocks = numbers.size() - 1;
 
-  // The backward pass meets the last parameter first. One bucket is open for each grad dtype and rule, and
-  // one for frozen parameters.
-  std::map<std::optional<std::pair<DType, size_t>>, size_t> open;
+  // The backward pass meets the last parameter first. For each dtype of weights, one bucket is open for each
+  // grad dtype and rule, and one for frozen parameters.
+  std::map<std::pair<std::optional<DType>, std::optional<std::pair<DType, size_t>>>, size_t> open;
   for (size_t p = parameters.size(); p-- > 0;) {
     const ParameterSpec& spec = parameters[p];
     room -= spec.shape.numel();
@@ -41,8 +41,10 @@ Layout::Layout(std::vector<ParameterSpec> specs, int rank_count, int64_t bucket_
                spec.shape);
     if (p + 1 < parameters.size() && block_of[p] != block_of[p + 1]) open.clear();
     const auto [entry, fresh] = open.emplace(
-        spec.frozen ? std::nullopt : std::optional(std::pair(spec.grad_dtype, spec.rule)), buckets.size());
-    if (fresh) buckets.push_back({{}, 0, spec.grad_dtype, spec.frozen, spec.rule, block_of[p]});
+        std::pair(spec.dtype,
+                  spec.frozen ? std::nullopt : std::optional(std::pair(spec.grad_dtype, spec.rule))),
+        buckets.size());
+    if (fresh) buckets.push_back({{}, 0, spec.grad_dtype, spec.frozen, spec.rule, block_of[p], spec.dtype});
     Bucket& bucket = buckets[entry->second];
     bucket.parameters.push_back(p);
     slots[p].offset = bucket.elements;

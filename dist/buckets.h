@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,7 +24,10 @@ struct ParameterSpec {
   Shape shape;
   DType grad_dtype = DType::fp32;
   bool frozen = false;
-  size_t rule = 0;  ///< Which of its optimizer's rules updates it.
+  size_t rule = 0;                  ///< Which of its optimizer's rules updates it.
+  std::optional<DType> dtype = {};  ///< Of its weights, if that is not the recipe's.
+  double lr_scale = 1;
+  std::optional<double> weight_decay = {};  ///< Its group's, if that has one.
 };
 
 /// The block that a parameter belongs to, such as "blocks.3" for "blocks.3.mlp.up.weight": its name up to the
@@ -36,7 +40,7 @@ struct Slot {
   int64_t offset = 0;  ///< In elements.
 };
 
-/// Parameters that are reduced and gathered together. They agree in grad dtype, rule and being frozen.
+/// Parameters that are reduced and gathered together. They agree in dtypes, rule and being frozen.
 struct Bucket {
   std::vector<size_t> parameters;  ///< Indices into Layout::parameters, by rising offset.
   int64_t elements = 0;            ///< With padding, so that it divides into equal, aligned shards.
@@ -44,6 +48,7 @@ struct Bucket {
   bool frozen = false;  ///< It has weights alone.
   size_t rule = 0;
   size_t block = 0;  ///< From 1 in a layout by blocks, where 0 is for what lies outside them.
+  std::optional<DType> dtype = {};
 };
 
 /// The part of a parameter that one rank owns. It may be empty.

@@ -51,7 +51,8 @@ Work Communicator::check_and_issue(Kind kind, const Tensor& tensor, int root, st
   WG_REQUIRE(tensor.defined(), "{}: the tensor is undefined", name);
   WG_REQUIRE(tensor.device() == device_ && tensor.is_contiguous(),
              "{}: needs a contiguous tensor on {}, got {}", name, device_, describe(tensor));
-  WG_REQUIRE(tensor.dtype() != DType::int16, "{}: int16 is not supported; use int32", name);
+  WG_REQUIRE(tensor.dtype() != DType::int16 && tensor.dtype() != DType::int8,
+             "{}: {} is not supported; use int32", name, tensor.dtype());
   WG_REQUIRE(root >= 0 && root < size_, "{}: root {} is not one of the {} ranks", name, root, size_);
   const bool sharded = kind == Kind::reduce_scatter || kind == Kind::all_gather;
   WG_REQUIRE(!sharded || tensor.numel() % size_ == 0, "{}: {} does not divide among {} ranks; pad it", name,

@@ -1,5 +1,7 @@
 wg_layer(kernels FOLDERS cpu LIBRARIES wg::highway OpenMP::OpenMP_CXX)
 set_source_files_properties(cpu/simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # it includes itself
+# Otherwise a loop that chooses between two floats does not vectorise before AVX-512.
+set_source_files_properties(cpu/simd.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 # The sanitizer presets do not optimise, to build quickly, but unoptimised vector loops are too slow to test.
 target_compile_options(widegrad_kernels PRIVATE $<$<CONFIG:None>:-O1>)
 

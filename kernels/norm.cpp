@@ -16,7 +16,8 @@ NormResult norm(const NormForward& args) {
   check_shape(op, "the branch", args.branch, x.shape());
 
   const int64_t rows = rows_shape(x.shape())[0];
-  NormResult out{Tensor::empty_like(x), args.branch.defined() ? Tensor::empty_like(x) : x,
+  NormResult out{Tensor::empty(x.shape(), require_float("norm", args.dtype.value_or(x.dtype())), device),
+                 args.branch.defined() ? Tensor::empty_like(x) : x,
                  Tensor::empty({rows, 2}, DType::fp32, device)};
   if (rows == 0) return out;
   const NormForward dense{args.kind,

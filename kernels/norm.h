@@ -1,6 +1,8 @@
 // LayerNorm and RMSNorm over the last dimension, with the residual add that precedes them.
 #pragma once
 
+#include <optional>
+
 #include <widegrad/kernels/backend.h>
 #include <widegrad/kernels/sink.h>
 
@@ -15,10 +17,11 @@ struct NormForward {
   Tensor branch;  ///< Optional, shaped like x: the input is then x + branch, rounded to x's dtype.
   Tensor gain;    ///< Optional [width]
   Tensor bias;    ///< Optional [width]
+  std::optional<DType> dtype = {};  ///< Of y. By default x's.
 };
 
 struct NormResult {
-  Tensor y;      ///< Shaped like x, in x's dtype.
+  Tensor y;      ///< Shaped like x.
   Tensor input;  ///< What was normalised: x + branch, or x itself.
   Tensor stats;  ///< fp32 [rows, 2]: the mean (0 for rms) and the reciprocal standard deviation.
 };

@@ -1,3 +1,5 @@
+#include <widegrad/core/allocator.h>
+#include <widegrad/kernels/cpu/simd.h>
 #include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/update.h>
 
@@ -22,6 +24,16 @@ void decide_step(const StepPolicy& policy, const Tensor& control, const Tensor& 
   const Device device = check_floats("decide_step", {loss_scale});
   check_shape("decide_step", "control", control, {sizeof(Control)});
   WG_ON_DEVICE(device, decide_step, policy, control, loss_scale, squares);
+}
+
+Tensor decode_moments(const Tensor& codes, const Tensor& scales) {
+  const int64_t groups = ceil_div(codes.numel(), kMomentGroup);
+  check_shape("decode_moments", "the scales", scales, {groups});
+  std::vector<int8_t> padded = codes.to_vector<int8_t>();
+  padded.resize(groups * kMomentGroup);
+  const Tensor values = Tensor::empty({groups * kMomentGroup}, DType::fp32, Device::cpu());
+  cpu::simd().decode_groups(values.mutable_data<float>(), padded.data(), scales.data<BFloat16>(), groups);
+  return values.slice(0, 0, codes.numel());
 }
 
 }  // namespace wg::kernels

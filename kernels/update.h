@@ -9,14 +9,15 @@
 #include <widegrad/core/random.h>
 #include <widegrad/kernels/backend.h>
 #include <widegrad/kernels/master.h>
+#include <widegrad/kernels/moment_codes.h>
 
 namespace wg::kernels {
 
 inline constexpr int kMaxMoments = 4;
 inline constexpr int64_t kChunkElements = 8192;
 
-/// A run of one parameter's elements in a shard: the work of one CUDA block. Both offsets are multiples of 8,
-/// and the shard has room for `count` rounded up to one.
+/// A run of one parameter's elements in a shard: the work of one CUDA block. Both offsets are multiples of
+/// kMomentGroup, and the shard has room for `count` rounded up to one.
 struct Chunk {
   int64_t offset;  ///< In the shard.
   int64_t first;   ///< In the parameter.
@@ -24,6 +25,12 @@ struct Chunk {
   int64_t count;   ///< At most kChunkElements.
   float lr_scale;
   float weight_decay;
+
+  /// element_noise() of the first element, for a moment's number or, with kMaxMoments, for the weight.
+  WG_HOST_DEVICE uint32_t noise(int64_t step, int array) const {
+    // Rounding straight to bf16 uses the blocks from 0 up.
+    return element_noise(key.bits(-1 - array, step).word[0], static_cast<uint32_t>(first));
+  }
 };
 
 /// What a run remembers between steps, and the verdict on the current one.
@@ -101,6 +108,7 @@ struct Update {
   Tensor tallies;
   int64_t tally_stride = 1;
   bool clipped = false;  ///< `grads` need no Control::grad_factor, being what a matrix rule made of them.
+  std::array<Tensor, kMaxMoments> scales = {};  ///< For int8 moments: bf16, one for each group.
 };
 
 /// squares[i] = the sum of the squares of chunk i of `grads`, in fp32.

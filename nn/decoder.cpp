@@ -68,7 +68,7 @@ Variable Decoder::embed(const Pass& pass) const {
 }
 
 Variable Decoder::trunk(Pass& pass) {
-  Residual x((*dropout_)(embed(pass)));
+  Residual x((*dropout_)(cast(embed(pass), dtype())));
   for (size_t i = 0; i < blocks_.size(); ++i) {
     if (tables_[i]) pass.use(*tables_[i]);
     x = pass.through(*blocks_[i], std::move(x));

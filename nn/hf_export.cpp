@@ -94,15 +94,23 @@ std::vector<fs::path> check_export_folder(const fs::path& folder, const NamedFil
   return stale;
 }
 
-/// Buffers keep their dtype, since a router's bias moves by less than bf16 can tell.
-void write_hf_weights(const std::vector<HfTensor>& tensors, const std::vector<NamedBuffer>& buffers,
+/// What keeps its dtype in an export: buffers, since a router's bias moves by less than bf16 can tell, and
+/// parameters whose layer asks for fp32.
+std::vector<NamedBuffer> unrounded_tensors(const Module& model) {
+  std::vector<NamedBuffer> all = model.buffers();
+  for (const auto& [name, variable] : model.parameters())
+    if (variable.kept_dtype() == DType::fp32) all.push_back({name, variable.value()});
+  return all;
+}
+
+void write_hf_weights(const std::vector<HfTensor>& tensors, const std::vector<NamedBuffer>& unrounded,
                       const std::vector<detail::StoredWeight>& others, const fs::path& path, DType dtype,
                       const NamedFiles& files, const std::string& origin) {
   NamedFiles sums;
   for (const auto& [name, bytes] : files) sums[name] = checksum(as_bytes(bytes));
   const auto stored_dtype = [&](const Tensor& view) {
     const auto holds_it = [&](const NamedBuffer& each) { return kernels::may_overlap(each.value, view); };
-    return is_float(view.dtype()) && std::ranges::none_of(buffers, holds_it) ? dtype : view.dtype();
+    return is_float(view.dtype()) && std::ranges::none_of(unrounded, holds_it) ? dtype : view.dtype();
   };
   std::vector<TensorSpec> specs = detail::specs_of(others);
   for (const auto& [name, view] : tensors) specs.push_back({name, stored_dtype(view), view.shape()});
@@ -154,7 +162,7 @@ void export_hf_model(const LanguageModel& model, const ModelSpec& spec, const fs
   make_folder(folder);
   // The weights go first: they are the file that a full disk stops, and then an earlier export is still
   // whole.
-  write_hf_weights(tensors, model.buffers(), others, folder / detail::kHfWeights, dtype, files,
+  write_hf_weights(tensors, unrounded_tensors(model), others, folder / detail::kHfWeights, dtype, files,
                    options.origin);
   for (const auto& [name, bytes] : files) write_file(folder / name, bytes);
   for (const fs::path& path : stale) {

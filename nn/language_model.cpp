@@ -1,9 +1,12 @@
 #include <algorithm>
+#include <atomic>
 
+#include <widegrad/autograd/leaves.h>
 #include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/autograd/recompute.h>
 #include <widegrad/autograd/saved.h>
+#include <widegrad/core/log.h>
 #include <widegrad/core/shapes_only.h>
 #include <widegrad/kernels/embedding.h>
 #include <widegrad/nn/auxiliary_loss.h>
@@ -18,15 +21,24 @@ Variable soft_capped(const Variable& logits, float cap) {
 
 }  // namespace
 
-Pass::Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model,
-           const BlockObserver& observer)
+Pass::Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, bool wide,
+           std::weak_ptr<void> model, const BlockObserver& observer)
     : tokens_(std::move(tokens)),
       cache_(cache),
       context_{.start = cache ? cache->length() : 0, .documents = std::move(documents)},
       recompute_(recompute && grad_enabled()),
+      wide_(wide),
       model_(std::move(model)),
       observer_(observer) {
   if (cache_ != nullptr) cache_->begin_pass();
+}
+
+void Pass::widen(const Variable& x) {
+  static std::atomic_flag said;
+  if (x.dtype() == DType::fp32 || said.test_and_set()) return;
+  logging::warning(
+      "the recipe's fp32 residual stream has no effect: this model's blocks pass on a Variable, and not an "
+      "nn::Residual");
 }
 
 Variable Pass::positions(const Embedding& table) const {
@@ -102,6 +114,13 @@ Linear& LanguageModel::head() const {
   return *head_;
 }
 
+DType LanguageModel::dtype() const {
+  const Variable& weight = head().base_weight();
+  if (!weight.kept_dtype()) return weight.dtype();
+  const Variable usual = find_parameter([](const Variable& each) { return !each.kept_dtype(); });
+  return (usual.defined() ? usual : weight).dtype();
+}
+
 void LanguageModel::check_input(const Tensor& tokens, const KvCache* cache,
                                 const Documents& documents) const {
   WG_REQUIRE(tokens.defined(), "the model's tokens are undefined");
@@ -146,7 +165,8 @@ Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Docum
   if (const auto& now = wg::detail::modes().reports;
       is_training() && !now.muted && now.auxiliary_loss == nullptr)
     unclaimed.emplace();
-  Pass pass(tokens, cache, packed, recompute_, alive_, observer_);
+  Pass pass(tokens, cache, packed, recompute_, find_parameter(wg::detail::wide_stream).defined(), alive_,
+            observer_);
   const RecomputeActivations remaking(recompute_activations_ || wg::detail::modes().recompute_activations);
   Variable x = trunk(pass);
   WG_REQUIRE(x.defined() && x.rank() == 3 && x.shape().without(2) == tokens.shape(),
@@ -160,7 +180,7 @@ Variable LanguageModel::hidden(const Tensor& tokens, KvCache* cache, const Docum
           "nn::AuxiliaryLoss, and add its sum()");
     });
   }
-  return x;
+  return fp32_logits_ ? cast(x, DType::fp32) : x;
 }
 
 Variable LanguageModel::forward(const Tensor& tokens, KvCache* cache, const Documents& documents) {

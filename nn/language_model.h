@@ -26,22 +26,31 @@ class Pass : wg::detail::Scoped {
   template <class Block, class Stream, class... Extra>
   Stream through(Block& block, Stream x, const Extra&... extra) {
     const AttentionContext context = next_context();
+    if (wide_) widen(x);
+    if (recompute_) value_of(x);  // so that one sum is kept, and not its two terms
     if (observer_) observer_(block, value_of(x).value());
     Stream y = !recompute_ ? Stream(block.forward(std::move(x), context, extra...))
-                           : Stream(recomputed(block, [&block, context, input = value_of(x), extra...] {
-                               Stream result = block.forward(Stream(input), context, extra...);
-                               return value_of(result);
-                             }));
+                           : with_value(x, recomputed(block, [&block, context, x, extra...] {
+                                          Stream result = block.forward(Stream(x), context, extra...);
+                                          return value_of(result);
+                                        }));
     if (observer_) observer_(block, value_of(y).value());
     return y;
   }
 
  private:
   friend class LanguageModel;
-  Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, std::weak_ptr<void> model,
-       const BlockObserver& observer);
+  Pass(Tensor tokens, KvCache* cache, Documents documents, bool recompute, bool wide,
+       std::weak_ptr<void> model, const BlockObserver& observer);
   static Variable value_of(const Variable& x) { return x; }
-  static Variable value_of(Residual& x) { return x.value(); }
+  static Variable value_of(Residual& x) { return x.whole_sum(); }
+  static Variable with_value(const Variable& /*x*/, const Variable& value) { return value; }
+  static Residual with_value(Residual x, const Variable& value) {
+    x.sum_ = value;
+    return x;
+  }
+  static void widen(Residual& x) { x.widen(); }
+  static void widen(const Variable& x);
   Tensor rows_of(RotaryTable& table) const;
   AttentionContext next_context();
   Variable recomputed(const Module& block, std::function<Variable()> forward) const;
@@ -51,7 +60,7 @@ class Pass : wg::detail::Scoped {
   Tensor tokens_;
   KvCache* cache_;
   AttentionContext context_;
-  bool recompute_;
+  bool recompute_, wide_;
   std::weak_ptr<void> model_;
   const BlockObserver& observer_;
   size_t blocks_ = 0;
@@ -92,11 +101,14 @@ class LanguageModel : public Module {
   /// The most tokens in a sequence.
   int64_t context_length() const { return context_length_; }
   Device device() const { return head().base_weight().device(); }
-  DType dtype() const { return head().base_weight().dtype(); }
+  /// That of the parameters that keep none of their own, and so of the activations.
+  DType dtype() const;
   /// Keeps only each block's input, and runs the block again in the backward pass.
   void set_recompute(bool on) { recompute_ = on; }
   /// Runs the trunk under RecomputeActivations, which saves less and repeats no product.
   void set_recompute_activations(bool on) { recompute_activations_ = on; }
+  /// Has the head multiply in fp32. Internal, for an audit.
+  void set_fp32_logits(bool on) { fp32_logits_ = on; }
   void set_observer(BlockObserver observer) { observer_ = std::move(observer); }
 
  protected:
@@ -111,7 +123,7 @@ class LanguageModel : public Module {
 
   int64_t context_length_;
   Linear* head_ = nullptr;
-  bool recompute_ = false, recompute_activations_ = false;
+  bool recompute_ = false, recompute_activations_ = false, fp32_logits_ = false;
   BlockObserver observer_;
   std::shared_ptr<bool> alive_ = std::make_shared<bool>();  // a graph may outlive the blocks it recomputes
 };

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include <widegrad/autograd/leaves.h>
 #include <widegrad/autograd/ops.h>
 #include <widegrad/nn/layers.h>
 
@@ -13,18 +14,29 @@ Embedding::Embedding(int64_t count, int64_t width, Init init) {
 Residual& Residual::operator+=(const Variable& branch) {
   WG_REQUIRE(branch.shape() == sum_.shape(), "Residual: a branch has to have the stream's shape {}, got {}",
              sum_.shape(), branch.shape());
-  value();
+  whole_sum();
   pending_ = branch;
   return *this;
 }
 
-const Variable& Residual::value() {
+const Variable& Residual::whole_sum() {
   if (pending_.defined()) {
     // Like add_norm(), this keeps the stream's dtype whatever the branch's is.
     sum_ = cast(sum_ + pending_, sum_.dtype());
     pending_ = {};
   }
   return sum_;
+}
+
+const Variable& Residual::value() {
+  if (whole_sum().dtype() == dtype_) return sum_;
+  return narrowed_ = cast(sum_, dtype_);
+}
+
+void Residual::widen() { sum_ = cast(sum_, DType::fp32); }
+
+void use_wide_residual(const Module& model, bool on) {
+  for (const NamedParameter& each : model.parameters()) wg::detail::wide_stream(each.variable) = on;
 }
 
 Norm::Norm(int64_t width, const NormOptions& options) : options_(options) {
@@ -42,13 +54,19 @@ Variable Norm::gain() const {
 
 Variable Norm::forward(const Variable& x) {
   Residual stream(x);
-  return (*this)(stream);
+  return normalize(stream);
 }
 
 Variable Norm::operator()(Residual& stream) {
+  if (weight_.defined() && wg::detail::wide_stream(weight_)) stream.widen();
+  return normalize(stream);
+}
+
+Variable Norm::normalize(Residual& stream) const {
   const AddNormResult result =
-      add_norm(options_.kind, stream.sum_, stream.pending_, gain(), bias_, epsilon());
-  stream = Residual(result.sum);
+      add_norm(options_.kind, stream.sum_, stream.pending_, gain(), bias_, epsilon(), stream.dtype_);
+  stream.sum_ = result.sum;
+  stream.pending_ = {};
   return result.normalized;
 }
 

@@ -21,16 +21,29 @@ class Embedding : public Layer {
 /// normalises, which saves a trip through memory.
 class Residual {
  public:
-  explicit Residual(Variable x) : sum_(std::move(x)) {}
+  /// Layers read the stream in x's dtype.
+  explicit Residual(Variable x) : dtype_(x.defined() ? x.dtype() : DType::fp32), sum_(std::move(x)) {}
 
   Residual& operator+=(const Variable& branch);
   /// The sum so far.
   const Variable& value();
+  /// From here on, the sum and its gradient are in fp32. Under a recipe that asks for that, a Norm and a Pass
+  /// call it.
+  void widen();
 
  private:
   friend class Norm;
-  Variable sum_, pending_;
+  friend class Pass;
+  /// As wide as it is kept.
+  const Variable& whole_sum();
+
+  DType dtype_;
+  Variable sum_, pending_, narrowed_;
 };
+
+/// Keeps the model's Residuals in fp32, or not. An optimizer does this as its recipe says, so it is for a
+/// model that is only run.
+void use_wide_residual(const Module& model, bool on = true);
 
 struct NormOptions {
   NormKind kind = NormKind::rms;
@@ -60,6 +73,8 @@ class Norm : public Layer {
   std::string details() const override;
 
  private:
+  Variable normalize(Residual& stream) const;
+
   NormOptions options_;
   Variable weight_, bias_;
 };

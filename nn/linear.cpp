@@ -45,6 +45,11 @@ Variable among_zeros(const Variable& part, int dim, int64_t begin, int64_t size)
   return concat({zeros(begin), part, zeros(size - begin - part.size(dim))}, dim);
 }
 
+/// A weight with a dtype of its own widens its own product, and not the layers after it.
+Variable like_input(const Variable& y, const Variable& x, const Variable& weight) {
+  return weight.kept_dtype() ? cast(y, x.dtype()) : y;
+}
+
 /// A mask belongs to a choice's place in the batch, and not to the row that it has been sorted into.
 Variable grouped_dropout(const Variable& x, const Groups& groups, float probability) {
   if (probability == 0) return x;
@@ -147,7 +152,7 @@ Variable Linear::forward(const Variable& x) {
     terms.push_back({low, cast(b, x.dtype()), options.begin});
   }
   const Variable y = product_->forward(*this, x);
-  return terms.empty() ? y : wg::detail::add_terms(y, terms);
+  return like_input(terms.empty() ? y : wg::detail::add_terms(y, terms), x, weight_);
 }
 
 Variable Linear::forward_grouped(const Variable& x, const Groups& groups) {
@@ -159,7 +164,7 @@ Variable Linear::forward_grouped(const Variable& x, const Groups& groups) {
     const Variable low = grouped_linear(kept, cast(a, x.dtype()), groups) * options.scale;
     y = y + among_zeros(grouped_linear(low, cast(b, x.dtype()), groups), 1, options.begin, y.size(1));
   }
-  return y;
+  return like_input(y, x, weight_);
 }
 
 Variable Linear::weight() const {
@@ -174,7 +179,8 @@ Variable Linear::weight() const {
 }
 
 Variable Linear::forward_activate(Activation kind, const Variable& x) {
-  return is_plain() ? product_->forward_activate(*this, kind, x) : activate(kind, forward(x));
+  return is_plain() ? like_input(product_->forward_activate(*this, kind, x), x, weight_)
+                    : activate(kind, forward(x));
 }
 
 Variable Linear::forward_cross_entropy(const Variable& x, const Tensor& targets, Reduction reduction,

@@ -34,6 +34,12 @@ std::string module_type_name(const Module& module) {
   return scope == std::string::npos ? name : name.substr(scope + 2);
 }
 
+Variable parameter_in(const Tensor& value, std::optional<DType> dtype) {
+  Variable parameter = Variable::parameter(value);
+  parameter.keep_dtype(dtype);
+  return parameter;
+}
+
 }  // namespace
 
 const ModelOptions& build_options() { return current_build_options; }
@@ -86,6 +92,16 @@ Variable Module::parameter(std::string_view name) const {
   refuse("{} has no parameter '{}'; print it to see the names", module_type_name(*this), name);
 }
 
+Variable Module::find_parameter(const std::function<bool(const Variable&)>& test) const {
+  for (const NamedParameter& own : parameters_) {
+    if (test(own.variable)) return own.variable;
+  }
+  for (const Child& child : children_) {
+    if (Variable found = child.module->find_parameter(test); found.defined()) return found;
+  }
+  return {};
+}
+
 int64_t Module::parameter_count() const {
   int64_t count = 0;
   for (const NamedParameter& each : parameters()) count += each.variable.numel();
@@ -131,7 +147,8 @@ void Module::to(DType dtype) {
   WG_REQUIRE(is_float(dtype), "parameters are fp32, bf16 or fp16, got {}", dtype);
   for (const auto& [name, variable] : parameters()) {
     variable.zero_grad();
-    if (variable.dtype() != dtype) variable.set_value(kernels::cast(variable.value(), dtype));
+    const DType own = variable.kept_dtype().value_or(dtype);
+    if (variable.dtype() != own) variable.set_value(kernels::cast(variable.value(), own));
   }
 }
 
@@ -154,13 +171,13 @@ void Module::require_free_name(const std::string& name) const {
       "{}: the name '{}' is taken by another parameter, buffer or child", module_type_name(*this), name);
 }
 
-Variable Module::add_parameter(std::string name, const Shape& shape, Init init) {
+Variable Module::add_parameter(std::string name, const Shape& shape, Init init, std::optional<DType> dtype) {
   WG_REQUIRE(init.stddev >= 0, "{}: '{}' needs a standard deviation of 0 or more, got {}",
              module_type_name(*this), name, init.stddev);
   const ModelOptions& options = build_options();
   const Tensor value = options.lazy.value_or(false) && !shapes_only()
-                           ? kernels::lazy(shape, options.dtype, options.device, {})
-                           : Tensor::empty(shape, options.dtype, options.device);
+                           ? kernels::lazy(shape, dtype.value_or(options.dtype), options.device, {})
+                           : Tensor::empty(shape, dtype.value_or(options.dtype), options.device);
   // Drawn either way, so that what is built next does not depend on `initialize`.
   const RandomKey key = init.stddev > 0 ? next_random_key() : RandomKey();
   if (options.initialize) {
@@ -169,14 +186,15 @@ Variable Module::add_parameter(std::string name, const Shape& shape, Init init) 
       kernels::fill_normal_from(first, out, key, init.mean, init.stddev);
     });
   }
-  return tie_parameter(std::move(name), Variable::parameter(value));
+  return tie_parameter(std::move(name), parameter_in(value, dtype));
 }
 
-Variable Module::add_parameter(std::string name, const Tensor& value) {
+Variable Module::add_parameter(std::string name, const Tensor& value, std::optional<DType> dtype) {
   WG_REQUIRE(value.defined(), "{}: the value of '{}' is undefined", module_type_name(*this), name);
-  const Tensor copy = Tensor::empty(value.shape(), build_options().dtype, build_options().device);
+  const Tensor copy =
+      Tensor::empty(value.shape(), dtype.value_or(build_options().dtype), build_options().device);
   kernels::copy_into(copy, value.to(copy.device()));
-  return tie_parameter(std::move(name), Variable::parameter(copy));
+  return tie_parameter(std::move(name), parameter_in(copy, dtype));
 }
 
 Variable Module::tie_parameter(std::string name, const Variable& parameter) {

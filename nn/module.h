@@ -121,6 +121,8 @@ class Module {
   std::vector<NamedParameter> parameters() const;
   /// The parameter with this dotted name. A tied one answers to each of its names.
   Variable parameter(std::string_view name) const;
+  /// The first of parameters() that passes `test`, or an undefined variable.
+  Variable find_parameter(const std::function<bool(const Variable&)>& test) const;
   /// The number of elements in parameters().
   int64_t parameter_count() const;
   /// This module's buffers of a kind, then each child's.
@@ -134,7 +136,8 @@ class Module {
   void train(bool on = true);
   void eval() { train(false); }
 
-  /// Moves or converts the parameters and forgets their gradients. Do it before making an optimizer.
+  /// Moves or converts the parameters and forgets their gradients. Do it before making an optimizer. One
+  /// with a kept_dtype() gets that.
   void to(Device device);
   void to(DType dtype);
   void zero_grad() const;
@@ -149,10 +152,11 @@ class Module {
   virtual std::string details() const { return {}; }
 
  protected:
-  /// A new parameter with an fp32 gradient, made as build_options() says.
-  Variable add_parameter(std::string name, const Shape& shape, Init init);
+  /// A new parameter with an fp32 gradient, made as build_options() says. With `dtype`, it has that one under
+  /// every recipe, as the rate of a recurrence's decay needs fp32.
+  Variable add_parameter(std::string name, const Shape& shape, Init init, std::optional<DType> dtype = {});
   /// The same from a copy of `value`.
-  Variable add_parameter(std::string name, const Tensor& value);
+  Variable add_parameter(std::string name, const Tensor& value, std::optional<DType> dtype = {});
   /// Gives another module's parameter a name here too.
   Variable tie_parameter(std::string name, const Variable& parameter);
   /// A constant, such as a mask, that follows the module's device. It keeps its dtype and is not saved.

@@ -32,24 +32,29 @@ UpdateQuality quality_in(const Readback& readback) {
 
 }  // namespace
 
-Readback::Readback(Device device)
+Readback::Readback(Device device, int64_t blocks)
     : control(Tensor::pinned({sizeof(kernels::Control)}, DType::uint8, device)),
-      tally(Tensor::pinned({kernels::kTallyFields}, DType::fp64, device)) {}
+      tally(Tensor::pinned({kernels::kTallyFields}, DType::fp64, device)),
+      block_squares(Tensor::pinned({blocks}, DType::fp64, device)) {}
 
-Monitor::Monitor(const Options& options, Device device)
+Monitor::Monitor(const Options& options, Device device, std::vector<std::string> blocks)
     : recipe_(options.recipe),
       diagnostics_(options.diagnostics),
       max_skipped_steps_(options.max_skipped_steps),
-      device_(device) {
-  for (int i = 0; i < kReadyReadbacks; ++i) pool_.push_back(std::make_shared<Readback>(device));
+      device_(device),
+      blocks_(std::move(blocks)) {
+  for (int i = 0; i < kReadyReadbacks; ++i)
+    pool_.push_back(std::make_shared<Readback>(device, blocks_.size()));
 }
 
-PendingStep Monitor::read_back(const Tensor& control, const Tensor& tally, double lr) {
+PendingStep Monitor::read_back(const Tensor& control, const Tensor& tally, const Tensor& block_squares,
+                               double lr) {
   const auto free = std::ranges::find_if(pool_, [](const auto& held) { return held.use_count() == 1; });
   const std::shared_ptr<Readback> readback =
-      free != pool_.end() ? *free : pool_.emplace_back(std::make_shared<Readback>(device_));
+      free != pool_.end() ? *free : pool_.emplace_back(std::make_shared<Readback>(device_, blocks_.size()));
   readback->control.copy_from_async(control);
   if (tally.defined()) readback->tally.copy_from_async(tally);
+  if (block_squares.defined()) readback->block_squares.copy_from_async(block_squares);
   readback->arrived.record(Stream::current(device_));
   readback->warming_up = lr > std::exchange(last_lr_, lr);
   unreviewed_.push_back(readback);
@@ -61,8 +66,12 @@ StepReport Monitor::report(const Readback& readback) {
   if (!readback.arrived.done()) readback.arrived.synchronize();
   review_arrivals();
   const kernels::Control& control = control_in(readback);
-  return {control.grad_norm, control.skipped_in_row > 0, control.loss_scale, control.steps,
-          diagnostics_ ? std::optional(quality_in(readback)) : std::nullopt};
+  StepReport report = {control.grad_norm, control.skipped_in_row > 0, control.loss_scale, control.steps,
+                       diagnostics_ ? std::optional(quality_in(readback)) : std::nullopt};
+  const auto* const squares = reinterpret_cast<const double*>(readback.block_squares.bytes());
+  for (size_t i = 0; i < blocks_.size(); ++i) report.block_norms[blocks_[i]] += squares[i];
+  for (auto& [block, norm] : report.block_norms) norm = std::sqrt(norm) / control.loss_scale;
+  return report;
 }
 
 void Monitor::review_arrivals() {

@@ -22,19 +22,19 @@ inline constexpr int64_t kSampleStride = 8;
 
 /// Pinned memory for one step's report, which is valid once `arrived` is done.
 struct Readback {
-  explicit Readback(Device device);
+  Readback(Device device, int64_t blocks);
 
-  Tensor control, tally;
+  Tensor control, tally, block_squares;
   Event arrived;
   bool warming_up = false;  ///< The rate had risen since the step before.
 };
 
 class Monitor : public std::enable_shared_from_this<Monitor> {
  public:
-  Monitor(const Options& options, Device device);
+  Monitor(const Options& options, Device device, std::vector<std::string> blocks);
 
-  /// Queues copies of the device's kernels::Control and fp64 tally, and reviews the steps that have arrived.
-  PendingStep read_back(const Tensor& control, const Tensor& tally, double lr);
+  /// Queues copies of what the Updater has on the device, and reviews the steps that have arrived.
+  PendingStep read_back(const Tensor& control, const Tensor& tally, const Tensor& block_squares, double lr);
   /// Waits for one step.
   StepReport report(const Readback& readback);
 
@@ -46,6 +46,7 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   bool diagnostics_;
   int64_t max_skipped_steps_;
   Device device_;
+  std::vector<std::string> blocks_;
   std::vector<std::shared_ptr<Readback>> pool_;  ///< One that nothing else holds is free.
   std::deque<std::shared_ptr<Readback>> unreviewed_;
   double last_lr_ = 0;

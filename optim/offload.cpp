@@ -66,6 +66,7 @@ void UpdateQueue::push(kernels::Update update, const Apply& apply) {
   bring(update.weights, true);
   bring(update.master, true);
   for (Tensor& moment : update.moments) bring(moment, true);
+  for (Tensor& scales : update.scales) bring(scales, true);
   job.update = std::move(update);
   flush();
   const bool at_hand = job.arrivals.empty();

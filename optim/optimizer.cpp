@@ -23,6 +23,8 @@ struct Optimizer::Impl : detail::Setup {
        std::shared_ptr<dist::Communicator> ranks)
       : Setup(named, std::move(update_rule), settings, std::move(ranks)) {
     set_progress(header());
+    for (const Variable& parameter : parameters)
+      wg::detail::wide_stream(parameter) = options.recipe.residual == ResidualDtype::fp32;
   }
 
   std::shared_ptr<detail::WeightStore> make_weights() const;
@@ -34,7 +36,9 @@ struct Optimizer::Impl : detail::Setup {
   void set_progress(const StateHeader& progress) const;
   /// With the counters, once the device has finished.
   StateHeader settled_header();
-  PendingStep read_back(double lr) const { return monitor->read_back(updater.control, updater.tally, lr); }
+  PendingStep read_back(double lr) const {
+    return monitor->read_back(updater.control, updater.tally, updater.block_squares, lr);
+  }
 
   Device device = communicator->device();
   /// Null at stage 1.
@@ -45,7 +49,8 @@ struct Optimizer::Impl : detail::Setup {
       layout, parameters, *communicator, options.recipe, rules, options.sharding.offload, make_weights()};
   detail::Updater updater{*this, shards};
   std::unique_ptr<detail::GradientStore> gradients = make_gradients();
-  std::shared_ptr<detail::Monitor> monitor = std::make_shared<detail::Monitor>(options, device);
+  std::shared_ptr<detail::Monitor> monitor =
+      std::make_shared<detail::Monitor>(options, device, updater.blocks);
   std::optional<double> begun_lr;  ///< Set from begin_step() to end_step().
   bool has_stepped = false;
 };
@@ -261,7 +266,10 @@ Tensor Optimizer::moment(std::string_view parameter, std::string_view name) cons
   const auto found = std::ranges::find(names, name);
   WG_REQUIRE(found != names.end() && !layout().parameters[p].frozen, "optimizer: '{}' has no moment '{}'",
              parameter, name);
-  const Tensor values = impl().shards.assemble(p, kFirstMomentKind + (found - names.begin()));
+  const size_t kind = kFirstMomentKind + (found - names.begin());
+  Tensor values = impl().shards.assemble(p, kind);
+  if (values.dtype() == DType::int8)
+    values = kernels::decode_moments(values, impl().shards.assemble(p, kind + names.size()));
   return kernels::cast(values, DType::fp32).view(layout().parameters[p].shape);
 }
 

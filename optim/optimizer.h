@@ -53,9 +53,10 @@ struct Options {
 };
 
 /// What a layout needs to know of `parameters` under `recipe`. A tied parameter appears once, by its first
-/// name.
+/// name. The rules of `groups` are numbered from 1, in order.
 std::vector<dist::ParameterSpec> parameter_specs(const std::vector<NamedParameter>& parameters,
-                                                 const Recipe& recipe);
+                                                 const Recipe& recipe,
+                                                 const std::vector<ParameterGroup>& groups = {});
 
 /// A file that Optimizer::save() wrote.
 struct StateFile {

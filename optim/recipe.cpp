@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <widegrad/core/text.h>
+#include <widegrad/kernels/moment_codes.h>
 #include <widegrad/optim/recipe.h>
 
 namespace wg::optim {
@@ -12,10 +13,12 @@ namespace {
 constexpr NamedRecipe kRecipePresets[] = {
     {"fp32", {.param_dtype = DType::fp32, .master = Master::none}},
     {"bf16-master", {}},
+    {"bf16-wide", {.residual = ResidualDtype::fp32}},
     {"bf16-split", {.master = Master::split}},
     {"bf16-grads", {.grad_dtype = DType::bf16}},
     {"bf16-nomaster", {.master = Master::none}},
     {"bf16-stochastic", {.master = Master::none, .rounding = Rounding::stochastic}},
+    {"bf16-lean", {.master = Master::byte, .rounding = Rounding::stochastic, .moment_dtype = DType::int8}},
     {"bf16-kahan", {.grad_dtype = DType::bf16, .master = Master::kahan, .moment_dtype = DType::bf16}},
     {"bf16-pure", {.grad_dtype = DType::bf16, .master = Master::none, .moment_dtype = DType::bf16}},
     {"fp16-master",
@@ -24,10 +27,11 @@ constexpr NamedRecipe kRecipePresets[] = {
 };
 
 // In the order of each enum's values.
-constexpr std::string_view kMasterNames[] = {"none", "fp32", "split", "kahan"};
+constexpr std::string_view kMasterNames[] = {"none", "fp32", "split", "kahan", "byte"};
 constexpr std::string_view kRoundingNames[] = {"nearest", "stochastic"};
 constexpr std::string_view kLossScalingNames[] = {"none", "dynamic"};
 constexpr std::string_view kProductsNames[] = {"params", "fp8"};
+constexpr std::string_view kResidualNames[] = {"params", "fp32"};
 
 size_t choice_index(std::string_view what, std::span<const std::string_view> choices, std::string_view name) {
   const auto found = std::ranges::find(choices, name);
@@ -57,16 +61,16 @@ void set_recipe_field(Recipe& recipe, std::string_view field, std::string_view v
     recipe.loss_scaling = static_cast<LossScaling>(choice_index("loss scaling", kLossScalingNames, value));
   } else if (field == "products") {
     recipe.products = static_cast<Products>(choice_index("products", kProductsNames, value));
+  } else if (field == "residual") {
+    const bool as_params = value == to_string(recipe.param_dtype) && value != "fp32";
+    recipe.residual =
+        static_cast<ResidualDtype>(as_params ? 0 : choice_index("residual dtype", kResidualNames, value));
   } else {
     refuse(
         "unknown recipe field '{}'; choose one of params, grads, master, rounding, moments, loss-scaling, "
-        "products",
+        "products, residual",
         excerpt(field));
   }
-}
-
-int64_t master_element_bytes(const Recipe& recipe) {
-  return recipe.master == Master::none ? 0 : size_of(kernels::master_dtype(recipe.master));
 }
 
 }  // namespace
@@ -75,18 +79,38 @@ void Recipe::validate() const {
   const auto need = [&](bool condition, std::string_view reason) {
     WG_REQUIRE(condition, "recipe {}: {}", *this, reason);
   };
-  need(is_float(param_dtype) && is_float(grad_dtype) && is_float(moment_dtype),
-       "each dtype must be fp32, bf16 or fp16");
+  need(is_float(param_dtype) && is_float(grad_dtype) &&
+           (is_float(moment_dtype) || moment_dtype == DType::int8),
+       "each dtype must be fp32, bf16 or fp16, or int8 for the moments");
   need(param_dtype != DType::fp32 || master == Master::none,
        "fp32 weights are their own master; set master to none");
-  need(master != Master::split || param_dtype == DType::bf16,
-       "only bf16 is the top half of an fp32, so a split master needs bf16 weights");
-  need(rounding == Rounding::nearest || master == Master::none,
+  need((master != Master::split && master != Master::byte) || param_dtype == DType::bf16,
+       "only bf16 is the top half of an fp32, so a split master or a byte needs bf16 weights");
+  need(rounding == Rounding::nearest || master == Master::none || master == Master::byte,
        "a master keeps what rounding drops, so stochastic rounding would only add noise; set master to none");
   need(rounding == Rounding::nearest || param_dtype == DType::bf16, "stochastic rounding needs bf16 weights");
-  need(moment_dtype != DType::fp16, "squared gradients underflow in fp16; keep moments in fp32 or bf16");
+  need(moment_dtype != DType::fp16,
+       "squared gradients underflow in fp16; keep moments in fp32, bf16 or int8");
   need(loss_scaling == LossScaling::dynamic || (param_dtype != DType::fp16 && grad_dtype != DType::fp16),
        "small gradients underflow in fp16; set loss-scaling to dynamic");
+}
+
+Recipe Recipe::with_own(std::optional<DType> dtype) const {
+  Recipe own = *this;
+  if (!dtype || *dtype == param_dtype) return own;
+  own.param_dtype = *dtype;
+  own.master = *dtype == DType::fp32 ? Master::none : Master::fp32;
+  own.rounding = Rounding::nearest;
+  return own;
+}
+
+int64_t Recipe::master_bytes(int64_t elements) const {
+  return master == Master::none ? 0 : elements * size_of(kernels::master_dtype(master));
+}
+
+int64_t Recipe::moment_bytes(int64_t elements) const {
+  const int64_t scales = moment_dtype == DType::int8 ? elements / kernels::kMomentGroup : 0;
+  return elements * size_of(moment_dtype) + scales * size_of(DType::bf16);
 }
 
 std::span<const NamedRecipe> recipe_presets() { return kRecipePresets; }
@@ -113,10 +137,11 @@ std::string to_string(const Recipe& recipe) {
   for (const NamedRecipe& preset : kRecipePresets) {
     if (preset.recipe == recipe) return std::string(preset.name);
   }
-  return fmt::format("params={},grads={},master={},rounding={},moments={},loss-scaling={}{}",
+  return fmt::format("params={},grads={},master={},rounding={},moments={},loss-scaling={}{}{}",
                      recipe.param_dtype, recipe.grad_dtype, to_string(recipe.master),
                      to_string(recipe.rounding), recipe.moment_dtype, to_string(recipe.loss_scaling),
-                     recipe.products == Products::fp8 ? ",products=fp8" : "");
+                     recipe.products == Products::fp8 ? ",products=fp8" : "",
+                     recipe.residual == ResidualDtype::fp32 ? ",residual=fp32" : "");
 }
 
 std::string to_string(Master master) { return std::string(kMasterNames[static_cast<int>(master)]); }
@@ -128,19 +153,21 @@ std::string to_string(LossScaling scaling) {
 double bytes_per_parameter(const Recipe& recipe, int ranks, int moments) {
   WG_REQUIRE(ranks >= 1, "bytes_per_parameter: needs at least 1 rank, got {}", ranks);
   const int64_t replicated = size_of(recipe.param_dtype) + size_of(recipe.grad_dtype);
-  const int64_t sharded = master_element_bytes(recipe) + moments * size_of(recipe.moment_dtype);
-  return static_cast<double>(replicated) + static_cast<double>(sharded) / ranks;
+  constexpr int64_t kGroup = kernels::kMomentGroup;
+  const int64_t sharded = recipe.master_bytes(kGroup) + moments * recipe.moment_bytes(kGroup);
+  return static_cast<double>(replicated) + static_cast<double>(sharded) / kGroup / ranks;
 }
 
 StateBytes state_bytes(const dist::Layout& layout, const Recipe& recipe, int moments) {
   StateBytes bytes;
   for (size_t b = 0; b < layout.buckets.size(); ++b) {
     const dist::Bucket& bucket = layout.buckets[b];
-    bytes.weights += bucket.elements * size_of(recipe.param_dtype);
+    const Recipe own = recipe.with_own(bucket.dtype);
+    bytes.weights += bucket.elements * size_of(own.param_dtype);
     if (bucket.frozen) continue;
     bytes.grads += bucket.elements * size_of(bucket.grad_dtype);
-    bytes.master += layout.shard_elements(b) * master_element_bytes(recipe);
-    bytes.moments += layout.shard_elements(b) * moments * size_of(recipe.moment_dtype);
+    bytes.master += own.master_bytes(layout.shard_elements(b));
+    bytes.moments += moments * own.moment_bytes(layout.shard_elements(b));
   }
   return bytes;
 }

@@ -20,20 +20,29 @@ enum class LossScaling : uint8_t { none, dynamic };
 /// agrees.
 enum class Products : uint8_t { params, fp8 };
 
+/// The dtype of a model's residual stream and of its gradient: see nn::Residual.
+enum class ResidualDtype : uint8_t { params, fp32 };
+
 /// The fields are independent. The defaults are the preset "bf16-master".
 struct Recipe {
   DType param_dtype = DType::bf16;
   DType grad_dtype = DType::fp32;  ///< Unless a parameter has its own.
   Master master = Master::fp32;
   Rounding rounding = Rounding::nearest;
-  DType moment_dtype = DType::fp32;
+  DType moment_dtype = DType::fp32;  ///< int8 is codes in groups: see kernels/moment_codes.h.
   LossScaling loss_scaling = LossScaling::none;
   Products products = Products::params;
+  ResidualDtype residual = ResidualDtype::params;
 
   bool operator==(const Recipe&) const = default;
 
   /// Refuses a combination that makes no sense, with the reason.
   void validate() const;
+  /// For a parameter with a dtype of its own, if it has one. In 16 bits it gets an fp32 master.
+  Recipe with_own(std::optional<DType> dtype) const;
+  /// Of a master and of one moment, for this many elements, which fill whole groups.
+  int64_t master_bytes(int64_t elements) const;
+  int64_t moment_bytes(int64_t elements) const;
 };
 
 struct NamedRecipe {
@@ -44,7 +53,8 @@ struct NamedRecipe {
 std::span<const NamedRecipe> recipe_presets();
 
 /// Takes a preset's name, fields, or a name and then fields that change it: "bf16-grads,master=none". The
-/// fields are params, grads, master, rounding, moments, loss-scaling and products. The result is valid.
+/// fields are params, grads, master, rounding, moments, loss-scaling, products and residual. The result is
+/// valid.
 Recipe parse_recipe(std::string_view text);
 /// The preset's name if there is one, otherwise every field. parse_recipe() reads either.
 std::string to_string(const Recipe& recipe);

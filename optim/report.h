@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -41,6 +42,8 @@ struct StepReport {
   double loss_scale = 1;  ///< The one that this step's gradients carried.
   int64_t updates = 0;    ///< Steps applied so far.
   std::optional<UpdateQuality> quality;  ///< With Options::diagnostics.
+  /// With that too: grad_norm by block, such as "blocks.3". What lies outside the blocks has an empty name.
+  std::map<std::string, double> block_norms = {};
 };
 
 namespace detail {

@@ -51,10 +51,14 @@ dist::ParameterSpec parse_spec(const Json& json, size_t group_rules) {
   dist::ParameterSpec spec = {.name = json.get<std::string>("name"), .frozen = json.get<bool>("frozen")};
   spec.rule = json["rule"].as_integer(0, static_cast<int64_t>(group_rules));
   const auto grad_dtype = json.get<std::string>("grad_dtype");
+  spec.lr_scale = json.get<double>("lr_scale", 1);
+  if (json.has("weight_decay")) spec.weight_decay = json.get<double>("weight_decay");
   return parse_at(json, [&] {
     spec.shape = Shape(sizes);
     spec.shape.numel();
     spec.grad_dtype = parse_dtype(grad_dtype);
+    if (json.has("dtype"))
+      spec.dtype = require_float("a weight", parse_dtype(json.get<std::string>("dtype")));
     return spec;
   });
 }
@@ -108,11 +112,17 @@ StateHeader parse_state_header(const SafetensorsReader& file) {
   return header;
 }
 
+bool is_scale(const Recipe& recipe, std::string_view kind) {
+  return recipe.moment_dtype == DType::int8 && kind.ends_with(kScaleKindEnd);
+}
+
 /// The dtype of one of a parameter's arrays; none if it has no such array.
-std::optional<DType> stored_dtype(const Recipe& recipe, const dist::ParameterSpec& spec,
+std::optional<DType> stored_dtype(const Recipe& of_run, const dist::ParameterSpec& spec,
                                   std::string_view kind) {
+  const Recipe recipe = of_run.with_own(spec.dtype);
   if (kind == "weight") return recipe.param_dtype;
   if (spec.frozen || (kind == "master" && recipe.master == Master::none)) return std::nullopt;
+  if (is_scale(recipe, kind)) return DType::bf16;
   return kind == "master" ? kernels::master_dtype(recipe.master) : recipe.moment_dtype;
 }
 
@@ -129,6 +139,8 @@ SavedRule StateHeader::rule_of(const dist::ParameterSpec& parameter) const {
 
 std::vector<std::string> StateHeader::kinds(const dist::ParameterSpec& parameter) const {
   std::vector<std::string> names = rule_of(parameter).moments;
+  for (size_t k = 0, count = names.size(); recipe.moment_dtype == DType::int8 && k < count; ++k)
+    names.push_back(names[k] + std::string(kScaleKindEnd));
   names.insert(names.begin(), {"weight", "master"});
   return names;
 }
@@ -136,12 +148,16 @@ std::vector<std::string> StateHeader::kinds(const dist::ParameterSpec& parameter
 std::string to_json(const StateHeader& header) {
   std::vector<Json> parameters, rules;
   parameters.reserve(header.parameters.size());
-  for (const auto& [name, shape, grad_dtype, frozen, rule] : header.parameters) {
-    parameters.push_back(Json::object({{"name", name},
-                                       {"shape", std::vector(shape.begin(), shape.end())},
-                                       {"grad_dtype", to_string(grad_dtype)},
-                                       {"frozen", frozen},
-                                       {"rule", static_cast<int64_t>(rule)}}));
+  for (const dist::ParameterSpec& spec : header.parameters) {
+    Json::Members fields = {{"name", spec.name},
+                            {"shape", std::vector(spec.shape.begin(), spec.shape.end())},
+                            {"grad_dtype", to_string(spec.grad_dtype)},
+                            {"frozen", spec.frozen},
+                            {"rule", static_cast<int64_t>(spec.rule)}};
+    if (spec.dtype) fields.emplace_back("dtype", to_string(*spec.dtype));
+    if (spec.lr_scale != 1) fields.emplace_back("lr_scale", spec.lr_scale);
+    if (spec.weight_decay) fields.emplace_back("weight_decay", *spec.weight_decay);
+    parameters.push_back(Json::object(fields));
   }
   rules.reserve(header.group_rules.size());
   for (const auto& [name, moments] : header.group_rules)
@@ -250,7 +266,7 @@ void SavedState::require_complete() const {
         require(files_[part.file].at(part.key).dtype == dtype, fmt::format("is not stored as {}", *dtype));
         end += part.count;
       }
-      require(end == spec.shape.numel(),
+      require(end == ceil_div(spec.shape.numel(), is_scale(header_.recipe, kind) ? kernels::kMomentGroup : 1),
               fmt::format("has {} elements, but its shape is {}", end, spec.shape));
       ++arrays;
     }
@@ -269,6 +285,9 @@ void SavedState::require_like(const StateHeader& expected) const {
                saved->shape, spec.shape);
     WG_REQUIRE(saved->frozen == spec.frozen, "{}: '{}' was {}, but the model's is not", folder, spec.name,
                saved->frozen ? "frozen" : "trained");
+    WG_REQUIRE(saved->dtype == spec.dtype, "{}: '{}' was saved in {}, not {}", folder, spec.name,
+               saved->dtype.value_or(header_.recipe.param_dtype),
+               spec.dtype.value_or(header_.recipe.param_dtype));
     WG_REQUIRE(spec.frozen || header_.rule_of(*saved) == expected.rule_of(spec),
                "{}: '{}' was saved with the rule {}, not {}", folder, spec.name,
                describe_rule(header_.rule_of(*saved)), describe_rule(expected.rule_of(spec)));
@@ -325,7 +344,8 @@ Tensor SavedState::weight(const std::string& parameter, int64_t first, int64_t c
   };
   Tensor values = Tensor::empty({count});
   const Tensor master = read("master");
-  kernels::load_precise(read("weight"), master, master.defined() ? header_.recipe.master : Master::none,
+  kernels::load_precise(read("weight"), master,
+                        master.defined() ? header_.recipe.with_own(spec->dtype).master : Master::none,
                         values);
   require_unchanged();
   return values;

@@ -12,6 +12,9 @@
 
 namespace wg::optim {
 
+/// Follows an int8 moment's name, for the array of its scales.
+inline constexpr std::string_view kScaleKindEnd = ".scale";
+
 /// What a file says of a rule.
 struct SavedRule {
   std::string name;
@@ -39,7 +42,7 @@ struct StateHeader {
   /// The layout of the run that saved it.
   dist::Layout layout() const { return {parameters, ranks, bucket_elements, zero > 1}; }
   SavedRule rule_of(const dist::ParameterSpec& parameter) const;
-  /// The arrays that a parameter may have: "weight", "master", and then the moments.
+  /// The arrays that a parameter may have: "weight", "master", the moments, and any scales of those.
   std::vector<std::string> kinds(const dist::ParameterSpec& parameter = {}) const;
 };
 
@@ -91,7 +94,7 @@ class SavedState {
   /// Every parameter, likewise, by name.
   std::map<std::string, Tensor> weights() const;
   /// Fills the contiguous `out` with a parameter's elements from number `first` on. `kind` is "weight",
-  /// "master" or the name of a moment.
+  /// "master" or another of StateHeader::kinds().
   void read_into(const Tensor& out, const std::string& parameter, const std::string& kind,
                  int64_t first = 0) const;
 

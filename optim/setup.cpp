@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <utility>
 
 #include <widegrad/autograd/graph.h>
 #include <widegrad/core/text.h>
@@ -55,7 +56,8 @@ void require_valid_rule(const Rule& rule) {
              rule.matrix_dtype);
   std::set<std::string_view> kinds = {"weight", "master"};
   for (const std::string& moment : rule.moments) {
-    WG_REQUIRE(kinds.insert(moment).second && moment.find(':') == std::string::npos,
+    WG_REQUIRE(kinds.insert(moment).second && !moment.ends_with(kScaleKindEnd) &&
+                   moment.find(':') == std::string::npos,
                "optimizer: the rule {} needs another name for its moment '{}'", rule.name, moment);
   }
 }
@@ -63,9 +65,11 @@ void require_valid_rule(const Rule& rule) {
 }  // namespace
 
 std::vector<dist::ParameterSpec> parameter_specs(const std::vector<NamedParameter>& parameters,
-                                                 const Recipe& recipe) {
+                                                 const Recipe& recipe,
+                                                 const std::vector<ParameterGroup>& groups) {
   recipe.validate();
   std::vector<dist::ParameterSpec> specs;
+  std::map<const void*, size_t> places;
   for (const auto& [name, variable] : detail::distinct_parameters(parameters)) {
     const bool frozen = !variable.requires_grad();
     const DType grad_dtype =
@@ -73,41 +77,45 @@ std::vector<dist::ParameterSpec> parameter_specs(const std::vector<NamedParamete
     WG_REQUIRE(grad_dtype != DType::fp16 || recipe.loss_scaling == LossScaling::dynamic,
                "optimizer: the fp16 gradient of '{}' would underflow; give the recipe dynamic loss scaling",
                name);
+    places[wg::detail::identity_of(variable)] = specs.size();
     specs.push_back({name, variable.shape(), grad_dtype, frozen});
+    if (variable.kept_dtype() != recipe.param_dtype) specs.back().dtype = variable.kept_dtype();
+  }
+
+  std::vector<const ParameterGroup*> group_of(specs.size());
+  size_t rules = 0;
+  for (const ParameterGroup& group : groups) {
+    rules += group.rule ? 1 : 0;
+    for (const NamedParameter& member : group.parameters) {
+      const auto place =
+          member.variable.defined() ? places.find(wg::detail::identity_of(member.variable)) : places.end();
+      WG_REQUIRE(place != places.end(), "optimizer: a group has '{}', which is not among the parameters",
+                 member.name);
+      const ParameterGroup* const earlier = std::exchange(group_of[place->second], &group);
+      WG_REQUIRE(earlier == nullptr || earlier == &group, "optimizer: '{}' is in two groups", member.name);
+      dist::ParameterSpec& spec = specs[place->second];
+      if (spec.frozen) continue;
+      spec.rule = group.rule ? rules : 0;
+      spec.lr_scale = group.lr_scale;
+      spec.weight_decay = group.weight_decay;
+    }
   }
   return specs;
 }
 
 namespace detail {
 
-std::vector<dist::ParameterSpec> Setup::sort_into_groups(const std::vector<NamedParameter>& named) {
-  std::vector<dist::ParameterSpec> specs = parameter_specs(named, options.recipe);
-  for (const NamedParameter& each : distinct_parameters(named)) parameters.push_back(each.variable);
-  groups.resize(parameters.size());
-  for (const ParameterGroup& group : options.groups) {
-    if (group.rule) rules.push_back(*group.rule);
-    for (const NamedParameter& member : group.parameters) {
-      const auto found =
-          std::ranges::find_if(parameters, [&](const Variable& p) { return p.is_same(member.variable); });
-      WG_REQUIRE(found != parameters.end(), "optimizer: a group has '{}', which is not among the parameters",
-                 member.name);
-      const size_t p = found - parameters.begin();
-      WG_REQUIRE(groups[p] == nullptr || groups[p] == &group, "optimizer: '{}' is in two groups",
-                 member.name);
-      groups[p] = &group;
-      if (group.rule && !specs[p].frozen) specs[p].rule = rules.size() - 1;
-    }
-  }
-  return specs;
-}
-
 Setup::Setup(const std::vector<NamedParameter>& named, Rule update_rule, const Options& settings,
              std::shared_ptr<dist::Communicator> ranks)
     : options(settings),
       rules{std::move(update_rule)},
-      layout(sort_into_groups(named), ranks ? ranks->size() : 1, options.bucket_elements,
-             options.sharding.zero > 1),
+      layout(parameter_specs(named, options.recipe, options.groups), ranks ? ranks->size() : 1,
+             options.bucket_elements, options.sharding.zero > 1),
       communicator(std::move(ranks)) {
+  for (const NamedParameter& each : distinct_parameters(named)) parameters.push_back(each.variable);
+  for (const ParameterGroup& group : options.groups) {
+    if (group.rule) rules.push_back(*group.rule);
+  }
   std::ranges::for_each(rules, require_valid_rule);
   require_valid_options(options);
   WG_REQUIRE(!std::ranges::all_of(layout.parameters, &dist::ParameterSpec::frozen),
@@ -132,8 +140,7 @@ Setup::Setup(const std::vector<NamedParameter>& named, Rule update_rule, const O
   std::string description =
       fmt::format("{} {} {} {} {} {} {}", to_json(header()), layout.elements(), options.clip, options.seed,
                   options.diagnostics, options.loss_scale_interval, options.max_skipped_steps);
-  for (size_t p = 0; p < groups.size(); ++p)
-    description += fmt::format(" {} {}", lr_scale(p), weight_decay(p));
+  description += fmt::format(" {}", options.weight_decay);
   const std::vector<std::string> all =
       communicator->all_gather_text(checksum(as_bytes(description)), "optimizer set-up");
   for (size_t rank = 1; rank < all.size(); ++rank) {
@@ -165,14 +172,9 @@ StateHeader Setup::header() const {
   return header;
 }
 
-float Setup::lr_scale(size_t parameter) const {
-  return groups[parameter] != nullptr ? static_cast<float>(groups[parameter]->lr_scale) : 1;
-}
-
 float Setup::weight_decay(size_t parameter) const {
   const double usual = layout.parameters[parameter].shape.rank() >= 2 ? options.weight_decay : 0;
-  return static_cast<float>(groups[parameter] != nullptr ? groups[parameter]->weight_decay.value_or(usual)
-                                                         : usual);
+  return static_cast<float>(layout.parameters[parameter].weight_decay.value_or(usual));
 }
 
 std::vector<kernels::Chunk> Setup::chunks(size_t parameter) const {
@@ -182,7 +184,7 @@ std::vector<kernels::Chunk> Setup::chunks(size_t parameter) const {
   std::vector<kernels::Chunk> result;
   for (int64_t at = 0; at < own.count; at += kernels::kChunkElements) {
     result.push_back({own.offset + at, own.first + at, key, std::min(kernels::kChunkElements, own.count - at),
-                      lr_scale(parameter), weight_decay(parameter)});
+                      static_cast<float>(spec.lr_scale), weight_decay(parameter)});
   }
   return result;
 }

@@ -21,21 +21,15 @@ struct Setup : wg::detail::Scoped {
   size_t index_of(std::string_view parameter) const;
   /// The header of this run's state before its first step.
   StateHeader header() const;
-  float lr_scale(size_t parameter) const;
   float weight_decay(size_t parameter) const;
   /// This rank's piece of a parameter that is not frozen, cut up for the kernels.
   std::vector<kernels::Chunk> chunks(size_t parameter) const;
 
   Options options;
-  std::vector<Rule> rules;                    ///< The optimizer's own, and then those of groups.
-  std::vector<Variable> parameters;           ///< Those of the layout.
-  std::vector<const ParameterGroup*> groups;  ///< For each of them, its entry of `options` or null.
+  std::vector<Rule> rules;           ///< The optimizer's own, and then those of groups.
+  std::vector<Variable> parameters;  ///< Those of the layout.
   dist::Layout layout;
   std::shared_ptr<dist::Communicator> communicator;
-
- private:
-  /// Fills in `rules`, `parameters` and `groups`.
-  std::vector<dist::ParameterSpec> sort_into_groups(const std::vector<NamedParameter>& named);
 };
 
 }  // namespace wg::optim::detail

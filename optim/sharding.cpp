@@ -10,14 +10,15 @@ namespace wg::optim {
 namespace {
 
 /// The most that gathered weights take.
-int64_t gathered_elements(const dist::Layout& layout) {
+int64_t gathered_bytes(const dist::Layout& layout, DType dtype) {
   std::vector<int64_t> blocks(layout.blocks + 1);
-  for (const dist::Bucket& bucket : layout.buckets) blocks[bucket.block] += bucket.elements;
+  for (const dist::Bucket& bucket : layout.buckets)
+    blocks[bucket.block] += bucket.elements * size_of(bucket.dtype.value_or(dtype));
   std::sort(blocks.begin() + 1, blocks.end(), std::greater());
   // Those that are kept, the one that has just come into use, and the next.
   blocks.resize(1 + dist::Rounds::kKeptBlocks + 2);
   int64_t total = 0;
-  for (const int64_t elements : blocks) total += elements;
+  for (const int64_t bytes : blocks) total += bytes;
   return total;
 }
 
@@ -82,16 +83,17 @@ Footprint footprint(const dist::Layout& layout, const Recipe& recipe, const std:
       StateBytes& home = is_sharded ? sharded : result.device;
       home.*kind += width * (is_sharded ? shard : bucket.elements);
     };
-    add(&StateBytes::weights, size_of(recipe.param_dtype), sharding.zero >= 3);
+    const Recipe own = recipe.with_own(bucket.dtype);
+    add(&StateBytes::weights, size_of(own.param_dtype), sharding.zero >= 3);
     if (bucket.frozen) continue;
     add(&StateBytes::grads, size_of(bucket.grad_dtype), sharding.zero >= 2);
-    if (recipe.master != Master::none)
-      add(&StateBytes::master, size_of(kernels::master_dtype(recipe.master)), true);
-    add(&StateBytes::moments, std::ssize(rules.at(bucket.rule).moments) * size_of(recipe.moment_dtype), true);
-    slice = std::max(slice, (result.host.total() - before) / shard * std::min(shard, detail::kSliceElements));
+    sharded.master += own.master_bytes(shard);
+    sharded.moments += std::ssize(rules.at(bucket.rule).moments) * own.moment_bytes(shard);
+    const int64_t per_slot = (result.host.total() - before) / (shard / dist::kSlotElements);
+    slice = std::max(slice, per_slot * (std::min(shard, detail::kSliceElements) / dist::kSlotElements));
     chunks += shard / kernels::kChunkElements;
   }
-  const int64_t in_pass = (sharding.zero >= 3 ? gathered_elements(layout) * size_of(recipe.param_dtype) : 0) +
+  const int64_t in_pass = (sharding.zero >= 3 ? gathered_bytes(layout, recipe.param_dtype) : 0) +
                           (sharding.zero >= 2 ? reduced_bytes(layout, offloaded) : 0);
   const int64_t in_update = detail::kSlicesInFlight * slice + matrix_bytes(layout, rules);
   result.buffers = std::max(in_pass, in_update) + chunks * int64_t{sizeof(kernels::Chunk) + sizeof(float)};
@@ -108,7 +110,8 @@ void shard_weights(const std::vector<NamedParameter>& parameters, DType dtype,
     WG_REQUIRE(variable.device() == communicator->device(),
                "shard_weights: '{}' is on {}, but the run is on {}", name, variable.device(),
                communicator->device());
-    specs.push_back({.name = name, .shape = variable.shape(), .frozen = true});
+    specs.push_back(
+        {.name = name, .shape = variable.shape(), .frozen = true, .dtype = variable.kept_dtype()});
     variables.push_back(variable);
   }
   const dist::Layout layout(std::move(specs), communicator->size(), dist::kDefaultBucketElements, true);

@@ -19,7 +19,7 @@ Shards::Shards(const dist::Layout& layout, const std::vector<Variable>& paramete
     : layout_(layout),
       parameters_(parameters),
       communicator_(communicator),
-      format_(recipe.master),
+      recipe_(recipe),
       weights_(std::move(weights)),
       buckets_(layout.buckets.size()),
       homes_(parameters.size()) {
@@ -37,9 +37,9 @@ Shards::Shards(const dist::Layout& layout, const std::vector<Variable>& paramete
     const WeightStore::Bucket memory = weights_->allocate(b);
     bucket.weights = memory.whole;
     bucket.shards = {memory.shard, {}};
-    if (format_ != Master::none && !layout.buckets[b].frozen) {
+    if (const Master master = this->recipe(b).master; master != Master::none && !layout.buckets[b].frozen) {
       bucket.shards[kMasterKind] =
-          make_shard(layout.shard_elements(b), kernels::master_dtype(format_), device, offload);
+          make_shard(layout.shard_elements(b), kernels::master_dtype(master), device, offload);
     }
     for (const size_t p : layout.buckets[b].parameters) {
       homes_[p].weights = bucket.weights.carve(layout.slots[p].offset, layout.parameters[p].shape);
@@ -60,9 +60,15 @@ Shards::Shards(const dist::Layout& layout, const std::vector<Variable>& paramete
   if (lazy.find('1') != std::string::npos) lazy_pieces.require_agreement();
   empty_cache(device);
   for (size_t b = 0; b < buckets_.size(); ++b) {
-    for (size_t k = 0; !layout.buckets[b].frozen && k < rules[layout.buckets[b].rule].moments.size(); ++k)
-      buckets_[b].shards.push_back(
-          make_shard(layout.shard_elements(b), recipe.moment_dtype, device, offload));
+    const size_t moments = layout.buckets[b].frozen ? 0 : rules[layout.buckets[b].rule].moments.size();
+    const auto add_each = [&](int64_t elements, DType dtype) {
+      for (size_t k = 0; k < moments; ++k)
+        buckets_[b].shards.push_back(make_shard(elements, dtype, device, offload));
+    };
+    add_each(layout.shard_elements(b), recipe.moment_dtype);
+    buckets_[b].first_scale_kind = buckets_[b].shards.size();
+    if (recipe.moment_dtype == DType::int8)
+      add_each(layout.shard_elements(b) / kernels::kMomentGroup, DType::bf16);
   }
 }
 
@@ -78,11 +84,19 @@ Shards::~Shards() {
   }
 }
 
+int64_t Shards::span_of(size_t parameter, size_t kind) const {
+  // A piece begins on a group's border in its parameter, so the groups are the same on any layout.
+  static_assert(dist::kSlotElements % kernels::kMomentGroup == 0);
+  return kind < buckets_[layout_.slots[parameter].bucket].first_scale_kind ? 1 : kernels::kMomentGroup;
+}
+
 /// The part of this rank's shard that belongs to one parameter.
 Tensor Shards::piece(size_t parameter, size_t kind) const {
   const Tensor& whole = shard(layout_.slots[parameter].bucket, kind);
   const dist::Piece own = layout_.piece(parameter, communicator_.rank());
-  return whole.defined() ? whole.slice(0, own.offset, own.offset + own.count) : Tensor();
+  const int64_t span = span_of(parameter, kind);
+  return whole.defined() ? whole.slice(0, own.offset / span, ceil_div(own.offset + own.count, span))
+                         : Tensor();
 }
 
 /// Stores this rank's piece, which is not empty, from flat values on any device.
@@ -181,7 +195,8 @@ std::vector<StatePiece> Shards::pieces(const StateHeader& header) const {
     const std::vector<std::string> kinds = header.kinds(*spec++);
     for (size_t kind = 0; kind < buckets_[layout_.slots[p].bucket].shards.size() && own.count > 0; ++kind) {
       const Tensor values = piece(p, kind);
-      if (values.defined()) result.push_back({layout_.parameters[p].name, kinds[kind], own.first, values});
+      if (values.defined())
+        result.push_back({layout_.parameters[p].name, kinds[kind], own.first / span_of(p, kind), values});
     }
   }
   return result;
@@ -204,13 +219,15 @@ Tensor Shards::assemble(size_t parameter, size_t kind) {
   const Tensor& own = shard(slot.bucket, kind);
   if (!own.defined()) return {};
   const Device device = communicator_.device();
-  // No collective takes int16.
-  const DType carrier = own.dtype() == DType::int16 ? DType::int32 : own.dtype();
-  const Tensor all = Tensor::empty({layout_.buckets[slot.bucket].elements}, carrier, device);
+  // No collective takes int16 or int8.
+  const DType carrier = is_float(own.dtype()) ? own.dtype() : DType::int32;
+  const int64_t span = span_of(parameter, kind);
+  const Tensor all = Tensor::empty({layout_.buckets[slot.bucket].elements / span}, carrier, device);
   kernels::copy_into(communicator_.shard(all), own.to(device));
   communicator_.all_gather(all, "optimizer state").wait();
   communicator_.synchronize("optimizer state");
-  const Tensor part = all.slice(0, slot.offset, slot.offset + layout_.parameters[parameter].shape.numel());
+  const Tensor part = all.slice(0, slot.offset / span,
+                                ceil_div(slot.offset + layout_.parameters[parameter].shape.numel(), span));
   Tensor result = Tensor::empty(part.shape(), own.dtype());
   kernels::copy_into(result, part.to(Device::cpu()));
   return result;

@@ -12,7 +12,8 @@
 
 namespace wg::optim::detail {
 
-/// The arrays that a rank keeps for the elements it owns are numbered; the moments follow these two.
+/// The arrays that a rank keeps for the elements it owns are numbered; the moments follow these two, and then
+/// any scales of those.
 inline constexpr size_t kWeightKind = 0, kMasterKind = 1, kFirstMomentKind = 2;
 
 class Shards : wg::detail::Scoped {
@@ -26,7 +27,10 @@ class Shards : wg::detail::Scoped {
 
   /// This rank's shard of a bucket. Undefined for a kind that the recipe, or a frozen bucket, does not have.
   const Tensor& shard(size_t bucket, size_t kind) const { return buckets_[bucket].shards[kind]; }
-  Master format(size_t bucket) const { return shard(bucket, kMasterKind).defined() ? format_ : Master::none; }
+  Recipe recipe(size_t bucket) const { return recipe_.with_own(layout_.buckets[bucket].dtype); }
+  Master format(size_t bucket) const {
+    return shard(bucket, kMasterKind).defined() ? recipe(bucket).master : Master::none;
+  }
 
   /// Call after writing a shard of weights: starts any all-gather, for which the bucket's parameters wait
   /// when they are next read.
@@ -50,6 +54,7 @@ class Shards : wg::detail::Scoped {
     Tensor weights;
     std::vector<Tensor> shards;  ///< By kind.
     dist::Work gather;
+    size_t first_scale_kind = SIZE_MAX;
   };
   /// Where a parameter's weights belong, and their version after the optimizer last wrote them.
   struct Home {
@@ -57,6 +62,8 @@ class Shards : wg::detail::Scoped {
     uint64_t version = 0;
   };
 
+  /// How many of a parameter's elements one of this kind stands for.
+  int64_t span_of(size_t parameter, size_t kind) const;
   Tensor piece(size_t parameter, size_t kind) const;
   void store(size_t parameter, const Tensor& values) const;
   void move_in(size_t parameter, int root);
@@ -66,7 +73,7 @@ class Shards : wg::detail::Scoped {
   const dist::Layout& layout_;
   const std::vector<Variable>& parameters_;
   dist::Communicator& communicator_;
-  Master format_;
+  Recipe recipe_;
   std::shared_ptr<WeightStore> weights_;
   std::vector<WeightBucket> buckets_;
   std::vector<Home> homes_;

@@ -44,6 +44,21 @@ Updater::Updater(const Setup& setup, Shards& shards)
     chunk_tallies_ = Tensor::zeros({count, kernels::kTallyFields}, DType::fp32, device);
     tally = Tensor::zeros({kernels::kTallyFields}, DType::fp64, device);
   }
+  if (options.diagnostics) find_block_runs();
+}
+
+void Updater::find_block_runs() {
+  size_t chunk = 0;
+  for (const dist::Bucket& bucket : setup_.layout.buckets) {
+    for (const size_t p : bucket.frozen ? std::vector<size_t>() : bucket.parameters) {
+      const std::string_view name = dist::block_name(setup_.layout.parameters[p].name);
+      if (blocks.empty() || blocks.back() != name) blocks.emplace_back(name);
+      while (chunk < chunk_owners_.size() && chunk_owners_[chunk] == p) ++chunk;
+      block_ends_.resize(blocks.size());
+      block_ends_.back() = static_cast<int64_t>(chunk);
+    }
+  }
+  block_squares = Tensor::zeros({std::ssize(blocks)}, DType::fp64, lr.device());
 }
 
 void Updater::measure(size_t bucket, const Tensor& grads) const {
@@ -57,15 +72,20 @@ kernels::Update Updater::operands(size_t bucket, const Slice& slice, const Tenso
   kernels::Update update = {.weights = slice.of(shards_.shard(bucket, kWeightKind)),
                             .grads = slice.of(grads),
                             .master = slice.of(shards_.shard(bucket, kMasterKind)),
-                            .format = options.recipe.master,
-                            .rounding = options.recipe.rounding,
+                            .format = shards_.format(bucket),
+                            .rounding = shards_.recipe(bucket).rounding,
                             .chunks = slice.rows(chunks_),
                             .control = control,
                             .lr = lr,
                             .tallies = slice.rows(chunk_tallies_),
                             .tally_stride = options.diagnostics ? 1 : kSampleStride};
-  for (size_t k = 0; with_moments && k < setup_.rules[setup_.layout.buckets[bucket].rule].moments.size(); ++k)
+  const size_t moments = with_moments ? setup_.rules[setup_.layout.buckets[bucket].rule].moments.size() : 0;
+  for (size_t k = 0; k < moments; ++k) {
     update.moments[k] = slice.of(shards_.shard(bucket, kFirstMomentKind + k));
+    if (options.recipe.moment_dtype != DType::int8) continue;
+    update.scales[k] = shards_.shard(bucket, kFirstMomentKind + moments + k)
+                           .slice(0, slice.begin / kernels::kMomentGroup, slice.end / kernels::kMomentGroup);
+  }
   return update;
 }
 
@@ -101,7 +121,12 @@ void Updater::run(const GradientStore& gradients) {
   queue.finish();
 
   if (tally.defined()) kernels::total_rows(tally, chunk_tallies_);
-  if (options.diagnostics) ranks.all_reduce(tally, "update diagnostics").wait();
+  if (!options.diagnostics) return;
+  ranks.all_reduce(tally, "update diagnostics").wait();
+  for (int64_t i = 0; i < std::ssize(blocks); ++i)
+    kernels::total_rows(block_squares.slice(0, i, i + 1),
+                        chunk_squares_.slice(0, i > 0 ? block_ends_[i - 1] : 0, block_ends_[i]));
+  ranks.all_reduce(block_squares, "blocks' gradient norms").wait();
 }
 
 /// The shards stay as they are. A matrix comes to its owner in an all-gather, and its direction goes back in
@@ -127,7 +152,8 @@ void Updater::update_matrices(const std::vector<size_t>& buckets, const Gradient
                   .moments = all.moments,
                   .chunks = all.chunks,
                   .control = control,
-                  .lr = lr},
+                  .lr = lr,
+                  .scales = all.scales},
                  rule_of(b).apply);
     }
     queue.flush();

@@ -26,6 +26,9 @@ class Updater : wg::detail::Scoped {
   Tensor control, loss_scale, lr;
   Tensor squares;  ///< The sum over all ranks.
   Tensor tally;    ///< Undefined when no update is measured.
+  /// With diagnostics, the block of each run of parameters, and the fp64 sum of its squares over all ranks.
+  std::vector<std::string> blocks;
+  Tensor block_squares;
 
  private:
   /// The elements of a shard that one launch updates, and their rows of the tables of chunks. Those count
@@ -42,6 +45,7 @@ class Updater : wg::detail::Scoped {
 
   /// The operands that change the weights, with the moments if `with_moments`.
   kernels::Update operands(size_t bucket, const Slice& slice, const Tensor& grads, bool with_moments) const;
+  void find_block_runs();
   void update_matrices(const std::vector<size_t>& buckets, const GradientStore& gradients,
                        UpdateQueue& queue);
 
@@ -50,6 +54,7 @@ class Updater : wg::detail::Scoped {
   std::vector<std::vector<Slice>> slices_;  ///< By bucket.
   std::vector<size_t> chunk_owners_;        ///< The parameter of each chunk.
   Tensor chunks_, chunk_squares_, chunk_tallies_;
+  std::vector<int64_t> block_ends_;  ///< The chunk at which each run ends.
 };
 
 }  // namespace wg::optim::detail

@@ -18,7 +18,8 @@ class ReplicatedWeights final : public WeightStore {
       : layout_(layout), dtype_(dtype), communicator_(communicator) {}
 
   Bucket allocate(size_t bucket) override {
-    const Tensor whole = Tensor::zeros({layout_.buckets[bucket].elements}, dtype_, communicator_.device());
+    const dist::Bucket& own = layout_.buckets[bucket];
+    const Tensor whole = Tensor::zeros({own.elements}, own.dtype.value_or(dtype_), communicator_.device());
     return {whole, communicator_.shard(whole)};
   }
   dist::Work publish(size_t bucket, const Tensor& whole) override {
@@ -75,9 +76,10 @@ class ShardedWeights final : public WeightStore,
   Bucket allocate(size_t bucket) override {
     const dist::Communicator& ranks = rounds_->communicator();
     const int64_t elements = buckets_[bucket].elements;
-    shards_[bucket] = make_shard(elements / ranks.size(), dtype_, ranks.device(), offload_);
-    return {Loan::tensor(std::make_shared<BucketLender>(shared_from_this(), bucket), {elements}, dtype_,
-                         ranks.device()),
+    shards_[bucket] = make_shard(elements / ranks.size(), buckets_[bucket].dtype.value_or(dtype_),
+                                 ranks.device(), offload_);
+    return {Loan::tensor(std::make_shared<BucketLender>(shared_from_this(), bucket), {elements},
+                         shards_[bucket].dtype(), ranks.device()),
             shards_[bucket]};
   }
   dist::Work publish(size_t /*bucket*/, const Tensor& whole) override {
@@ -104,7 +106,7 @@ class ShardedWeights final : public WeightStore,
 
   Gathered start_gather(size_t bucket) const {
     dist::Communicator& ranks = rounds_->communicator();
-    Gathered next{Tensor::empty({buckets_[bucket].elements}, dtype_, ranks.device())};
+    Gathered next{Tensor::empty({buckets_[bucket].elements}, shards_[bucket].dtype(), ranks.device())};
     if (shards_[bucket].device() == ranks.device()) {
       ranks.shard(next.whole).copy_from_async(shards_[bucket]);
     } else {

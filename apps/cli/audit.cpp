@@ -24,7 +24,7 @@ int run_audit(Flags& flags) {
   job.batch = 4;
   shared.add_data();
   shared.add_model();
-  shared.add_adapter();
+  shared.add_lora();
   shared.add_tokenizer();
   flags.add_config();
   shared.add_recipe();
@@ -52,12 +52,17 @@ int run_audit(Flags& flags) {
   train::MemoryPlan plan = train::outline_plan(subject, device, 1);
   plan.job.precision = optim::parse_recipe("fp32");
   plan.job.optimizer = train::OptimizerKind::sgd;
-  plan.lora.reset();
+  for (train::Group& group : plan.job.groups) {
+    group.optimizer = train::OptimizerKind::sgd;
+    group.grad_dtype = group.param_dtype = DType::fp32;
+  }
   const int64_t memory = usable_memory(device), batch = job.batch;
   const int64_t rows =
       job.micro_batch ? std::min(*job.micro_batch, batch) : train::choose_micro_batch(plan, batch, memory);
   plan.job.micro_batch = rows;
-  const int64_t needed = measured(plan).total();
+  plan = measured(plan);
+  // The host holds the gradients of five passes.
+  const int64_t needed = plan.total() + (device.is_cpu() ? 16 * plan.trained : 0);
   WG_REQUIRE(needed <= memory,
              "audit: needs {} of memory, and {} has {}; use a smaller --micro-batch, --seq-len or --model",
              format_bytes(needed), device, format_bytes(memory));
@@ -73,6 +78,7 @@ int run_audit(Flags& flags) {
   train::require_claims(subject.model, train::claims_of(data), device);
   manual_seed(job.seed);
   const auto model = subject.model.build({.dtype = DType::fp32, .device = device});
+  train::apply_groups(subject.job, *model);
   const train::LossFunction loss = train::token_loss(*model);
   const auto loss_of = [&](int64_t index) {
     const auto part = std::span(examples).subspan(index * rows, std::min(rows, batch - index * rows));

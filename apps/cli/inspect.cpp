@@ -44,27 +44,38 @@ void print_run(const std::filesystem::path& path, bool json) {
 
   size_t width = 9;
   for (const dist::ParameterSpec& spec : layout.parameters) width = std::max(width, spec.name.size());
-  constexpr const char* kRow = "{:<{}}  {:<16}{:<7}{:<12}{:<8}{:<8}{}\n";
-  std::string table =
-      fmt::format(kRow, "parameter", width, "shape", "dtype", "grad dtype", "master", "bucket", "ranks");
+  constexpr const char* kRow = "{:<{}}  {:<16}{:<7}{:<12}{:<8}{:<8}{:<7}{}\n";
+  std::string table = fmt::format(kRow, "parameter", width, "shape", "dtype", "grad dtype", "master",
+                                  "bucket", "ranks", "update");
   std::vector<Json> tensors;
   for (size_t i = 0; i < layout.parameters.size(); ++i) {
     const dist::ParameterSpec& spec = layout.parameters[i];
-    const std::string dtype = to_string(header.recipe.param_dtype),
+    const optim::Recipe own = header.recipe.with_own(spec.dtype);
+    const std::string rule = spec.frozen ? "none" : header.rule_of(spec).name;
+    const std::string dtype = to_string(own.param_dtype),
                       grad_dtype = spec.frozen ? "frozen" : to_string(spec.grad_dtype),
-                      master = optim::to_string(spec.frozen ? optim::Master::none : header.recipe.master);
+                      master = optim::to_string(spec.frozen ? optim::Master::none : own.master);
+    const std::string update =
+        printable(rule) + (spec.lr_scale != 1 ? fmt::format(", lr-scale={}", spec.lr_scale) : "") +
+        (spec.weight_decay ? fmt::format(", weight-decay={}", *spec.weight_decay) : "");
     const std::vector<int> ranks = layout.owners(i);  // always neighbours
     table += fmt::format(kRow, printable(spec.name), width, spec.shape, dtype, grad_dtype, master,
                          layout.slots[i].bucket,
                          ranks.size() > 1 ? fmt::format("{}-{}", ranks.front(), ranks.back())
-                                          : fmt::to_string(fmt::join(ranks, "")));
-    tensors.push_back(Json::object({{"name", spec.name},
-                                    {"shape", std::vector(spec.shape.begin(), spec.shape.end())},
-                                    {"dtype", dtype},
-                                    {"grad_dtype", grad_dtype},
-                                    {"master", master},
-                                    {"bucket", layout.slots[i].bucket},
-                                    {"ranks", ranks}}));
+                                          : fmt::to_string(fmt::join(ranks, "")),
+                         update);
+    tensors.push_back(
+        Json::object({{"name", spec.name},
+                      {"shape", std::vector(spec.shape.begin(), spec.shape.end())},
+                      {"dtype", dtype},
+                      {"grad_dtype", grad_dtype},
+                      {"master", master},
+                      {"bucket", layout.slots[i].bucket},
+                      {"ranks", ranks},
+                      {"frozen", spec.frozen},
+                      {"optimizer", rule},
+                      {"lr_scale", spec.lr_scale},
+                      {"weight_decay", spec.weight_decay ? Json(*spec.weight_decay) : Json()}}));
   }
 
   Json::Members members = {{"kind", "run"},

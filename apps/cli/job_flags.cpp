@@ -1,4 +1,6 @@
+#include <charconv>
 #include <csignal>
+#include <map>
 
 #include <fmt/ranges.h>
 
@@ -122,12 +124,27 @@ void JobFlags::add_recipe() {
   flags_.add("--param-dtype DTYPE", params_, "Changes the recipe's weights", one_of(floats));
   flags_.add("--grad-dtype DTYPE", grads_, "Changes its gradients", one_of(floats));
   flags_.add("--master KIND", master_, "Changes its master weights",
-             one_of({"none", "fp32", "split", "kahan"}));
+             one_of({"none", "fp32", "split", "kahan", "byte"}));
   flags_.add("--rounding KIND", rounding_, "Changes its rounding", one_of({"nearest", "stochastic"}));
-  flags_.add("--moment-dtype DTYPE", moments_, "Changes its optimizer moments", one_of(floats));
+  flags_.add("--moment-dtype DTYPE", moments_, "Changes its optimizer moments",
+             one_of({"fp32", "bf16", "fp16", "int8"}));
   flags_.add("--loss-scaling KIND", loss_scaling_, "Changes its loss scaling", one_of({"none", "dynamic"}));
   flags_.add("--products KIND", products_, "Changes what its projections multiply in",
              one_of({"params", "fp8"}));
+  flags_.add("--residual-dtype DTYPE", residual_,
+             "Changes its residual stream, to fp32 or to the weights' dtype",
+             one_of({"fp32", "params", "bf16", "fp16"}));
+  add_groups();
+}
+
+void JobFlags::add_groups() {
+  flags_.add_converted("--group SPEC...", std::vector<std::string>(),
+                       "PATTERN:SETTING,... for the parameters whose names match, such as "
+                       "'blocks.0.*:frozen'. The other settings are "
+                       "lr-scale, weight-decay, optimizer, grad-dtype and param-dtype, each =VALUE",
+                       {}, [this](const std::vector<std::string>& texts) {
+                         for (const std::string& text : texts) job.groups.push_back(train::parse_group(text));
+                       });
 }
 
 void JobFlags::add_weights_precision(const std::string& otherwise) {
@@ -195,9 +212,9 @@ void JobFlags::add_generation(nn::GenerateOptions& options) {
 std::optional<optim::Recipe> JobFlags::recipe() const {
   std::string text;
   const std::pair<const char*, const std::string&> fields[] = {
-      {"params", params_},     {"grads", grads_},     {"master", master_},
-      {"rounding", rounding_}, {"moments", moments_}, {"loss-scaling", loss_scaling_},
-      {"products", products_}};
+      {"params", params_},     {"grads", grads_},      {"master", master_},
+      {"rounding", rounding_}, {"moments", moments_},  {"loss-scaling", loss_scaling_},
+      {"products", products_}, {"residual", residual_}};
   for (const auto& [field, value] : fields) {
     if (!value.empty()) text += fmt::format(",{}={}", field, value);
   }
@@ -214,6 +231,19 @@ void JobFlags::parse(const std::vector<std::string_view>& examples) {
   flags_.parse(examples);
   job.precision = recipe();
   if (generation_ != nullptr) generation_->use_cache = !no_cache_;
+}
+
+int64_t parse_memory(const std::string& text) {
+  const std::map<std::string_view, double> units = {
+      {"", 1},     {"B", 1},    {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40},
+      {"kB", 1e3}, {"KB", 1e3}, {"MB", 1e6},     {"GB", 1e9},     {"TB", 1e12}};
+  double number = 0;
+  std::string_view rest(std::from_chars(text.data(), text.data() + text.size(), number).ptr);
+  if (rest.starts_with(' ')) rest.remove_prefix(1);
+  const double bytes = units.contains(rest) ? number * units.at(rest) : 0;
+  WG_REQUIRE(bytes >= 1 && bytes < 0x1p62, "--memory {}: give a size such as 24GiB, 80GB or 512MiB",
+             excerpt(text));
+  return static_cast<int64_t>(bytes);
 }
 
 int supervise(const train::Machine& machine) {

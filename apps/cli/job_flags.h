@@ -34,8 +34,9 @@ class JobFlags {
   void add_data(bool required = true);
   void add_seq_len(
       const std::string& help = "Tokens per sequence (default: the model's context, up to 1024)");
-  /// --precision, and the recipe's fields one by one.
+  /// --precision, the recipe's fields one by one, and --group.
   void add_recipe();
+  void add_groups();
   /// --precision alone, for the weights of a model that is only run.
   void add_weights_precision(const std::string& otherwise);
   void add_optimizer();
@@ -58,10 +59,13 @@ class JobFlags {
 
   Flags& flags_;
   std::optional<std::string> precision_;
-  std::string params_, grads_, master_, rounding_, moments_, loss_scaling_, products_;
+  std::string params_, grads_, master_, rounding_, moments_, loss_scaling_, products_, residual_;
   nn::GenerateOptions* generation_ = nullptr;
   bool no_cache_ = false;
 };
+
+/// The value of --memory: a number of bytes, or one with a unit such as MiB or GB.
+int64_t parse_memory(const std::string& text);
 
 /// Runs this command as each of the machine's ranks, and returns the exit status.
 int supervise(const train::Machine& machine);

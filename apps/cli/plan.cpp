@@ -1,30 +1,9 @@
 // widegrad plan
-#include <charconv>
-#include <map>
-
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/jobs/plan.h>
-#include <widegrad/core/text.h>
 
 namespace wg::cli {
-namespace {
-
-/// A number of bytes, or one with a unit such as MiB or GB.
-int64_t parse_memory(const std::string& text) {
-  const std::map<std::string_view, double> units = {
-      {"", 1},     {"B", 1},    {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40},
-      {"kB", 1e3}, {"KB", 1e3}, {"MB", 1e6},     {"GB", 1e9},     {"TB", 1e12}};
-  double number = 0;
-  std::string_view rest(std::from_chars(text.data(), text.data() + text.size(), number).ptr);
-  if (rest.starts_with(' ')) rest.remove_prefix(1);
-  const double bytes = units.contains(rest) ? number * units.at(rest) : 0;
-  WG_REQUIRE(bytes >= 1 && bytes < 0x1p62, "--memory {}: give a size such as 24GiB, 80GB or 512MiB",
-             excerpt(text));
-  return static_cast<int64_t>(bytes);
-}
-
-}  // namespace
 
 int run_plan(Flags& flags) {
   JobFlags shared(flags);

@@ -17,17 +17,22 @@ int run_study(Flags& flags) {
   train::Job& job = shared.job;
   std::filesystem::path out;
   std::vector<std::string> recipes;
+  std::optional<std::string> memory;
   job.seq_len = 64;
   study::Options options;
   bool json = false;
   shared.add_data();
   shared.add_model();
-  shared.add_adapter();
+  shared.add_lora();
   shared.add_tokenizer();
   flags.add("--out DIR", out, "The folder for study.html and study.json")->required();
   flags.add_config();
   flags.add("--recipes NAME...", recipes,
             "The recipes to compare, the baseline first (default: every preset)");
+  shared.add_groups();
+  flags.add_switch("--memory [SIZE]", "all",
+                   "End with the recipe to use in this much, such as 24GiB, or in all of the device's",
+                   [&](const std::string& size) { memory = size; });
   flags.add("--steps N", options.steps, "Optimizer steps per recipe", between(1, 1 << 24));
   shared.add_seq_len("Tokens per sequence (default: 64)");
   flags.add("--batch N", options.batch, "Sequences per step", between(1, train::Options::kMaxBatch));
@@ -48,11 +53,19 @@ int run_study(Flags& flags) {
   }
   const train::OpenJob subject(job, train::OpenJob::Purpose::train);
   const data::Sources sources = subject.read_in_memory();
-  if (subject.model.lora) logging::info("the adapter is merged, and all of the model's weights train");
+  if (job.lora.rank) options.lora = subject.model.lora.value().config;
+  if (subject.model.lora && !options.lora)
+    logging::info("the adapter is merged, and all of the model's weights train");
+  options.groups = job.groups;
   options.model = subject.model.spec;
-  options.build = [&](const nn::ModelOptions& how) { return subject.model.build_merged(how); };
+  options.build = [&](const nn::ModelOptions& how) {
+    return options.lora ? subject.model.build(how) : subject.model.build_merged(how);
+  };
   WG_REQUIRE(sources.validation() != nullptr, "--data: is too small to hold out a tenth; add data");
   options.device = job.machine.select();
+  if (memory)
+    options.memory =
+        *memory == "all" || *memory == "true" ? usable_memory(options.device) : parse_memory(*memory);
   for (const auto& [name, recipe] : optim::recipe_presets()) {
     if (recipes.empty() && (recipe.products != optim::Products::fp8 || kernels::has_fp8(options.device)))
       options.recipes.push_back(recipe);

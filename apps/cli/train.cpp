@@ -57,7 +57,8 @@ void add_record_flags(Flags& flags, train::Job& job) {
             "Cap on validation; 0 for none (default: 2^20, or 20 batches if more)", at_least(0));
   flags.add("--log-every N", job.log_every, "Steps between extra log lines; 0 for none", at_least(0));
   flags.add("--tensorboard", job.tensorboard, "Also write event files, to RUN/tensorboard");
-  flags.add("--diagnostics", job.diagnostics, "Record lost updates and descent quality");
+  flags.add("--diagnostics", job.diagnostics,
+            "Record lost updates, descent quality and each block's gradient norm");
   flags.add("--profile", job.profile, "Show the time per kernel at the end");
   flags.add("--peak-tflops X", job.peak_tflops, "One device's peak, for MFU (default: known for common GPUs)",
             at_least(0));

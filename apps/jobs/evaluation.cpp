@@ -86,6 +86,7 @@ int64_t Evaluator::micro_batch(int64_t examples) const {
   const bool sharded = job.zero == 3;
   MemoryPlan bound = outline_plan(open_, communicator_->device(), sharded ? communicator_->size() : 1);
   bound.lora.reset();
+  bound.job.groups.clear();
   bound.job.precision = recipe_;
   bound.job.optimizer = OptimizerKind::sgd;
   bound.job.momentum = 0;
@@ -97,12 +98,26 @@ int64_t Evaluator::micro_batch(int64_t examples) const {
 
 JobModels Evaluator::build() const {
   const optim::Sharding sharding = open_.job.sharding();
-  const nn::ModelOptions how = {.dtype = recipe_.param_dtype, .device = communicator_->device()};
+  const DType dtype = recipe_.param_dtype;
+  const Device device = communicator_->device();
+  const auto& checkpoint = open_.model.checkpoint;
+  // A run's groups may have chosen other dtypes, into which its weights have to come unrounded.
+  const bool by_groups = checkpoint && checkpoint->state.header().recipe == recipe_ &&
+                         checkpoint->manifest.settings.contains("group") &&
+                         checkpoint->manifest.settings.at("group").find("param-dtype") != std::string::npos;
   const nn::LazyWeights lazy(sharding.zero == 3);
-  JobModels models(open_.job, open_.model.build(how), open_.companions, how.dtype, how.device);
+  JobModels models(open_.job, open_.model.build({.dtype = by_groups ? DType::fp32 : dtype, .device = device}),
+                   open_.companions, dtype, device);
+  if (by_groups) {
+    for (const dist::ParameterSpec& saved : checkpoint->state.header().parameters)
+      models.model->parameter(saved.name).keep_dtype(saved.dtype);
+  }
+  nn::use_wide_residual(*models.model, recipe_.residual == optim::ResidualDtype::fp32);
   if (sharding.zero == 3) {
-    optim::shard_weights(detail::all_parameters(models.objective, *models.model), how.dtype, communicator_,
+    optim::shard_weights(detail::all_parameters(models.objective, *models.model), dtype, communicator_,
                          sharding.offload);
+  } else if (by_groups) {
+    models.model->to(dtype);
   }
   return models;
 }

@@ -46,7 +46,10 @@ std::unique_ptr<nn::LanguageModel> build_to_generate(const Job& job, const Model
                                                      bool use_cache) {
   const Device device = job.machine.select();
   require_claims(source, std::vector(use_cache ? 1 : 0, nn::Claim::cache), device);
-  return source.build({.dtype = job.precision ? job.precision->param_dtype : DType::fp32, .device = device});
+  auto model =
+      source.build({.dtype = job.precision ? job.precision->param_dtype : DType::fp32, .device = device});
+  nn::use_wide_residual(*model, job.precision && job.precision->residual == optim::ResidualDtype::fp32);
+  return model;
 }
 
 }  // namespace

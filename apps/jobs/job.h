@@ -11,6 +11,7 @@
 
 #include <widegrad/apps/data/packing.h>
 #include <widegrad/apps/data/read_options.h>
+#include <widegrad/apps/jobs/groups.h>
 #include <widegrad/apps/jobs/machine.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/train/objective.h>
@@ -37,9 +38,6 @@ struct LoraChoice {
   std::vector<std::string> targets = {};  ///< PEFT's names. By default every projection.
   bool embeddings = false;                ///< Trains the token embedding and the head in full.
 };
-
-/// Muon is for the blocks' matrices, with AdamW for the rest.
-enum class OptimizerKind { adamw, sgd, muon };
 
 /// What the backward pass runs again, in the order of the time that it takes.
 enum class Recompute { none, activations, blocks };
@@ -152,6 +150,7 @@ struct Job {
   std::optional<double> momentum = {};  ///< By default 0.9 for SGD, and 0.95 for Muon.
   /// By default bf16-master in training, a run's own in evaluate(), and otherwise fp32.
   std::optional<optim::Recipe> precision = {};
+  std::vector<Group> groups = {};  ///< --group
 
   // Speed and memory.
   Machine machine = {};

@@ -30,6 +30,7 @@ void visit_loss_settings(J& job, const Visit& visit) {
   visit("beta1", job.beta1);
   visit("beta2", job.beta2);
   visit("momentum", job.momentum);
+  visit("group", job.groups);
   visit("dropout", job.dropout);
   visit("lora-dropout", job.lora.dropout);
 }
@@ -118,7 +119,8 @@ template <class T>
 std::string text_of(const T& value) {
   if constexpr (std::is_same_v<T, fs::path>) {
     return whole_path(value);
-  } else if constexpr (std::is_same_v<T, optim::Recipe> || std::is_same_v<T, optim::ScheduleKind>) {
+  } else if constexpr (std::is_same_v<T, optim::Recipe> || std::is_same_v<T, optim::ScheduleKind> ||
+                       std::is_same_v<T, Group>) {
     return to_string(value);
   } else if constexpr (std::is_enum_v<T>) {
     return names_of(value).at(static_cast<size_t>(value));
@@ -185,6 +187,8 @@ struct Recall {
       return find(text);
     } else if constexpr (std::is_same_v<T, optim::Recipe>) {
       return optim::parse_recipe(text);
+    } else if constexpr (std::is_same_v<T, Group>) {
+      return parse_group(text);
     } else if constexpr (std::is_same_v<T, optim::ScheduleKind>) {
       return optim::parse_schedule_kind(text);
     } else if constexpr (std::is_enum_v<T>) {

@@ -8,17 +8,11 @@
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
-#include <widegrad/optim/muon.h>
-#include <widegrad/optim/sgd.h>
 
 namespace wg::train {
 namespace {
 
 constexpr int64_t kDefaultSeqLen = 1024;
-
-double momentum_of(const Job& job) {
-  return job.momentum.value_or(job.optimizer == OptimizerKind::muon ? optim::MuonOptions().momentum : 0.9);
-}
 
 ModelSource open_choice(const ModelChoice& choice) {
   const auto* const name = std::get_if<std::string>(&choice);
@@ -51,6 +45,13 @@ void apply_set(const Json::Members& changes, ModelSource& model) {
   };
   const Facts stored = model.has_weights() ? shapes() : Facts();
   model.spec = model.spec.changed(changes, "--set");
+  for (const auto& [key, value] : std::map<std::string, Json>(changes.rbegin(), changes.rend())) {
+    const Json now = model.spec.config().has(key) ? model.spec.config()[key] : Json();
+    // Zero stands for a size that follows from others.
+    WG_REQUIRE(!value.is_number() || !now.is_number() || value.as<double>() <= 0 ||
+                   float(value.as<double>()) == float(now.as<double>()),
+               "--set: {} follows from other keys of this model, and is {}", key, now.dump());
+  }
   WG_REQUIRE(stored.empty() || stored == shapes(), "--set: the weights of {} would no longer fit: {}",
              model.folder.string(), excerpt(data::difference(stored, shapes())));
 }
@@ -295,24 +296,6 @@ nn::ModelOptions model_options(const Job& job, DType dtype, Device device) {
           .dropout = job.dropout,
           .recompute = job.recompute == Recompute::blocks,
           .recompute_activations = job.recompute == Recompute::activations};
-}
-
-optim::Rule update_rule(const Job& job) {
-  if (job.optimizer == OptimizerKind::sgd) return optim::sgd({.momentum = momentum_of(job)});
-  return optim::adamw({.beta1 = job.beta1, .beta2 = job.beta2});
-}
-
-std::optional<optim::Rule> matrix_rule(const Job& job) {
-  if (job.optimizer != OptimizerKind::muon) return {};
-  return optim::muon({.momentum = momentum_of(job)});
-}
-
-Facts rule_settings(const Job& job) {
-  Facts facts;
-  if (job.optimizer != OptimizerKind::sgd)
-    facts = {{"beta1", fmt::to_string(*job.beta1)}, {"beta2", fmt::to_string(*job.beta2)}};
-  if (job.optimizer != OptimizerKind::adamw) facts["momentum"] = fmt::to_string(momentum_of(job));
-  return facts;
 }
 
 }  // namespace wg::train

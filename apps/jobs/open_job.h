@@ -3,6 +3,7 @@
 
 #include <widegrad/apps/jobs/job_record.h>
 #include <widegrad/apps/jobs/model_source.h>
+#include <widegrad/apps/jobs/rules.h>
 
 namespace wg::train {
 
@@ -61,10 +62,5 @@ void require_tokenizer(const ModelSource& model, const TokenizerSource& source);
 void warn_of_wrong_tokenizer(const ModelSource& model, const TokenizerSource& source);
 
 nn::ModelOptions model_options(const Job& job, DType dtype, Device device);
-optim::Rule update_rule(const Job& job);
-/// Another one for the model's hidden matrices, if any.
-std::optional<optim::Rule> matrix_rule(const Job& job);
-/// The hyperparameters of those two, for a run to record.
-Facts rule_settings(const Job& job);
 
 }  // namespace wg::train

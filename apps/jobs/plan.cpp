@@ -21,20 +21,21 @@ constexpr int64_t kGemmWorkspaceBytes = 32 << 20;
 /// The head takes a step for each chunk of rows, so a larger micro-batch is scaled up from one of this size.
 constexpr int64_t kMostTracedTokens = int64_t{1} << 22;
 
-/// The plan's models as training has them. Call it under ShapesOnly.
-JobModels planned_models(const MemoryPlan& plan) {
+/// The plan's models as training has them, and their groups. Call it under ShapesOnly.
+std::pair<JobModels, std::vector<optim::ParameterGroup>> planned_models(const MemoryPlan& plan) {
   const RandomScope unseen({});
   const DType dtype = plan.recipe().param_dtype;
   const auto& spec = std::get<nn::ModelSpec>(*plan.job.model);
   std::unique_ptr<nn::LanguageModel> model = spec.build(model_options(plan.job, dtype, Device::cpu()));
-  if (plan.lora) {
-    nn::add_lora(*model, *plan.lora, nn::peft_sites(spec));
-    model->to(dtype);  // as the optimizer does
-  }
+  if (plan.lora) nn::add_lora(*model, *plan.lora, nn::peft_sites(spec));
+  std::vector<optim::ParameterGroup> groups = apply_groups(plan.job, *model);
+  // As the optimizer does.
+  model->to(dtype);
+  nn::use_wide_residual(*model, plan.recipe().residual == optim::ResidualDtype::fp32);
   std::vector<ModelSource> companions;
   for (const ModelChoice& choice : plan.job.companions)
     companions.push_back({std::get<nn::ModelSpec>(choice)});
-  return {plan.job, std::move(model), companions, dtype, Device::cpu()};
+  return {JobModels(plan.job, std::move(model), companions, dtype, Device::cpu()), std::move(groups)};
 }
 
 data::ExampleLayout planned_layout(const MemoryPlan& plan, const JobModels& models) {
@@ -73,37 +74,42 @@ MemoryPlan measured_state(MemoryPlan plan) {
   const optim::Sharding sharding = plan.job.sharding();
   recipe.validate();
   sharding.validate();
-  const std::optional<optim::Rule> for_matrices = matrix_rule(plan.job);
   const ShapesOnly shapes;
-  const JobModels models = planned_models(plan);
-  const wg::detail::VariableSet matrices(for_matrices ? models.model->hidden_matrices()
-                                                      : std::vector<NamedParameter>());
+  const auto [models, groups] = planned_models(plan);
   const wg::detail::VariableSet own(models.model->parameters());
 
+  plan.groups = group_sizes(plan.job, *models.model);
   plan.parameters = plan.trained = plan.companion_parameters = 0;
-  std::vector<dist::ParameterSpec> specs;
+  std::vector<NamedParameter> held;
+  int64_t base_bytes = 0, saved_bytes = 0;
   for (const auto& [name, variable] : detail::all_parameters(models.objective, *models.model)) {
-    const bool frozen = !variable.requires_grad();
-    (own.contains(variable) ? plan.parameters : plan.companion_parameters) += variable.numel();
+    const bool frozen = !variable.requires_grad(), is_own = own.contains(variable);
+    const int64_t bytes = variable.numel() * size_of(variable.dtype());
+    (is_own ? plan.parameters : plan.companion_parameters) += variable.numel();
     plan.trained += frozen ? 0 : variable.numel();
+    saved_bytes += is_own && !(plan.lora && frozen) ? bytes : 0;
     // LoRA's base is outside the optimizer, unless that shards it.
-    if (plan.lora && sharding.zero < 3 && frozen && own.contains(variable)) continue;
-    specs.push_back({name, variable.shape(),
-                     variable.has_own_grad_dtype() ? variable.grad_dtype() : recipe.grad_dtype, frozen,
-                     matrices.contains(variable) ? 1U : 0U});
+    if (plan.lora && sharding.zero < 3 && frozen && is_own) {
+      base_bytes += bytes;
+    } else {
+      held.push_back({name, variable});
+    }
   }
-  const dist::Layout layout(std::move(specs), plan.ranks(), dist::kDefaultBucketElements, sharding.zero > 1);
-  const optim::Footprint memory = optim::footprint(
-      layout, recipe, {update_rule(plan.job), for_matrices.value_or(optim::Rule())}, sharding, plan.device);
+  std::vector<optim::Rule> rules = {update_rule(plan.job)};
+  for (const optim::ParameterGroup& group : groups) {
+    if (group.rule) rules.push_back(*group.rule);
+  }
+  const dist::Layout layout(optim::parameter_specs(held, recipe, groups), plan.ranks(),
+                            dist::kDefaultBucketElements, sharding.zero > 1);
+  const optim::Footprint memory = optim::footprint(layout, recipe, rules, sharding, plan.device);
   plan.state = memory.device;
-  plan.state.weights +=
-      (plan.parameters + plan.companion_parameters - layout.elements()) * size_of(recipe.param_dtype);
+  plan.state.weights += base_bytes;
   plan.activations = 0;
   plan.buffers = memory.buffers;
   plan.workspace = plan.device.is_cuda() ? kGemmWorkspaceBytes : 0;
   plan.host = memory.host.total();
-  plan.saving = ceil_div(plan.trained, plan.ranks()) * size_of(recipe.param_dtype) + memory.device.master +
-                memory.device.moments + memory.host.master + memory.host.moments;
+  plan.saving = ceil_div(saved_bytes, plan.ranks()) + memory.device.master + memory.device.moments +
+                memory.host.master + memory.host.moments;
   return plan;
 }
 
@@ -117,7 +123,7 @@ PassCost measure_pass(const MemoryPlan& plan) {
   if (plan.job.deterministic) set_deterministic(true);
   const ShapesOnly shapes(plan.device);
   const GradScope recording(true);
-  const JobModels models = planned_models(plan);
+  const JobModels models = planned_models(plan).first;
   if (plan.recipe().products == optim::Products::fp8) nn::use_fp8(*models.model);
   int64_t state = 0;
   for (const auto& [name, parameter] : detail::all_parameters(models.objective, *models.model)) {

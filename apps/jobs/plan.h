@@ -1,7 +1,7 @@
 // The memory that a job's training takes on each rank, worked out without allocating any of it.
 #pragma once
 
-#include <widegrad/apps/jobs/job.h>
+#include <widegrad/apps/jobs/rules.h>
 #include <widegrad/nn/lora.h>
 
 namespace wg::train {
@@ -31,6 +31,7 @@ struct MemoryPlan {
       0;  ///< The host's copy of what a checkpoint holds. Without room for it, a run waits for its saves.
   AttentionFallback fallback = {};
   bool may_take_gpu = false;  ///< No device was asked for, so advice may name a GPU.
+  std::vector<GroupSize> groups = {};
 
   /// The peak on the device.
   int64_t total() const { return state.total() + activations + buffers + workspace; }
@@ -48,11 +49,12 @@ std::string to_json(const MemoryPlan& plan);
 std::string to_string(const MemoryPlan& plan, int64_t memory);
 std::string to_json(const MemoryPlan& plan, int64_t memory);
 
-/// The flags that make a plan fit in `memory` at the least cost in speed, and leave its results as they are.
-/// Empty if it fits already, and none if no such flags do.
+/// The flags that make a plan fit in `memory` at the least cost in speed, and train the same parameters. They
+/// change the recipe only to bf16-lean, if the job names none and that avoids offloading. Empty if it fits
+/// already, and none if no such flags do.
 std::optional<std::string> flags_that_fit(const MemoryPlan& plan, int64_t memory);
 
-/// The table, the flags that would need less with the total that each gives, and any flags_that_fit().
+/// The table, the flags that would need less with the total that each gives, and the ways to make it fit.
 std::string memory_advice(const MemoryPlan& plan, int64_t memory);
 
 // The rest is internal.

@@ -9,6 +9,8 @@
 namespace wg::train {
 namespace {
 
+constexpr int64_t kAdvisedRank = 16;
+
 std::vector<std::pair<const char*, int64_t>> plan_rows(const MemoryPlan& plan) {
   return {{"weights", plan.state.weights}, {"gradients", plan.state.grads},
           {"master", plan.state.master},   {"moments", plan.state.moments},
@@ -32,6 +34,12 @@ Json::Members plan_members(const MemoryPlan& plan) {
       {"micro_batch", plan.micro_batch()}};
   for (const auto& [name, bytes] : plan_rows(plan))
     members.emplace_back(fmt::format("{}_bytes", name), bytes);
+  std::vector<Json> groups;
+  groups.reserve(plan.groups.size());
+  for (const auto& [group, tensors, parameters] : plan.groups)
+    groups.push_back(
+        Json::object({{"group", to_string(group)}, {"tensors", tensors}, {"parameters", parameters}}));
+  if (!groups.empty()) members.emplace_back("groups", groups);
   if (const auto& [head_dim, bytes, added] = plan.fallback; head_dim > 0) {
     members.emplace_back(
         "attention_fallback",
@@ -40,13 +48,15 @@ Json::Members plan_members(const MemoryPlan& plan) {
   return members;
 }
 
-/// Its activations are left out.
-std::optional<MemoryPlan> plan_that_fits(const MemoryPlan& now, int64_t memory) {
+/// With the same results. Its activations are left out.
+std::optional<MemoryPlan> plan_that_fits(const MemoryPlan& now, int64_t memory, bool may_offload) {
   std::map<std::tuple<int64_t, Recompute, bool>, int64_t> activations;
   // The outer loops cost more speed than the inner ones.
   for (const bool offload : {false, true}) {
     for (const Recompute recompute : {Recompute::none, Recompute::activations, Recompute::blocks}) {
-      if (offload < now.job.offload || recompute < now.job.recompute) continue;
+      if (offload < now.job.offload || offload > (may_offload || now.job.offload) ||
+          recompute < now.job.recompute)
+        continue;
       for (int zero = now.job.zero; zero <= 3; ++zero) {
         MemoryPlan other = now;
         other.job.zero = zero;
@@ -63,15 +73,38 @@ std::optional<MemoryPlan> plan_that_fits(const MemoryPlan& now, int64_t memory) 
       }
     }
   }
-  if (!now.may_take_gpu || now.device.is_cuda()) return {};
+  if (!may_offload || !now.may_take_gpu || now.device.is_cuda()) return {};
   MemoryPlan on_gpu = now;
   on_gpu.device = Device::cuda();  // which can offload
-  return plan_that_fits(on_gpu, memory);
+  return plan_that_fits(on_gpu, memory, true);
 }
 
-/// The flags that turn `now` into `other`, which differs from it at most as plan_that_fits() lets it.
+/// The plans that fit, from the least change on. If none does with the same results and no offloading, they
+/// are with the lean recipe, with LoRA, and with offloading.
+std::vector<MemoryPlan> ways_to_fit(const MemoryPlan& now, int64_t memory) {
+  if (std::optional<MemoryPlan> same = plan_that_fits(now, memory, false)) return {*same};
+  std::vector<MemoryPlan> ways;
+  const auto consider = [&](const MemoryPlan& plan, bool may_offload) {
+    if (std::optional<MemoryPlan> way = plan_that_fits(plan, memory, may_offload)) ways.push_back(*way);
+  };
+  MemoryPlan lean = now, adapted = now;
+  lean.job.precision = optim::parse_recipe("bf16-lean");
+  adapted.lora = {.rank = kAdvisedRank};
+  try {
+    consider(lean, false);
+    if (!now.lora && now.job.groups.empty()) consider(adapted, false);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
+    // This model cannot be trained that way.
+  }
+  consider(now, true);
+  return ways;
+}
+
+/// The flags that turn `now` into `other`, which differs from it at most as ways_to_fit() lets it.
 std::string changed_flags(const MemoryPlan& now, const MemoryPlan& other) {
   std::vector<std::string> flags;
+  if (other.recipe() != now.recipe()) flags.push_back(fmt::format("--precision {}", other.recipe()));
+  if (other.lora && !now.lora) flags.push_back(fmt::format("--lora-rank {}", other.lora->rank));
   if (other.micro_batch() != now.micro_batch())
     flags.push_back(fmt::format("--micro-batch {}", other.micro_batch()));
   if (other.job.zero != now.job.zero) flags.push_back(fmt::format("--zero {}", *other.job.zero));
@@ -80,6 +113,15 @@ std::string changed_flags(const MemoryPlan& now, const MemoryPlan& other) {
   if (other.job.offload != now.job.offload) flags.emplace_back("--offload");
   if (other.device != now.device && !other.job.offload) flags.emplace_back("--device cuda");
   return fmt::to_string(fmt::join(flags, " "));
+}
+
+/// The first of them that trains what `now` does, as far as the job has said how.
+std::optional<std::string> suggested_flags(const MemoryPlan& now, const std::vector<MemoryPlan>& ways) {
+  for (const MemoryPlan& way : ways) {
+    const bool same_recipe = way.recipe() == now.recipe() || !now.job.precision;
+    if (same_recipe && way.lora.has_value() == now.lora.has_value()) return changed_flags(now, way);
+  }
+  return {};
 }
 
 std::string what_to_try(const MemoryPlan& plan) {
@@ -102,9 +144,10 @@ std::string what_to_try(const MemoryPlan& plan) {
   if (plan.device.is_cuda())
     suggest(fmt::format("--ranks {}", 2 * plan.ranks()),
             [&](Job& job) { job.machine.ranks = 2 * plan.ranks(); });
-  for (const char* name : {"bf16-split", "bf16-stochastic", "bf16-kahan"})
-    suggest(fmt::format("--precision {}", name),
-            [&](Job& job) { job.precision = optim::parse_recipe(name); });
+  for (const char* name : {"bf16-split", "bf16-stochastic", "bf16-kahan", "bf16-lean"})
+    if (std::ranges::count(plan.job.groups, DType::fp16, &Group::grad_dtype) == 0)
+      suggest(fmt::format("--precision {}", name),
+              [&](Job& job) { job.precision = optim::parse_recipe(name); });
   return text + "  a smaller --model";
 }
 
@@ -115,7 +158,7 @@ std::string to_string(const MemoryPlan& plan) {
   std::string text = fmt::format(
       "{} parameters{}{} in {}, on {}{}{}; micro-batch of {} x {} tokens{}\n\n{:<14}{:>14}{:>18}\n",
       format_count(plan.parameters),
-      plan.lora ? fmt::format(", {} of them trained,", format_count(plan.trained)) : "",
+      plan.trained < plan.parameters ? fmt::format(", {} of them trained,", format_count(plan.trained)) : "",
       job.companions.empty() ? ""
                              : fmt::format(" and {} of companions", format_count(plan.companion_parameters)),
       plan.recipe(), format_count(plan.ranks(), plan.device.is_cuda() ? "GPU rank" : "CPU rank"),
@@ -133,6 +176,8 @@ std::string to_string(const MemoryPlan& plan) {
     text += fmt::format("{:<14}{:>14}{:>18.2f}\n", (part_of_state ? "  " : "") + std::string(label),
                         format_bytes(bytes), double(bytes) / double(plan.parameters));
   }
+  if (!plan.groups.empty()) text += '\n';
+  for (const GroupSize& size : plan.groups) text += to_string(size) + "\n";
   if (const auto& [head_dim, bytes, added] = plan.fallback; head_dim > 0) {
     text += fmt::format(
         "\ncuDNN has no backward pass for heads of {}{}. The fallback, plain attention, adds {:.1f}% to a "
@@ -154,23 +199,29 @@ std::string to_string(const MemoryPlan& plan, int64_t memory) {
 std::string to_json(const MemoryPlan& plan, int64_t memory) {
   Json::Members members = plan_members(plan);
   members.emplace_back("fits", plan.total() <= memory);
-  members.emplace_back("suggestion", flags_that_fit(plan, memory));
+  const std::vector<MemoryPlan> ways = ways_to_fit(plan, memory);
+  members.emplace_back("suggestion", suggested_flags(plan, ways));
+  std::vector<std::string> flags(ways.size());
+  std::ranges::transform(ways, flags.begin(),
+                         [&](const MemoryPlan& way) { return changed_flags(plan, way); });
+  members.emplace_back("ways_to_fit", flags);
   return Json::object(members).line();
 }
 
 std::optional<std::string> flags_that_fit(const MemoryPlan& plan, int64_t memory) {
-  const std::optional<MemoryPlan> other = plan_that_fits(plan, memory);
-  return other ? std::optional(changed_flags(plan, *other)) : std::nullopt;
+  return suggested_flags(plan, ways_to_fit(plan, memory));
 }
 
 std::string memory_advice(const MemoryPlan& plan, int64_t memory) {
   std::string text = to_string(plan) + "\n" + what_to_try(plan);
-  const MemoryPlan other = plan_that_fits(plan, memory).value_or(plan);
-  const std::string flags = changed_flags(plan, other);
-  if (flags.empty()) return text;
-  text += fmt::format("\n\nIt fits in {} with: {}", format_bytes(memory), flags);
-  if (other.host > 0)
-    text += fmt::format("\nThat pins {} of host memory per rank.", format_bytes(other.host));
+  for (const MemoryPlan& way : ways_to_fit(plan, memory)) {
+    const std::string flags = changed_flags(plan, way);
+    if (flags.empty()) continue;
+    text += fmt::format("\n\nIt fits in {} with: {}", format_bytes(memory), flags);
+    if (way.recipe() != plan.recipe()) text += "\nThat keeps fp32 gradients, and has moments in 8 bits.";
+    if (way.lora && !plan.lora) text += "\nThat trains an adapter, and is for tuning a trained model.";
+    if (way.host > 0) text += fmt::format("\nThat pins {} of host memory per rank.", format_bytes(way.host));
+  }
   return text;
 }
 

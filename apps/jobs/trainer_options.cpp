@@ -102,6 +102,7 @@ double useful_flops(const OpenJob& open) {
   plain.job.micro_batch = 1;
   plain.job.precision = optim::parse_recipe("fp32");
   plain.job.recompute = Recompute::none;
+  for (Group& group : plain.job.groups) group.grad_dtype = group.param_dtype = DType::fp32;
   return measure_pass(plain).flops_per_token;
 }
 
@@ -118,8 +119,7 @@ void require_dropout(const OpenJob& open) {
 void require_trainable(const OpenJob& open) {
   require_settings(open.job);
   require_dropout(open);
-  matrix_rule(open.job);  // refuses its settings
-  update_rule(open.job);
+  rule_settings(open.job);  // refuses bad ones
   schedule_of(open.job).validate();
   for (const ModelSource& companion : open.companions)
     WG_REQUIRE(companion.has_weights(), "a companion has no weights; give a run or a trained model's folder");

@@ -169,7 +169,7 @@ void Training::State::fit_in_memory() {
   const int64_t host = usable_memory(Device::cpu(), dist::ranks_on_this_machine());
   WG_REQUIRE(plan_.host <= host,
              "--offload needs {} of host memory per rank, and there is {}; try a lower --zero, --precision "
-             "bf16-split or bf16-kahan, --optimizer muon, or more machines",
+             "bf16-split or bf16-lean, --optimizer muon, or more machines",
              format_bytes(plan_.host), format_bytes(host));
 }
 
@@ -240,11 +240,7 @@ void Training::State::build_models() {
   const nn::ModelOptions how =
       model_options(job, open_.model.lora ? dtype : DType::fp32, communicator_->device());
   models_.emplace(job, open_.model.build(how), open_.companions, dtype, how.device);
-  if (std::optional<optim::Rule> rule = matrix_rule(job)) {
-    std::vector<NamedParameter> matrices = trained_among(model().hidden_matrices());
-    WG_REQUIRE(!matrices.empty(), "--optimizer muon: the model trains no matrix but its embeddings and head");
-    options_.optimizer.groups.push_back({.parameters = std::move(matrices), .rule = std::move(rule)});
-  }
+  options_.optimizer.groups = apply_groups(job, model());
 }
 
 RunRecord Training::State::record() const {
@@ -269,6 +265,7 @@ RunRecord Training::State::record() const {
 void Training::State::log_start() const {
   if (!open_.model.is_preset() && !open_.model.checkpoint) log_unused_dropout(open_.model.folder);
   if (open_.model.lora) log_lora(open_, model());
+  for (const GroupSize& size : group_sizes(open_.job, model())) logging::info("{}", to_string(size));
   log_unsharded(open_.job, model());
   const auto* const name = std::get_if<std::string>(&*open_.job.model);
   logging::info("model {}: {}; {} parameters in {}{}",

@@ -12,6 +12,9 @@ namespace wg::train {
 
 using NamedValues = std::map<std::string, double>;
 
+/// With diagnostics, a block's name after this is the named metric of its gradient's norm.
+inline constexpr std::string_view kBlockNormStart = "grad_norm/";
+
 /// A value that is NaN or infinite is null in the file, and reads back as NaN.
 struct StepMetrics {
   int64_t step = 0;      ///< From 1.

@@ -192,6 +192,8 @@ StepRunner::Outcome StepRunner::collect(const Queued& queued) {
     metrics.lost_updates = report.quality->lost_updates();
     metrics.descent_quality = report.quality->descent_quality();
   }
+  for (const auto& [block, norm] : report.block_norms)
+    metrics.named[std::string(kBlockNormStart) + (block.empty() ? "other" : block)] = norm;
   return {metrics, count, totals.stop_wanted};
 }
 

@@ -34,6 +34,7 @@ ncclDataType_t nccl_type(DType dtype) {
       return ncclInt32;
     case DType::uint8:
       return ncclUint8;
+    case DType::int8:
     case DType::int16:
       break;
   }

@@ -13,6 +13,7 @@
 #include <hwy/highway.h>
 
 #include <widegrad/kernels/cpu/simd_lanes.h>
+#include <widegrad/kernels/cpu/simd_lean.h>
 #include <widegrad/kernels/cpu/simd_product.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -213,6 +214,10 @@ const Simd& simd_for_target() {
                                   .swiglu = swiglu,
                                   .swiglu_backward = swiglu_backward,
                                   .rotate = rotate,
+                                  .decode_groups = decode_groups,
+                                  .encode_groups = encode_groups,
+                                  .join_bytes = join_bytes,
+                                  .split_bytes = split_bytes,
                                   .packed_loops = packed_loops,
                                   .deliver = deliver};
   return kLoops;

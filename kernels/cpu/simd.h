@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <widegrad/core/dtype.h>
+#include <widegrad/kernels/master.h>
 
 namespace wg::kernels::cpu {
 
@@ -67,6 +67,9 @@ struct PackedLoops {
   void (*multiply)(const Product& product, const float* panels, int64_t packed_k);
 };
 
+/// The most groups of moments that one call encodes.
+inline constexpr int64_t kMostGroups = 32;
+
 struct Simd {
   /// Columns in a packed panel.
   int64_t panel_width;
@@ -102,6 +105,14 @@ struct Simd {
   void (*swiglu_backward)(float* dx, const float* dy, const float* x, int64_t n);
   /// Turns each pair (x[i], x[n + i]) by the angle with cosine table[i] and sine direction * table[n + i].
   void (*rotate)(float* y, const float* x, const float* table, float direction, int64_t n);
+
+  /// Whole groups of moments, as moment_codes.h has them. `noise` is the first element's.
+  void (*decode_groups)(float* x, const int8_t* codes, const BFloat16* scales, int64_t groups);
+  void (*encode_groups)(int8_t* codes, BFloat16* scales, const float* x, int64_t groups, uint32_t noise);
+  /// Weights with Master::byte.
+  void (*join_bytes)(float* x, const BFloat16* weights, const int8_t* bytes, int64_t n);
+  void (*split_bytes)(BFloat16* weights, int8_t* bytes, const float* x, int64_t n, Rounding rounding,
+                      uint32_t noise);
 
   /// The fastest loops for operands of these dtypes.
   const PackedLoops& (*packed_loops)(DType a, DType b);

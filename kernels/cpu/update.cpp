@@ -7,7 +7,7 @@
 namespace wg::kernels::cpu {
 namespace {
 
-constexpr int64_t kUpdateTile = 1024;
+constexpr int64_t kUpdateTile = kMostGroups * kMomentGroup;
 constexpr int64_t kChunksPerThread = 4;
 
 std::span<const Chunk> chunk_table(const Tensor& chunks) {
@@ -24,6 +24,9 @@ class PreciseWeights {
         weights_out_(update.weights) {
     if (format_ == Master::split) {
       low_ = update.master.mutable_data<int16_t>();
+    } else if (format_ == Master::byte) {
+      high_ = update.weights.mutable_data<BFloat16>();
+      byte_ = update.master.mutable_data<int8_t>();
     } else if (format_ != Master::none) {
       master_in_ = Reader(update.master);
       master_out_ = Writer(update.master);
@@ -33,6 +36,14 @@ class PreciseWeights {
   const float* view(int64_t at, int64_t n, float* scratch) const {
     if (format_ == Master::none) return weights_in_.view(at, n, scratch);
     if (format_ == Master::fp32) return master_in_.view(at, n, scratch);
+    if (format_ == Master::byte) {
+      for (int64_t ahead = at + kUpdateTile; ahead < at + kUpdateTile + n; ahead += 32) {
+        __builtin_prefetch(high_ + ahead, 1);
+        __builtin_prefetch(byte_ + ahead, 1);
+      }
+      simd().join_bytes(scratch, high_ + at, byte_ + at, n);
+      return scratch;
+    }
     weights_in_.load(at, n, scratch);
     if (format_ == Master::split) {
       for (int64_t i = 0; i < n; ++i) scratch[i] = join_split(scratch[i], low_[at + i]);
@@ -54,6 +65,9 @@ class PreciseWeights {
         low_[at + i] = split_low(values[i]);
         values[i] = split_high(values[i]);
       }
+    } else if (format_ == Master::byte) {
+      return simd().split_bytes(high_ + at, byte_ + at, values, n, rounding_,
+                                element_noise(chunk.noise(step, kMaxMoments), begin));
     } else if (rounding_ == Rounding::stochastic) {
       for (int64_t group = 0; group < n; group += 8) {
         const RandomBits bits = chunk.key.bits((chunk.first + begin + group) / 8, step);
@@ -77,29 +91,51 @@ class PreciseWeights {
   Reader weights_in_, master_in_;
   Writer weights_out_, master_out_;
   int16_t* low_ = nullptr;
+  BFloat16* high_ = nullptr;
+  int8_t* byte_ = nullptr;
 };
 
 /// A moment, which a rule changes in place: in its own memory if that is fp32, and otherwise in a copy.
 class MomentArray {
  public:
-  explicit MomentArray(const Tensor& moment)
-      : in_(moment),
-        out_(moment),
-        wide_(moment.dtype() == DType::fp32 ? moment.mutable_data<float>() : nullptr) {}
+  MomentArray(const Tensor& moment, const Tensor& scales) {
+    if (scales.defined()) {
+      codes_ = moment.mutable_data<int8_t>();
+      scales_ = scales.mutable_data<BFloat16>();
+    } else if (moment.dtype() == DType::fp32) {
+      wide_ = moment.mutable_data<float>();
+    } else {
+      in_ = Reader(moment);
+      out_ = Writer(moment);
+    }
+  }
 
   float* open(int64_t at, int64_t n, float* scratch) const {
     if (wide_ != nullptr) return wide_ + at;
-    in_.load(at, n, scratch);
+    if (codes_ == nullptr) {
+      in_.load(at, n, scratch);
+      return scratch;
+    }
+    for (int64_t ahead = 0; ahead < n; ahead += 64) __builtin_prefetch(codes_ + at + kUpdateTile + ahead, 1);
+    simd().decode_groups(scratch, codes_ + at, scales_ + at / kMomentGroup, ceil_div(n, kMomentGroup));
+    std::fill(scratch + n, scratch + round_up(n, kMomentGroup), 0);
     return scratch;
   }
-  void close(int64_t at, int64_t n, const float* values) const {
-    if (wide_ == nullptr) out_.store(at, n, values);
+  void close(int64_t at, int64_t n, const float* values, uint32_t noise) const {
+    if (codes_ != nullptr) {
+      simd().encode_groups(codes_ + at, scales_ + at / kMomentGroup, values, ceil_div(n, kMomentGroup),
+                           noise);
+    } else if (wide_ == nullptr) {
+      out_.store(at, n, values);
+    }
   }
 
  private:
   Reader in_;
   Writer out_;
-  float* wide_;
+  float* wide_ = nullptr;
+  int8_t* codes_ = nullptr;
+  BFloat16* scales_ = nullptr;
 };
 
 }  // namespace
@@ -111,9 +147,8 @@ void update_tiles(const Update& update, const std::function<void(const UpdateTil
   const PreciseWeights weights(update);
   const Reader grads(update.grads);
   std::vector<MomentArray> moments;
-  for (const Tensor& moment : update.moments) {
-    if (moment.defined()) moments.emplace_back(moment);
-  }
+  for (size_t k = 0; k < kMaxMoments && update.moments[k].defined(); ++k)
+    moments.emplace_back(update.moments[k], update.scales[k]);
   auto* tallies =
       update.tallies.defined() ? reinterpret_cast<Tally<float>*>(update.tallies.mutable_bytes()) : nullptr;
 
@@ -123,6 +158,9 @@ void update_tiles(const Update& update, const std::function<void(const UpdateTil
       float changes[kUpdateTile], before[kUpdateTile], after[kUpdateTile];
     } scratch;
     Tally<float> tally;
+    uint32_t noise[kMaxMoments] = {};
+    for (int k = 0; k < kMaxMoments && update.scales[k].defined(); ++k)
+      noise[k] = chunk.noise(control.steps, k);
     for (int64_t begin = 0; begin < chunk.count; begin += kUpdateTile) {
       const int64_t at = chunk.offset + begin, n = std::min(kUpdateTile, chunk.count - begin);
       UpdateTile tile = {{control.steps, lr * chunk.lr_scale, chunk.weight_decay},
@@ -134,7 +172,8 @@ void update_tiles(const Update& update, const std::function<void(const UpdateTil
       for (size_t k = 0; k < moments.size(); ++k)
         tile.moments[k] = moments[k].open(at, n, scratch.moments[k]);
       rule(tile);
-      for (size_t k = 0; k < moments.size(); ++k) moments[k].close(at, n, tile.moments[k]);
+      for (size_t k = 0; k < moments.size(); ++k)
+        moments[k].close(at, n, tile.moments[k], element_noise(noise[k], begin));
 
       if (measured) std::copy_n(tile.weights, n, scratch.before);
       for (int64_t i = 0; i < n; ++i) scratch.after[i] = tile.weights[i] + scratch.changes[i];

@@ -139,7 +139,8 @@ def beside_pytorch(name, runner, args):
     flags += (["--optimizer", "muon"] if job.muon else []) + (["--offload"] if job.offload_by else [])
     ours = {f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags) for p in precisions(args, name)}
     theirs = {f"PyTorch {mode}": functools.partial(runner.pytorch, job, mode) for mode in args.modes}
-    race(f"{job}; ratios to PyTorch's best", ours | theirs, theirs, args.repeats)
+    baseline = "PyTorch's best" if theirs else "the first"
+    race(f"{job}; ratios to {baseline}", ours | theirs, theirs or list(ours)[:1], args.repeats)
 
 
 def beside_peft(name, runner, args):

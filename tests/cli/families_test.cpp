@@ -24,6 +24,7 @@ struct GemmaShop : Workshop {
                                              {"vision_config", Json::object({{"depth", 3}})},
                                              {"text_config", text}})
                                    .dump());
+    write("gemma/preprocessor_config.json", R"({"size": 28})");
     const nn::ModelSpec spec = nn::read_hf_spec(path() / "gemma");
     const auto model = spec.build();
     std::map<std::string, Tensor> tensors = {{kTowerWeight, Tensor::from_vector(tower)}};
@@ -45,6 +46,7 @@ struct GemmaShop : Workshop {
     EXPECT_EQ(config["vision_config"].get<int>("depth"), 3);
     EXPECT_EQ(config["text_config"].get<std::string>("cache_implementation"), "hybrid");
     EXPECT_FALSE(config.has("_name_or_path"));
+    EXPECT_EQ(Json::read(path() / out / "preprocessor_config.json").get<int>("size"), 28);
   }
 
   std::vector<float> tower = {1.00001F, -3.14159F};  // which bf16 would round
@@ -79,6 +81,24 @@ TEST(FamilyCommands, AWrappedConfigWithoutWeightsExportsAsATextModel) {
   ASSERT_TRUE(exited(shop.run({"export", "run", "--out", "export"}), 0));
   EXPECT_EQ(Json::read(shop / "export/config.json").get<std::string>("model_type"), "gemma3_text");
   EXPECT_TRUE(SafetensorsReader(shop / "export/model.safetensors").contains("model.norm.weight"));
+}
+
+TEST(FamilyCommands, ASettingThatWouldBeLostIsRefused) {
+  const GemmaShop shop;
+  const auto tune_with = [&](const std::string& setting) {
+    return shop.tune("gemma", "run", {"--lora-rank", "2", "--set", setting});
+  };
+  EXPECT_TRUE(
+      exited(tune_with(R"(rope_scaling={"rope_type": "default", "rope_theta": 5})"), 2, {"rope_theta"}));
+  EXPECT_TRUE(exited(tune_with(R"(rope_scaling={"rope_type": "yarn", "factor": 2, "truncate": false})"), 2,
+                     {"truncate"}));
+  ASSERT_TRUE(exited(tune_with("rope_theta=5"), 0));
+  EXPECT_TRUE(
+      exited(shop.run({"export", "run", "--out", "adapter", "--adapter-only"}), 2, {"rope_theta", "merged"}));
+  shop.write("ministral/config.json", tiny_family_file("ministral3").dump());
+  EXPECT_TRUE(
+      exited(shop.run({"plan", "--model", "ministral", "--set", "original_max_position_embeddings=5"}), 2,
+             {"follows from"}));
 }
 
 TEST(FamilyCommands, EachTrainsWithMuonInFp8AndResumesFromItsRecord) {

@@ -12,11 +12,11 @@ namespace {
 using testing::refuses;
 
 TEST(Recipe, PresetsTakeTheDocumentedBytes) {
-  const std::map<std::string_view, std::pair<int, int>> replicated_and_sharded = {
+  const std::map<std::string_view, std::pair<int, double>> replicated_and_sharded = {
       {"fp32", {8, 8}},        {"bf16-master", {6, 12}},  {"bf16-split", {6, 10}},
       {"bf16-grads", {4, 12}}, {"bf16-nomaster", {6, 8}}, {"bf16-stochastic", {6, 8}},
       {"bf16-kahan", {4, 6}},  {"bf16-pure", {4, 4}},     {"fp16-master", {4, 12}},
-      {"fp8", {6, 12}}};
+      {"fp8", {6, 12}},        {"bf16-wide", {6, 12}},    {"bf16-lean", {6, 3.125}}};
   ASSERT_EQ(recipe_presets().size(), replicated_and_sharded.size());
   for (const auto& [name, bytes] : replicated_and_sharded) {
     const Recipe recipe = parse_recipe(name);

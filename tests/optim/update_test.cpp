@@ -82,7 +82,10 @@ TEST_P(UpdateRule, AdamWMatchesFp64InEveryRecipe) {
   for (const auto& [name, recipe] : recipe_presets()) {
     // Weights of size 1 move by about 0.3, with six roundings on the way.
     const bool rounds_weights = recipe.param_dtype == DType::bf16 && recipe.master == Master::none;
-    const double tolerance = rounds_weights ? 4e-2 : recipe.moment_dtype == DType::bf16 ? 4e-3 : 2e-6;
+    const double tolerance = rounds_weights                       ? 4e-2
+                             : recipe.moment_dtype == DType::int8 ? 2e-2
+                             : recipe.moment_dtype == DType::bf16 ? 4e-3
+                                                                  : 2e-6;
     EXPECT_LT(error_of_movement(device(), adamw({.beta2 = 0.95}), recipe, reference), tolerance) << name;
   }
 }

@@ -1,6 +1,7 @@
 """fp8 and the gradient audit, beside the same work in PyTorch."""
 
 import collections
+import importlib
 import json
 import struct
 
@@ -67,6 +68,17 @@ def test_the_audit_of_gpt2_agrees_with_pytorch(widegrad, hub_model, repository, 
     print(f"ratios of the errors: {min(ratios.values()):.2f} to {max(ratios.values()):.2f}")
     assert len(ratios) == len(audit["parameters"])
     assert {name: ratio for name, ratio in ratios.items() if not 0.5 < ratio < 2} == {}
+
+
+def test_a_wide_stream_is_closer_to_fp32_than_autocast(binary, repository, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(repository / "tests" / "bench")
+    monkeypatch.setenv("WIDEGRAD_BUILD", str(binary.parents[1]))
+    recipes = importlib.import_module("recipes")
+    text = "".join((repository / "docs" / f"{page}.md").read_text()[:4096]
+                   for page in ("architecture", "tutorial", "data", "tokenizers"))
+    totals = {name: sum(each) for name, each in recipes.gradient_errors(text, ["bf16-wide"], tmp_path).items()}
+    print(f"bf16-wide has {totals['bf16-wide'] / totals[recipes.AUTOCAST]:.2f} of autocast's error")
+    assert totals["bf16-wide"] < totals[recipes.AUTOCAST]
 
 
 def rounded(x, dtype):

@@ -48,4 +48,6 @@ expect_kernel(norm_backward_kernelILb1E 5 1 80)
 expect_kernel(cross_entropy_kernelILb1ELb0E 8 4 64)
 expect_kernel(cross_entropy_kernelILb1ELb1E 8 4 64)  # with a soft cap
 expect_kernel(sum_columns_kernelILb1E 4 1 64)
-expect_kernel(update_kernel 8 8 128)
+expect_kernel(update_kernel[A-Za-z0-9_]*FloatMoment 8 8 128)
+# Codes move in 8 bytes.
+expect_kernel(update_kernel[A-Za-z0-9_]*CodedMoment 6 7 128)

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include <widegrad/apps/tools/audit/audit.h>
 #include <widegrad/autograd/graph.h>
@@ -7,16 +8,20 @@
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/nn/fp8.h>
+#include <widegrad/nn/language_model.h>
 #include <widegrad/optim/optimizer.h>
 
 namespace wg::train {
 namespace {
 
-/// Runs a model under one recipe after another, from the same weights and buffers, and then puts it back.
+/// How much of a recipe a pass has. Each adds to the one before.
+enum class Rounded { nothing, weights, activations, logits, residual, gradients };
+
+/// Runs a model under more and more of a recipe, from the same weights and buffers, and then puts it back.
 class AuditedModel : wg::detail::Scoped {
  public:
   struct Pass {
-    double loss = 0;
+    double loss = 0, loss_scale = 1;
     std::vector<Tensor> gradients;  ///< Of trained(), on the CPU, with the loss scale on them.
     std::vector<GradientPath> paths;
     std::vector<std::string> not_in_fp8;
@@ -38,21 +43,43 @@ class AuditedModel : wg::detail::Scoped {
 
   const std::vector<NamedParameter>& trained() const { return trained_; }
 
-  /// With no recipe, everything is fp32.
-  Pass run(const std::optional<optim::Recipe>& recipe, double loss_scale) {
+  /// Whether that differs from the pass before it.
+  bool adds_rounding(Rounded level) const {
+    const optim::Recipe& recipe = options_.recipe;
+    const bool narrow = recipe.param_dtype != DType::fp32;
+    if (level == Rounded::logits) return narrow && language_model() != nullptr;
+    if (level == Rounded::residual) return narrow && recipe.residual != optim::ResidualDtype::fp32;
+    return std::ranges::any_of(saved_,
+                               [&](const Saved& each) {
+                                 if (level == Rounded::gradients)
+                                   return each.variable.requires_grad() && grad_dtype_of(each) != DType::fp32;
+                                 return each.variable.kept_dtype().value_or(recipe.param_dtype) !=
+                                        DType::fp32;
+                               }) ||
+           (level == Rounded::activations && recipe.products == optim::Products::fp8);
+  }
+
+  Pass run(Rounded level, double loss_scale) {
+    const optim::Recipe& recipe = options_.recipe;
     restore();
-    model_.to(recipe ? recipe->param_dtype : DType::fp32);
+    if (level >= Rounded::weights) model_.to(recipe.param_dtype);
     std::vector<Variable> leaves;
-    for (const auto& [name, variable] : trained_) {
+    for (const Saved& each : saved_) {
+      const Variable& variable = each.variable;
+      if (level < Rounded::activations) variable.set_value(kernels::cast(variable.value(), DType::fp32));
+      if (!variable.requires_grad()) continue;
       // set_grad_dtype() would count as the parameter's own choice from then on.
-      const DType dtype = !recipe                         ? DType::fp32
-                          : variable.has_own_grad_dtype() ? variable.grad_dtype()
-                                                          : recipe->grad_dtype;
+      const DType dtype = level < Rounded::gradients ? DType::fp32 : grad_dtype_of(each);
       variable.bind_grad(Tensor::empty(variable.shape(), dtype, variable.device()));
       leaves.push_back(variable);
     }
-    Pass pass;
-    if (recipe && recipe->products == optim::Products::fp8) pass.not_in_fp8 = nn::use_fp8(model_);
+    nn::use_wide_residual(model_,
+                          level >= Rounded::activations && recipe.param_dtype != DType::fp32 &&
+                              (level < Rounded::residual || recipe.residual == optim::ResidualDtype::fp32));
+    if (language_model() != nullptr) language_model()->set_fp32_logits(level < Rounded::logits);
+    Pass pass{.loss_scale = loss_scale};
+    if (level >= Rounded::activations && recipe.products == optim::Products::fp8)
+      pass.not_in_fp8 = nn::use_fp8(model_);
     const GradScope recording(true);
     for (int64_t index = 0; index < options_.micro_batches; ++index) {
       const RandomScope same_masks({.step = index});
@@ -73,6 +100,8 @@ class AuditedModel : wg::detail::Scoped {
 
   void restore() {
     nn::use_fp8(model_, false);
+    nn::use_wide_residual(model_, false);
+    if (language_model() != nullptr) language_model()->set_fp32_logits(false);
     for (const auto& [variable, value, grad_dtype] : saved_) {
       variable.zero_grad();
       variable.bind_grad({});
@@ -89,6 +118,11 @@ class AuditedModel : wg::detail::Scoped {
     Tensor value;
     DType grad_dtype;
   };
+
+  nn::LanguageModel* language_model() const { return dynamic_cast<nn::LanguageModel*>(&model_); }
+  DType grad_dtype_of(const Saved& each) const {
+    return each.variable.has_own_grad_dtype() ? each.grad_dtype : options_.recipe.grad_dtype;
+  }
 
   nn::Module& model_;
   std::function<Variable(int64_t)> loss_;
@@ -124,10 +158,11 @@ void measure_lost_updates(ParameterAudit& result, const std::vector<float>& weig
                           const std::vector<float>& gradient, const AuditOptions& options) {
   result.lost_updates = result.lost_without_master =
       share_unmoved(weights, gradient, result.dtype, options.lr);
-  if (options.recipe.master == optim::Master::kahan) {
+  const optim::Master master = options.recipe.with_own(result.dtype).master;
+  if (master == optim::Master::kahan || master == optim::Master::byte) {
     // The remainder has as many bits again as a bf16.
     result.lost_updates = share_unmoved(weights, gradient, result.dtype, 256 * options.lr);
-  } else if (options.recipe.master != optim::Master::none) {
+  } else if (master != optim::Master::none) {
     result.lost_updates = share_unmoved(weights, gradient, DType::fp32, options.lr);
   }
 }
@@ -147,9 +182,53 @@ struct GradientSums {
   }
 };
 
+/// The squared L2 distance between two passes' gradients, or with no `b` the squared size of a's.
+double squared_distance(const AuditedModel::Pass& a, const AuditedModel::Pass& b) {
+  double sum = 0;
+  for (size_t p = 0; p < a.gradients.size(); ++p) {
+    const Tensor first = kernels::cast(a.gradients[p], DType::fp32),
+                 second = b.gradients.empty() ? Tensor() : kernels::cast(b.gradients[p], DType::fp32);
+    const float *x = first.data<float>(), *y = second.defined() ? second.data<float>() : nullptr;
+    const double of_x = 1 / a.loss_scale, of_y = 1 / b.loss_scale;
+    for (int64_t i = 0, count = first.numel(); i < count; ++i) {
+      const double difference = x[i] * of_x - (y != nullptr ? y[i] * of_y : 0);
+      sum += difference * difference;
+    }
+  }
+  return sum;
+}
+
+/// Turns the roundings on one after another, and sees how far each moves the gradients.
+ErrorSources find_sources(AuditedModel& subject, const AuditedModel::Pass& exact,
+                          const AuditedModel::Pass& whole) {
+  const double size = squared_distance(exact, {});
+  const auto relative = [&](double squares) { return squares <= 0 ? 0 : std::sqrt(squares / size); };
+  const auto next = [&](Rounded level, const AuditedModel::Pass& before) {
+    if (!subject.adds_rounding(level)) return before;
+    if (level == Rounded::residual && !subject.adds_rounding(Rounded::gradients)) return whole;
+    return subject.run(level, whole.loss_scale);
+  };
+  ErrorSources sources;
+  const AuditedModel::Pass weights = next(Rounded::weights, exact);
+  sources.weights = relative(squared_distance(weights, exact));
+  AuditedModel::Pass pass = next(Rounded::activations, weights);
+  sources.activations = relative(squared_distance(pass, weights));
+  {
+    const AuditedModel::Pass without = std::exchange(pass, next(Rounded::logits, pass));
+    sources.logits = relative(squared_distance(pass, without));
+  }
+  // The stream changes how every later activation rounds, so its share is what it adds to their error.
+  const double before = squared_distance(pass, weights);
+  pass = next(Rounded::residual, pass);
+  sources.residual = relative(squared_distance(pass, weights) - before);
+  if (subject.adds_rounding(Rounded::gradients))
+    sources.micro_batches = relative(squared_distance(whole, pass));
+  return sources;
+}
+
 void add_findings(Audit& audit, const ParameterAudit& parameter, bool has_gradient) {
   using enum AuditFinding::Kind;
-  const optim::Recipe& recipe = audit.options.recipe;
+  const optim::Recipe recipe = audit.options.recipe.with_own(parameter.dtype);
   const auto add = [&](AuditFinding::Kind kind, const std::string& text) {
     const auto known = std::ranges::find(audit.findings, text, &AuditFinding::text);
     (known == audit.findings.end() ? audit.findings.emplace_back(AuditFinding{kind, text, {}}) : *known)
@@ -170,7 +249,7 @@ void add_findings(Audit& audit, const ParameterAudit& parameter, bool has_gradie
     add(narrow_gradient,
         fmt::format(
             "The gradient is kept in {} where the recipe has {}, so each micro-batch and rank rounds the "
-            "sum again. Remove the set_grad_dtype() that asks for that.",
+            "sum again. Remove the group or the set_grad_dtype() that asks for that.",
             parameter.grad_dtype, recipe.grad_dtype));
   }
   if (parameter.overflow > 0) {
@@ -223,9 +302,11 @@ Audit audit(nn::Module& model, const std::function<Variable(int64_t)>& loss, con
   AuditedModel subject(model, loss, options);
   AuditedModel::Pass first, settled, wide;
   try {
-    settled = first = subject.run(recipe, result.loss_scale);
-    while (result.loss_scale > 1 && overflows(settled)) settled = subject.run(recipe, result.loss_scale /= 2);
-    wide = subject.run({}, 1);
+    settled = first = subject.run(Rounded::gradients, result.loss_scale);
+    while (result.loss_scale > 1 && overflows(settled))
+      settled = subject.run(Rounded::gradients, result.loss_scale /= 2);
+    wide = subject.run(Rounded::nothing, 1);
+    result.sources = find_sources(subject, wide, settled);
   } catch (...) {
     subject.restore();
     throw;
@@ -247,7 +328,7 @@ Audit audit(nn::Module& model, const std::function<Variable(int64_t)>& loss, con
     all.reference += sums.reference;
     ParameterAudit parameter = {
         .name = name,
-        .dtype = recipe.param_dtype,
+        .dtype = variable.kept_dtype().value_or(recipe.param_dtype),
         .grad_dtype = settled.gradients[p].dtype(),
         .error = sums.error(),
         .cosine = sums.cosine(),

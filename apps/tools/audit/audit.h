@@ -44,6 +44,16 @@ struct AuditFinding {
   std::vector<std::string> parameters;
 };
 
+/// What each kind of rounding adds to the error of all gradients together. Independent errors add up in their
+/// squares.
+struct ErrorSources {
+  double weights = 0;
+  double residual = 0;       ///< The residual stream, and its gradient.
+  double activations = 0;    ///< All others, with any products in fp8.
+  double logits = 0;         ///< Of a LanguageModel. Another model's are among its activations.
+  double micro_batches = 0;  ///< Storing the gradients, and summing them, in less than fp32.
+};
+
 struct Audit {
   AuditOptions options;
   double loss = 0, fp32_loss = 0;
@@ -51,11 +61,12 @@ struct Audit {
   double loss_scale = 1;                   ///< A dynamic one is halved until nothing overflows.
   std::vector<ParameterAudit> parameters;  ///< Those that are not frozen.
   std::vector<AuditFinding> findings;
+  ErrorSources sources = {};
 };
 
-/// Sums the gradients of loss(0), loss(1) and so on, once with the weights in fp32 and once under the recipe,
-/// with the same dropout. Call it before making an optimizer. The model gets its weights and buffers back,
-/// and is left with no gradients and with fp8 off.
+/// Sums the gradients of loss(0), loss(1) and so on, in fp32, under the recipe, and with parts of it,
+/// each time with the same dropout. Call it before making an optimizer. The model gets its weights and
+/// buffers back, and is left with no gradients and with fp8 and any wide residual stream off.
 Audit audit(nn::Module& model, const std::function<Variable(int64_t micro_batch)>& loss,
             const AuditOptions& options = {});
 

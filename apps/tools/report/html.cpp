@@ -28,6 +28,10 @@ pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 14px
 .fitted th, .fitted td { padding: 6px; }
 .fitted th { width: 5em; }
 .fitted th:first-child { width: 10em; }
+.map table { table-layout: fixed; margin-bottom: 12px; font-size: 12px; line-height: 1.3; }
+.map th, .map td { padding: 1px 4px; font-size: 12px; text-align: center; overflow-wrap: anywhere; }
+.map th { vertical-align: bottom; }
+.map th:first-child { width: 3.5em; }
 )";
 
 /// Pages that are on users' disks are known by this, so it has to stay as it is.
@@ -56,7 +60,9 @@ std::string escape(std::string_view text) {
   return out;
 }
 
-Cell share_cell(double share) { return {fmt::format("{:.1f}%", 100 * share), share}; }
+Cell share_cell(double share, bool alarming) {
+  return {fmt::format("{:.1f}%", 100 * share), share, alarming};
+}
 
 std::string to_html(const Table& table) {
   std::string html = "<table>";
@@ -64,8 +70,9 @@ std::string to_html(const Table& table) {
     html += "<tr>";
     for (const Cell& cell : row) {
       const std::string style = cell.shade > 0
-                                    ? fmt::format(R"x( style="background: rgba(230, 85, 30, {:.2f})")x",
-                                                  0.75 * std::min(cell.shade, 1.0))
+                                    ? fmt::format(R"x( style="background: rgba({}, {:.2f})")x",
+                                                  cell.alarming ? "230, 85, 30" : "60, 130, 200",
+                                                  (cell.alarming ? 0.75 : 0.5) * std::min(cell.shade, 1.0))
                                     : "";
       html += fmt::format("<{0}{1}>{2}</{0}>", &row == table.data() ? "th" : "td", style, escape(cell.text));
     }
@@ -77,6 +84,8 @@ std::string to_html(const Table& table) {
 std::string to_fitted_html(const Table& table) {
   return R"(<div class="fitted">)" + to_html(table) + "</div>";
 }
+
+std::string to_map_html(const Table& table) { return R"(<div class="map">)" + to_html(table) + "</div>"; }
 
 std::string to_text(const Table& table) {
   std::vector<size_t> widths;

@@ -13,11 +13,12 @@ std::string escape(std::string_view text);
 
 struct Cell {
   std::string text;
-  double shade = 0;  ///< From 0 to 1: how strongly the cell is coloured.
+  double shade = 0;      ///< From 0 to 1: how strongly the cell is coloured.
+  bool alarming = true;  ///< In orange. Blue only shows a size.
 };
 
 /// A percentage, shaded by its size.
-Cell share_cell(double share);
+Cell share_cell(double share, bool alarming = true);
 
 /// The first row is the header.
 using Table = std::vector<std::vector<Cell>>;
@@ -25,6 +26,8 @@ using Table = std::vector<std::vector<Cell>>;
 std::string to_html(const Table& table);
 /// For a few columns of long words: they share the width, and break anywhere.
 std::string to_fitted_html(const Table& table);
+/// For many rows and columns of short figures, all in view at once.
+std::string to_map_html(const Table& table);
 /// In aligned columns, for a terminal.
 std::string to_text(const Table& table);
 

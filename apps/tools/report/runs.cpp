@@ -101,6 +101,23 @@ std::string metric_card(const MetricPlot& plot, const std::vector<Run>& runs) {
   return card(plot.title, caption, to_svg(chart));
 }
 
+/// The norm of each numbered block's gradient, early and late in a run. Empty without diagnostics.
+std::string block_norms_card(const Run& run) {
+  Chart chart{{"block"}, {"gradient norm", Scale::log10}};
+  for (const size_t i : std::set<size_t>{0, run.metrics.size() / 2, run.metrics.size() - 1}) {
+    if (i >= run.metrics.size()) continue;
+    Series series{fmt::format("step {}", run.metrics[i].step)};
+    for (const auto& [key, norm] : run.metrics[i].named) {
+      const size_t digits = key.find_last_not_of("0123456789") + 1;
+      if (key.starts_with(train::kBlockNormStart) && digits < key.size())
+        series.points.push_back({std::strtod(key.c_str() + digits, nullptr), norm});
+    }
+    std::ranges::sort(series.points, {}, &Point::x);
+    if (!series.points.empty()) chart.series.push_back(series);
+  }
+  return chart.series.empty() ? "" : card("Gradient norm by block", printable(run.name), to_svg(chart));
+}
+
 /// A chart for each name that any run has logged, with that of validation next to it.
 std::string named_metric_cards(const std::vector<Run>& runs) {
   std::set<std::string> names;
@@ -110,7 +127,9 @@ std::string named_metric_cards(const std::vector<Run>& runs) {
     }
   }
   std::string cards;
+  for (const Run& run : runs) cards += block_norms_card(run);
   for (const std::string& name : names) {
+    if (name.starts_with(train::kBlockNormStart)) continue;
     for (const std::string& key : {name, "val_" + name}) {
       const auto read = [&](const StepMetrics& step) {
         return step.named.contains(key) ? std::optional(step.named.at(key)) : std::nullopt;

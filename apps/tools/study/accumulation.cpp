@@ -10,6 +10,7 @@
 #include <widegrad/autograd/ops.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/nn/fp8.h>
+#include <widegrad/nn/peft.h>
 
 namespace wg::study {
 namespace {
@@ -73,13 +74,16 @@ std::vector<AccumulationError> measure_accumulation(const std::function<Subject(
   return errors;
 }
 
-std::unique_ptr<nn::LanguageModel> copy_with_bf16_weights(const nn::ModelSpec& spec,
+std::unique_ptr<nn::LanguageModel> copy_with_bf16_weights(const Options& options,
                                                           const nn::LanguageModel& source, DType dtype) {
-  auto copy = spec.build({.dtype = dtype, .device = source.device()});
+  auto copy = options.model.build({.dtype = dtype, .device = source.device()});
+  if (options.lora) nn::add_lora(*copy, *options.lora, nn::peft_sites(options.model));
+  copy->to(dtype);
   const std::vector<nn::NamedBuffer> buffers = source.buffers(), own = copy->buffers();
   for (size_t i = 0; i < buffers.size(); ++i) kernels::copy_into(own[i].value, buffers[i].value);
   for (const auto& [name, parameter] : source.parameters()) {
     kernels::copy_into(copy->parameter(name).value(), kernels::cast(parameter.value(), DType::bf16));
+    copy->parameter(name).set_requires_grad(parameter.requires_grad());
   }
   return copy;
 }
@@ -125,9 +129,10 @@ std::vector<AccumulationError> model_accumulation_errors(const nn::LanguageModel
   }
   const auto make = [&](DType dtype, bool fp8) {
     if (fp8 && !kernels::has_fp8(options.device)) return Subject{{}, [](int64_t /*index*/) {}};
-    const std::shared_ptr<nn::LanguageModel> model = copy_with_bf16_weights(options.model, trained, dtype);
+    const std::shared_ptr<nn::LanguageModel> model = copy_with_bf16_weights(options, trained, dtype);
     nn::use_fp8(*model, fp8);
     Subject subject{{}, [model, &data, &examples](int64_t index) {
+                      const RandomScope same_masks({.step = index});
                       const data::Batch batch =
                           data::read_batch(data, std::span(examples).subspan(index, 1), model->device());
                       (train::token_loss(*model)(batch) / float(batch.targets.numel())).backward();

@@ -19,9 +19,55 @@ using train::ParameterAudit;
 
 constexpr const char* kAuditTitle = "Gradient audit";
 
+/// From here on, the cosine with the true gradient may be below 0.95.
+constexpr double kAlarmingError = 0.3;
+
 /// Shaded on a log scale, from 0.001 to 1.
 report::Cell error_cell(double error) {
-  return {fmt::format("{:.1e}", error), std::isfinite(error) ? 1 + std::log10(error) / 3 : 1};
+  return {fmt::format("{:.1e}", error), std::isfinite(error) ? 1 + std::log10(error) / 3 : 1,
+          !(error < kAlarmingError)};
+}
+
+report::Cell percent_cell(double error) {
+  report::Cell cell = error_cell(error);
+  cell.text = error < 0.995 ? fmt::format("{:.2g}%", 100 * error) : fmt::format("{:.0f}%", 100 * error);
+  return cell;
+}
+
+struct NamedSource {
+  const char *key, *label;
+  double error;
+  const char* remedy;
+};
+
+std::vector<NamedSource> named_sources(const Audit& audit) {
+  const train::ErrorSources& s = audit.sources;
+  const bool fp8 = audit.options.recipe.products == optim::Products::fp8;
+  return {
+      {"weights", "weights", s.weights, "--group PATTERN:param-dtype=fp32 keeps some unrounded"},
+      {"residual", "residual stream", s.residual, "--residual-dtype fp32 removes that"},
+      {"activations", "other activations", s.activations,
+       fp8 ? "fp8 products are part of that" : "only fp32 removes that"},
+      {"logits", "logits", s.logits, "a group that gives the head's weight param-dtype=fp32 removes that"},
+      {"micro_batches", "sum over micro-batches", s.micro_batches, "--grad-dtype fp32 removes that"}};
+}
+
+report::Table source_table(const Audit& audit) {
+  report::Table table = {{{"rounded"}, {"error"}, {"share"}}};
+  double squares = 0;
+  for (const NamedSource& source : named_sources(audit)) squares += source.error * source.error;
+  for (const NamedSource& source : named_sources(audit)) {
+    table.push_back({{source.label},
+                     {fmt::format("{:.1e}", source.error)},
+                     report::share_cell(squares > 0 ? source.error * source.error / squares : 0, false)});
+  }
+  return table;
+}
+
+std::string largest_source(const Audit& audit) {
+  const NamedSource most = std::ranges::max(named_sources(audit), {}, &NamedSource::error);
+  return most.error > 0 ? fmt::format("The largest share comes from the {}; {}.", most.label, most.remedy)
+                        : "Nothing is rounded.";
 }
 
 report::Table parameter_table(const Audit& audit) {
@@ -35,43 +81,38 @@ report::Table parameter_table(const Audit& audit) {
                           {"lost updates"},
                           {"without master"}}};
   for (const ParameterAudit& p : audit.parameters) {
-    table.push_back({{p.name},
-                     {to_string(p.dtype)},
-                     {to_string(p.grad_dtype)},
-                     error_cell(p.error),
-                     {fmt::format("{:.5f}", p.cosine)},
-                     report::share_cell(p.underflow),
-                     report::share_cell(p.overflow),
-                     report::share_cell(p.lost_updates),
-                     report::share_cell(p.lost_without_master)});
+    table.push_back(
+        {{p.name},
+         {to_string(p.dtype)},
+         {to_string(p.grad_dtype)},
+         error_cell(p.error),
+         {fmt::format("{:.5f}", p.cosine)},
+         report::share_cell(p.underflow, p.underflow > 0.05),
+         report::share_cell(p.overflow),
+         report::share_cell(p.lost_updates, p.lost_updates > 0.1 &&
+                                                audit.options.recipe.rounding == optim::Rounding::nearest),
+         report::share_cell(p.lost_without_master, false)});
   }
   return table;
 }
 
-/// A row for each parameter of a block and a column for each block, with the other parameters in a last one.
-report::Table error_map(const Audit& audit) {
+/// A row for each block and a column for each of its parameters, or one row for the parameters outside them.
+std::string error_map(const Audit& audit, bool of_blocks) {
   std::map<std::string, size_t> blocks, parts;
-  const auto index_in = [](std::map<std::string, size_t>& known, const std::string& name) {
-    return known.emplace(name, known.size() + 1).first->second;
-  };
-  for (const bool in_block : {true, false}) {
-    for (const ParameterAudit& p : audit.parameters) {
-      const ParameterPlace place(p.name);
-      if (place.block.empty() == in_block) continue;
-      index_in(blocks, place.block);
-      index_in(parts, place.part);
-    }
-  }
-  report::Table table(1 + parts.size(), std::vector<report::Cell>(1 + blocks.size()));
-  table[0][0].text = "in block";
+  report::Table table = {{{of_blocks ? "block" : ""}}};
   for (const ParameterAudit& p : audit.parameters) {
     const ParameterPlace place(p.name);
-    const auto row = index_in(parts, place.part), column = index_in(blocks, place.block);
-    table[0][column].text = place.block.empty() ? "other" : place.block.substr(place.block.rfind('.') + 1);
-    table[row][0].text = place.part;
-    table[row][column] = {fmt::format("{:.2g}%", 100 * p.error), error_cell(p.error).shade};
+    if (place.block.empty() == of_blocks) continue;
+    const size_t row = blocks.emplace(place.block, blocks.size() + 1).first->second,
+                 column = parts.emplace(place.part, parts.size() + 1).first->second;
+    table.resize(1 + blocks.size());
+    for (std::vector<report::Cell>& each : table) each.resize(1 + parts.size());
+    table[row][0].text = of_blocks ? place.block.substr(place.block.rfind('.') + 1) : "other";
+    // With spaces, a name breaks between its words.
+    std::ranges::replace(table[0][column].text = place.part, '.', ' ');
+    table[row][column] = percent_cell(p.error);
   }
-  return table;
+  return blocks.empty() ? "" : report::to_map_html(table);
 }
 
 /// The parameter whose gradient is narrowed on its way, or else the one with the largest error.
@@ -135,7 +176,9 @@ constexpr const char* kNoFindings =
 }  // namespace
 
 std::string to_text(const Audit& audit) {
-  std::string text = fmt::format("{}\n{}\n", report::to_text(parameter_table(audit)), audit_summary(audit));
+  std::string text =
+      fmt::format("{}\n{}\n{}\n{}\n", report::to_text(parameter_table(audit)),
+                  report::to_text(source_table(audit)), audit_summary(audit), largest_source(audit));
   for (const train::AuditFinding& finding : audit.findings)
     text += fmt::format("\n{}:\n  {}\n", names_of(finding), finding.text);
   return audit.findings.empty() ? text + kNoFindings + "\n" : text;
@@ -160,6 +203,8 @@ std::string to_json(const Audit& audit) {
                                                   {"lost_without_master", p.lost_without_master},
                                                   {"narrowed_at", narrowed}}));
   }
+  Json::Members sources;
+  for (const NamedSource& source : named_sources(audit)) sources.emplace_back(source.key, source.error);
   std::vector<Json> findings;
   findings.reserve(audit.findings.size());
   for (const auto& [kind, text, names] : audit.findings) {
@@ -171,6 +216,7 @@ std::string to_json(const Audit& audit) {
                        {"loss", audit.loss},
                        {"fp32_loss", audit.fp32_loss},
                        {"error", audit.error},
+                       {"sources", Json::object(sources)},
                        {"loss_scale", audit.loss_scale},
                        {"lr", audit.options.lr},
                        {"parameters", Json::object(parameters)},
@@ -189,10 +235,13 @@ std::string to_html(const Audit& audit, std::string_view subject) {
   const ParameterAudit& drawn = most_telling(audit);
   return report::page(
       kAuditTitle, subject,
-      card("Findings", audit_summary(audit), findings, true) +
+      card("Findings", audit_summary(audit), findings) +
+          card("Where the error comes from", largest_source(audit) + " Errors add up in their squares.",
+               report::to_html(source_table(audit))) +
           card("Error by layer",
-               "Each gradient's distance from the fp32 run's, as a share of that one's size.",
-               report::to_html(error_map(audit)), true) +
+               "Each gradient's distance from the fp32 run's, as a share of that one's size. Darker is "
+               "further, and orange is over 30%.",
+               error_map(audit, true) + error_map(audit, false), true) +
           card("The way to " + drawn.name,
                "From the loss to the parameter, with the dtype of the gradient on each edge. Orange marks a "
                "sum over the batch that is rounded to a narrower dtype than the parameter's own gradient.",

@@ -20,6 +20,12 @@ using report::Table;
 
 constexpr const char* kStudyTitle = "What gradient and weight dtypes do";
 
+/// Stochastic rounding makes up for the updates that it drops.
+report::Cell lost_cell(const RecipeResult& result, const optim::UpdateQuality& quality) {
+  return share_cell(quality.lost_updates(),
+                    result.recipe.rounding == optim::Rounding::nearest && quality.lost_updates() > 0.1);
+}
+
 Table recipe_table(const Results& results) {
   const RecipeResult& first = results.recipes[0];
   Table table = {{{"recipe"},
@@ -44,8 +50,8 @@ Table recipe_table(const Results& results) {
          {to_string(recipe.moment_dtype)},
          {fmt::format("{:g}", optim::bytes_per_parameter(recipe))},
          {fmt::format("{:.4f}", result.val_loss)},
-         {fmt::format("{:+.4f}", behind), behind},
-         share_cell(result.quality.lost_updates()),
+         {fmt::format("{:+.4f}", behind), behind > kSameLoss ? std::max(behind, 0.2) : 0},
+         lost_cell(result, result.quality),
          {fmt::format("{:.3f}", std::round(1e3 * result.quality.descent_quality()) / 1e3 + 0.0)}});
   }
   return table;
@@ -58,7 +64,7 @@ Table lost_by_layer_table(const Results& results) {
     table.push_back({{to_string(result.recipe)}});
     for (const auto& column : results.recipes[0].by_layer) {
       const auto layer = std::ranges::find(result.by_layer, column.name, &optim::ParameterQuality::name);
-      table.back().push_back(share_cell(layer->quality.lost_updates()));
+      table.back().push_back(lost_cell(result, layer->quality));
     }
   }
   return table;
@@ -108,7 +114,8 @@ Json errors_json(const std::vector<AccumulationError>& errors) {
 std::string to_text(const Results& results) {
   return report::to_text(recipe_table(results)) + "\n" +
          report::to_text(error_table("gradient error, one layer", results.layer_errors)) + "\n" +
-         report::to_text(error_table("gradient error, whole model", results.model_errors));
+         report::to_text(error_table("gradient error, whole model", results.model_errors)) +
+         (results.options.memory ? "\n" + advise(results, *results.options.memory).reason + "\n" : "");
 }
 
 std::string to_json(const Results& results) {
@@ -119,18 +126,23 @@ std::string to_json(const Results& results) {
     recipes.emplace_back(to_string(result.recipe),
                          Json::object({{"val_loss", result.val_loss},
                                        {"bytes_per_parameter", optim::bytes_per_parameter(result.recipe)},
+                                       {"planned_bytes", result.planned_bytes},
                                        {"lost_updates", result.quality.lost_updates()},
                                        {"descent_quality", result.quality.descent_quality()},
                                        {"lost_updates_by_layer", Json::object(layers)}}));
   }
   const Json accumulation = Json::object(
       {{"layer", errors_json(results.layer_errors)}, {"model", errors_json(results.model_errors)}});
-  return Json::object({{"steps", results.options.steps},
-                       {"lr", results.options.lr},
-                       {"recipes", Json::object(recipes)},
-                       {"accumulation", accumulation}})
-             .line() +
-         "\n";
+  Json::Members members = {{"steps", results.options.steps},
+                           {"lr", results.options.lr},
+                           {"recipes", Json::object(recipes)},
+                           {"accumulation", accumulation}};
+  if (results.options.memory) {
+    const auto [recipe, reason] = advise(results, *results.options.memory);
+    members.emplace_back(
+        "advice", Json::object({{"recipe", recipe ? Json(to_string(*recipe)) : Json()}, {"reason", reason}}));
+  }
+  return Json::object(members).line() + "\n";
 }
 
 bool is_study_json(std::string_view text) {
@@ -165,6 +177,7 @@ std::string to_html(const Results& results) {
   const std::string off_curves = keep_in_view(curves, ordinary), off_cost = keep_in_view(cost, ordinary_ends);
   using report::card;
   const std::string cards =
+      (options.memory ? card("Which to use", advise(results, *options.memory).reason, "", true) : "") +
       card("Recipes",
            "An update is lost when rounding leaves a weight as it was. Descent quality is the applied update "
            "projected on the intended one: 1 means that all of it arrives, at least on average.",
@@ -177,7 +190,7 @@ std::string to_html(const Results& results) {
            off_cost + "Weights, gradients and AdamW state on one rank. Lower left is better.", to_svg(cost)) +
       card("Lost updates by layer",
            "Over the whole run. Stochastic rounding drops most small updates too, and makes up for them with "
-           "rare large ones.",
+           "rare large ones. Orange marks losses that nothing makes up for.",
            report::to_html(lost_by_layer_table(results)), true) +
       card("Gradient error of one layer",
            "A linear layer's weight gradient, against fp64 arithmetic on the same bf16 inputs.",

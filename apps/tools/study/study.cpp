@@ -40,15 +40,20 @@ Results run(const data::Dataset& data, const data::Dataset& validation, const Op
   Results results{options};
   results.seq_len = data.layout().input_shape[0];
   const int64_t memory = usable_memory(options.device);
+  std::vector<int64_t> planned;
   for (const optim::Recipe& recipe : options.recipes) {
     const train::MemoryPlan plan = train::measured({.job = {.model = options.model,
                                                             .seq_len = results.seq_len,
                                                             .micro_batch = options.batch,
-                                                            .precision = recipe},
+                                                            .precision = recipe,
+                                                            .groups = options.groups},
+                                                    .lora = options.lora,
                                                     .device = options.device});
+    planned.push_back(plan.total());
     // The errors of accumulation take five more copies of the model, and on the host five of its gradient in
     // fp64.
-    const int64_t needed = plan.total() + plan.parameters * (options.device.is_cpu() ? 70 : 30);
+    const int64_t needed =
+        plan.total() + plan.parameters * 12 + plan.trained * (options.device.is_cpu() ? 58 : 18);
     WG_REQUIRE(needed <= memory,
                "study: {} needs {} of memory, and {} has {}; use a smaller --batch, --seq-len or --model",
                recipe, format_bytes(needed), options.device, format_bytes(memory));
@@ -62,13 +67,18 @@ Results run(const data::Dataset& data, const data::Dataset& validation, const Op
     const auto owner = options.build ? options.build(how) : options.model.build(how);
     nn::LanguageModel& model = *owner;
     RecipeResult& result = results.recipes.emplace_back(RecipeResult{recipe});
+    result.planned_bytes = planned[results.recipes.size() - 1];
     std::optional<train::Trainer> trainer;
 
     train::Options training{
         .schedule = {.lr = options.lr, .steps = options.steps, .warmup = options.steps / 30},
         .batch = options.batch,
         .rule = optim::adamw({.beta2 = 0.95}),
-        .optimizer = {.recipe = recipe, .weight_decay = 0.1, .clip = 1, .diagnostics = true},
+        .optimizer = {.recipe = recipe,
+                      .weight_decay = 0.1,
+                      .clip = 1,
+                      .groups = train::apply_groups({.groups = options.groups}, model),
+                      .diagnostics = true},
         .seed = options.seed,
         .val_examples = 2048,
         .verbose = false};

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include <widegrad/apps/data/dataset.h>
+#include <widegrad/apps/jobs/groups.h>
 #include <widegrad/apps/run/metrics.h>
 #include <widegrad/nn/architecture.h>
+#include <widegrad/nn/lora.h>
 #include <widegrad/optim/recipe.h>
 #include <widegrad/optim/report.h>
 
@@ -25,6 +27,9 @@ struct Options {
   Device device;
   /// Makes the model with its first weights. By default they are random.
   std::function<std::unique_ptr<nn::LanguageModel>(const nn::ModelOptions&)> build = {};
+  std::optional<nn::LoraConfig> lora = {};  ///< The adapter that `build` gives the model.
+  std::vector<train::Group> groups = {};
+  std::optional<int64_t> memory = {};  ///< With this, the results say which recipe to use.
 };
 
 struct RecipeResult {
@@ -33,6 +38,7 @@ struct RecipeResult {
   double val_loss = 0;
   optim::UpdateQuality quality;                   ///< Over the whole run.
   std::vector<optim::ParameterQuality> by_layer;  ///< The same for each part of the model.
+  int64_t planned_bytes = 0;                      ///< All that its training takes on the device.
 };
 
 /// Relative errors, in the Euclidean norm, of a gradient summed over `micro_batches`.
@@ -50,6 +56,19 @@ struct Results {
   std::vector<RecipeResult> recipes;
   std::vector<AccumulationError> layer_errors, model_errors;
 };
+
+/// Validation losses this close count as the same.
+inline constexpr double kSameLoss = 0.02;
+/// Infinite for a recipe that diverged.
+double loss_behind_best(const Results& results, const RecipeResult& result);
+
+struct Advice {
+  std::optional<optim::Recipe> recipe;  ///< None if none fits.
+  std::string reason;
+};
+
+/// Of the recipes that fit in `memory` and end near the best loss, the one that risks the least.
+Advice advise(const Results& results, int64_t memory);
 
 Results run(const data::Dataset& data, const data::Dataset& validation, const Options& options);
 

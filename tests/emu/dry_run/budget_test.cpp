@@ -81,6 +81,20 @@ TEST_F(Budget, OneMicroBatchOfQwen) {
   EXPECT_LE(run.peak_bytes, 58.5 * (1 << 30));
 }
 
+TEST_F(Budget, AllOfA7BModelTrainsOnOneCardInTheLeanRecipe) {
+  const DryRun run = dry_run({.model = "qwen2.5-7b-shape",
+                              .precision = "bf16-lean",
+                              .seq_len = 2048,
+                              .batch = 2,
+                              .micro_batch = 1,
+                              .recompute = true});
+  expect_steady(run);
+  EXPECT_GE(run.peak_bytes, 9 * run.parameters);
+  EXPECT_LE(run.reserved_bytes, int64_t{72} << 30);
+  // It reads a gradient, and reads and writes a weight, its byte and two codes with their scales.
+  EXPECT_NEAR(double(run.counters.work.at("update").bytes) / double(run.parameters), 14.25, 0.02);
+}
+
 TEST_F(Budget, LoraOnQwen3) {
   const DryRun run = dry_run({.model = "qwen3-8b-shape", .seq_len = 2048, .batch = 2, .lora_rank = 16});
   expect_steady(run);
