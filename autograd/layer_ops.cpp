@@ -38,18 +38,36 @@ void linear_backward(const Tensor& dy, const SavedInput& x, const Tensor& weight
   if (grad[1]) kernels::matmul_into(grad[1], as_matrices(dy).t(), as_matrices(x.value()));
 }
 
+Tensor unrounded_product(const Variable& x, const Variable& weight, const Variable& bias) {
+  const Tensor rows = as_matrices(x.value());
+  Tensor y = Tensor::empty(rows.shape().with(-1, weight.size(0)), DType::fp32, x.device());
+  kernels::matmul_into(y, rows, weight.value().t(), value_or_none(bias));
+  return y;
+}
+
+/// The backward pass gets a rounded product, which takes half the memory.
+kernels::ActivatedProduct activate_unrounded(Activation kind, const Tensor& product, DType dtype) {
+  return {kernels::cast(product, dtype), kernels::activate(kind, product, dtype)};
+}
+
 }  // namespace
 
-Variable linear(const Variable& x, const Variable& weight, const Variable& bias) {
+Variable linear(const Variable& x, const Variable& weight, const Variable& bias, Sums sums) {
   const Shape shape = linear_shape(x, weight);
-  const Tensor y = kernels::matmul(as_matrices(x.value()), weight.value().t(), value_or_none(bias));
+  const Tensor y = sums == Sums::unrounded
+                       ? unrounded_product(x, weight, bias)
+                       : kernels::matmul(as_matrices(x.value()), weight.value().t(), value_or_none(bias));
   const Variable result =
       record("linear", y.view(shape), {x, weight, bias},
              [x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
                linear_backward(dy, x, weight, grad);
                if (grad[2]) kernels::sum_into(grad[2], dy);
              });
-  return detail::as_projection(detail::with_bias(result, 2), x);
+  detail::as_projection(detail::with_bias(result, 2), x);
+  // The gradient is an operand of the backward pass's products.
+  if (const auto node = detail::VariableAccess::node(result); node && !node->of_parameters)
+    node->grad_dtype = promote(x.dtype(), weight.dtype());
+  return result;
 }
 
 Variable detail::add_terms(const Variable& product, const std::vector<LowRankTerm>& terms) {
@@ -90,10 +108,13 @@ Variable activate(Activation kind, const Variable& x) {
   return remakeable(y, [kind, x = x.value()] { return kernels::activate(kind, x); });
 }
 
-Variable linear_activate(Activation kind, const Variable& x, const Variable& weight, const Variable& bias) {
+Variable linear_activate(Activation kind, const Variable& x, const Variable& weight, const Variable& bias,
+                         Sums sums) {
   const Shape shape = linear_shape(x, weight);
   const auto [product, y] =
-      kernels::matmul_activate(kind, as_matrices(x.value()), weight.value().t(), value_or_none(bias));
+      sums == Sums::unrounded
+          ? activate_unrounded(kind, unrounded_product(x, weight, bias), promote(x.dtype(), weight.dtype()))
+          : kernels::matmul_activate(kind, as_matrices(x.value()), weight.value().t(), value_or_none(bias));
   const Tensor hidden = product.view(shape);
   const Variable result = record(
       "linear_activate", y.view(shape.with(-1, y.size(-1))), {x, weight, bias},
@@ -102,6 +123,8 @@ Variable linear_activate(Activation kind, const Variable& x, const Variable& wei
         kernels::activate_backward(kind, dhidden, grad[2], dy, hidden);
         linear_backward(dhidden, x, weight, grad);
       });
+  // From the rounded product, it would not be made again as it was.
+  if (sums == Sums::unrounded) return detail::as_projection(result, x);
   return remakeable(detail::as_projection(result, x),
                     [kind, hidden] { return kernels::activate(kind, hidden); });
 }

@@ -11,8 +11,12 @@ namespace wg {
 using kernels::Activation;
 using kernels::NormKind;
 
-/// x [..., in] @ weight [out, in] transposed, plus an optional bias [out].
-Variable linear(const Variable& x, const Variable& weight, const Variable& bias = {});
+/// What becomes of a product's fp32 sums. Its operands, in both passes, are the same either way.
+enum class Sums : uint8_t { rounded, unrounded };
+
+/// x [..., in] @ weight [out, in] transposed, plus an optional bias [out]. Unrounded, the result is fp32.
+Variable linear(const Variable& x, const Variable& weight, const Variable& bias = {},
+                Sums sums = Sums::rounded);
 
 namespace detail {
 /// low [..., rank] @ b [columns, rank] transposed, for the columns of a product from `first_column` on.
@@ -33,8 +37,9 @@ inline Variable gelu(const Variable& x) { return activate(Activation::gelu, x); 
 inline Variable swiglu(const Variable& x) { return activate(Activation::swiglu, x); }
 
 /// activate(kind, linear(x, weight, bias)), with the bias gradient made in the activation's backward pass.
+/// Unrounded, only the activation's result is rounded.
 Variable linear_activate(Activation kind, const Variable& x, const Variable& weight,
-                         const Variable& bias = {});
+                         const Variable& bias = {}, Sums sums = Sums::rounded);
 
 /// Rows of table [count, width] for int32 ids [...]. With `positions` [T, width] and ids [..., T], row t of
 /// it is added at position t.

@@ -22,9 +22,10 @@ Shape activated_shape(Activation kind, const Shape& shape) {
          bias.is_contiguous();
 }
 
-Tensor activate_rows(Activation kind, const Tensor& x, Tensor* peaks) {
+Tensor activate_rows(Activation kind, const Tensor& x, Tensor* peaks, std::optional<DType> dtype = {}) {
   const Device device = check_floats(activation_name(kind), {x});
-  Tensor y = Tensor::empty(activated_shape(kind, x.shape()), x.dtype(), device);
+  Tensor y = Tensor::empty(activated_shape(kind, x.shape()),
+                           require_float("activate", dtype.value_or(x.dtype())), device);
   if (y.numel() > 0) WG_ON_DEVICE(device, activate, kind, dense_rows(y), dense_rows(x), peaks);
   return y;
 }
@@ -46,7 +47,9 @@ void activate_rows_backward(Activation kind, const Sink& dx, const Sink& dbias, 
 
 }  // namespace
 
-Tensor activate(Activation kind, const Tensor& x) { return activate_rows(kind, x, nullptr); }
+Tensor activate(Activation kind, const Tensor& x, std::optional<DType> dtype) {
+  return activate_rows(kind, x, nullptr, dtype);
+}
 
 WithPeaks activate_with_peaks(Activation kind, const Tensor& x) {
   WithPeaks result;

@@ -1,6 +1,8 @@
 // The activations of a transformer's MLP.
 #pragma once
 
+#include <optional>
+
 #include <widegrad/kernels/backend.h>
 #include <widegrad/kernels/matmul.h>
 #include <widegrad/kernels/sink.h>
@@ -18,7 +20,8 @@ constexpr const char* activation_name(Activation kind) {
   return kind == Activation::gelu ? "gelu" : kind == Activation::swiglu ? "swiglu" : "geglu";
 }
 
-Tensor activate(Activation kind, const Tensor& x);
+/// The result is in `dtype`, or else in x's.
+Tensor activate(Activation kind, const Tensor& x, std::optional<DType> dtype = {});
 
 struct ActivatedProduct {
   Tensor product;    ///< a @ b + bias

@@ -85,7 +85,9 @@ Mlp::Mlp(const MlpOptions& o, int64_t stack)
            stack})),
       down_(add_module<Linear>("down", o.hidden, o.width, {o.bias, o.down_init, {}, stack})) {}
 
-Variable Mlp::forward(const Variable& x) { return down_(up_.forward_activate(activation_, x)); }
+Variable Mlp::forward(const Variable& x) {
+  return down_.forward_to_stream(up_.forward_activate(activation_, x));
+}
 
 Variable Mlp::forward_grouped(const Variable& x, const Groups& groups) {
   return down_.forward_grouped(activate(activation_, up_.forward_grouped(x, groups)), groups);

@@ -41,8 +41,8 @@ class Residual {
   Variable sum_, pending_, narrowed_;
 };
 
-/// Keeps the model's Residuals in fp32, or not. An optimizer does this as its recipe says, so it is for a
-/// model that is only run.
+/// Keeps the model's Residuals in fp32 and its Mlps' products unrounded, or not. An optimizer does this as
+/// its recipe says, so it is for a model that is only run.
 void use_wide_residual(const Module& model, bool on = true);
 
 struct NormOptions {

@@ -45,6 +45,17 @@ Variable among_zeros(const Variable& part, int dim, int64_t begin, int64_t size)
   return concat({zeros(begin), part, zeros(size - begin - part.size(dim))}, dim);
 }
 
+/// An MLP's products have the largest values in a model, so with the stream in fp32 most error is theirs.
+Sums sums_of(const Linear& layer) {
+  const Variable& weight = layer.base_weight();
+  return wg::detail::wide_stream(weight) && weight.dtype() != DType::fp32 ? Sums::unrounded : Sums::rounded;
+}
+
+/// An adapter's factor, as it is multiplied.
+Variable factor_for(const Variable& factor, const Variable& x) {
+  return cast(factor, factor.kept_dtype().value_or(x.dtype()));
+}
+
 /// A weight with a dtype of its own widens its own product, and not the layers after it.
 Variable like_input(const Variable& y, const Variable& x, const Variable& weight) {
   return weight.kept_dtype() ? cast(y, x.dtype()) : y;
@@ -67,7 +78,7 @@ Variable Product::forward(const Linear& layer, const Variable& x) {
 }
 
 Variable Product::forward_activate(const Linear& layer, Activation kind, const Variable& x) {
-  return linear_activate(kind, x, layer.base_weight(), layer.bias());
+  return linear_activate(kind, x, layer.base_weight(), layer.bias(), sums_of(layer));
 }
 
 Variable Product::forward_cross_entropy(const Linear& layer, const Variable& x, const Tensor& targets,
@@ -144,15 +155,25 @@ void Linear::add_term(const TermOptions& options) {
   terms_.push_back({options, a, b});
 }
 
-Variable Linear::forward(const Variable& x) {
+Variable Linear::with_terms(const Variable& x, const std::function<Variable()>& product) const {
   std::vector<wg::detail::LowRankTerm> terms;
   for (const auto& [options, a, b] : terms_) {
     const Variable low =
-        linear(dropout(x, is_training() ? options.dropout : 0), cast(a, x.dtype())) * options.scale;
-    terms.push_back({low, cast(b, x.dtype()), options.begin});
+        linear(dropout(x, is_training() ? options.dropout : 0), factor_for(a, x)) * options.scale;
+    terms.push_back({low, factor_for(b, x), options.begin});
   }
-  const Variable y = product_->forward(*this, x);
-  return like_input(terms.empty() ? y : wg::detail::add_terms(y, terms), x, weight_);
+  const Variable y = product();
+  return terms.empty() ? y : wg::detail::add_terms(y, terms);
+}
+
+Variable Linear::forward(const Variable& x) {
+  return like_input(with_terms(x, [&] { return product_->forward(*this, x); }), x, weight_);
+}
+
+Variable Linear::forward_to_stream(const Variable& x) {
+  const Product& own = *product_;
+  if (sums_of(*this) == Sums::rounded || is_subclass() || typeid(own) != typeid(Product)) return (*this)(x);
+  return with_terms(x, [&] { return linear(x, weight_, bias_, Sums::unrounded); });
 }
 
 Variable Linear::forward_grouped(const Variable& x, const Groups& groups) {
@@ -161,8 +182,9 @@ Variable Linear::forward_grouped(const Variable& x, const Groups& groups) {
   Variable y = product_->forward_grouped(*this, x, groups);
   for (const auto& [options, a, b] : terms_) {
     const Variable kept = grouped_dropout(x, groups, is_training() ? options.dropout : 0);
-    const Variable low = grouped_linear(kept, cast(a, x.dtype()), groups) * options.scale;
-    y = y + among_zeros(grouped_linear(low, cast(b, x.dtype()), groups), 1, options.begin, y.size(1));
+    const Variable low = grouped_linear(kept, factor_for(a, x), groups) * options.scale;
+    y = y + among_zeros(cast(grouped_linear(low, factor_for(b, x), groups), y.dtype()), 1, options.begin,
+                        y.size(1));
   }
   return like_input(y, x, weight_);
 }

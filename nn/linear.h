@@ -65,6 +65,8 @@ class Linear : public Layer {
   Variable forward(const Variable& x) override;
   /// activate(kind, forward(x))
   virtual Variable forward_activate(Activation kind, const Variable& x);
+  /// forward(x) for a residual stream. If that is kept in fp32, so is a plain product's result.
+  Variable forward_to_stream(const Variable& x);
   /// cross_entropy(forward(x), ...), without the whole logits.
   virtual Variable forward_cross_entropy(const Variable& x, const Tensor& targets, Reduction reduction,
                                          const LogitOptions& options);
@@ -104,6 +106,8 @@ class Linear : public Layer {
     TermOptions options;
     Variable a, b;
   };
+
+  Variable with_terms(const Variable& x, const std::function<Variable()>& product) const;
 
   Variable weight_, bias_;
   std::unique_ptr<Product> product_ = std::make_unique<Product>();

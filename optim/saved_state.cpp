@@ -283,8 +283,9 @@ void SavedState::require_like(const StateHeader& expected) const {
     WG_REQUIRE(saved != nullptr, "{}: lacks the model's parameter '{}'", folder, spec.name);
     WG_REQUIRE(saved->shape == spec.shape, "{}: '{}' has shape {}, but the model's has {}", folder, spec.name,
                saved->shape, spec.shape);
-    WG_REQUIRE(saved->frozen == spec.frozen, "{}: '{}' was {}, but the model's is not", folder, spec.name,
-               saved->frozen ? "frozen" : "trained");
+    WG_REQUIRE(saved->frozen == spec.frozen,
+               "{}: '{}' was {}, but the model's is not; to change that, start a new run from these weights",
+               folder, spec.name, saved->frozen ? "frozen" : "trained");
     WG_REQUIRE(saved->dtype == spec.dtype, "{}: '{}' was saved in {}, not {}", folder, spec.name,
                saved->dtype.value_or(header_.recipe.param_dtype),
                spec.dtype.value_or(header_.recipe.param_dtype));

@@ -77,6 +77,10 @@ std::vector<dist::ParameterSpec> parameter_specs(const std::vector<NamedParamete
     WG_REQUIRE(grad_dtype != DType::fp16 || recipe.loss_scaling == LossScaling::dynamic,
                "optimizer: the fp16 gradient of '{}' would underflow; give the recipe dynamic loss scaling",
                name);
+    WG_REQUIRE(variable.kept_dtype() != DType::fp16 || recipe.loss_scaling == LossScaling::dynamic,
+               "optimizer: small gradients would underflow behind the fp16 weights of '{}'; give the recipe "
+               "dynamic loss scaling",
+               name);
     places[wg::detail::identity_of(variable)] = specs.size();
     specs.push_back({name, variable.shape(), grad_dtype, frozen});
     if (variable.kept_dtype() != recipe.param_dtype) specs.back().dtype = variable.kept_dtype();

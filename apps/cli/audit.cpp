@@ -50,6 +50,7 @@ int run_audit(Flags& flags) {
   const Device device = job.machine.select();
   // The fp32 pass takes the most. SGD's moment stands in for the weights and gradients that are set aside.
   train::MemoryPlan plan = train::outline_plan(subject, device, 1);
+  train::measured_state(plan);  // refuses groups as they were given
   plan.job.precision = optim::parse_recipe("fp32");
   plan.job.optimizer = train::OptimizerKind::sgd;
   for (train::Group& group : plan.job.groups) {

@@ -62,7 +62,8 @@ void Flags::read_config(const std::filesystem::path& file) {
     for (size_t i = 0; i < (list ? list->size() : 1); ++i) {
       const std::string word = config_word(list ? (*list)[i] : node, where);
       // CLI11 would take a file's name in square brackets for a list.
-      flag.add_result(flag.get_expected_max() > 1 && word.starts_with('[') ? "./" + word : word);
+      flag.add_result(
+          flag.get_expected_max() > 1 && word.starts_with('[') && word.ends_with(']') ? "./" + word : word);
     }
     try {
       flag.run_callback();

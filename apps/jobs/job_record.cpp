@@ -384,9 +384,11 @@ Facts job_facts(const RecalledJob& recalled, bool settled) {
 std::string changed_settings(const RecalledJob& settled) {
   Facts now, before;
   visit_loss_settings(settled.job, Write{now});
-  std::erase_if(
-      now, [&](const auto& fact) { return fact.first == "steps" || !settled.facts.contains(fact.first); });
-  for (const auto& fact : now) before[fact.first] = settled.facts.at(fact.first);
+  Facts recorded = settled.facts;
+  recorded.emplace("group", "none");
+  std::erase_if(now,
+                [&](const auto& fact) { return fact.first == "steps" || !recorded.contains(fact.first); });
+  for (const auto& fact : now) before[fact.first] = recorded.at(fact.first);
   return data::difference(before, now);
 }
 

@@ -144,10 +144,14 @@ std::string what_to_try(const MemoryPlan& plan) {
   if (plan.device.is_cuda())
     suggest(fmt::format("--ranks {}", 2 * plan.ranks()),
             [&](Job& job) { job.machine.ranks = 2 * plan.ranks(); });
-  for (const char* name : {"bf16-split", "bf16-stochastic", "bf16-kahan", "bf16-lean"})
-    if (std::ranges::count(plan.job.groups, DType::fp16, &Group::grad_dtype) == 0)
+  const bool has_fp16 = std::ranges::any_of(plan.job.groups, [](const Group& group) {
+    return group.grad_dtype == DType::fp16 || group.param_dtype == DType::fp16;
+  });
+  for (const char* name : {"bf16-split", "bf16-stochastic", "bf16-kahan", "bf16-lean"}) {
+    if (!has_fp16)
       suggest(fmt::format("--precision {}", name),
               [&](Job& job) { job.precision = optim::parse_recipe(name); });
+  }
   return text + "  a smaller --model";
 }
 

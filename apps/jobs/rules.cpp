@@ -113,7 +113,7 @@ std::vector<optim::ParameterGroup> apply_groups(const Job& job, const nn::Langua
                "optimizer=adamw in a later group",
                name, variable.shape());
     trains = true;
-    has_muon = has_muon || kind == OptimizerKind::muon;
+    has_muon = has_muon || kind == OptimizerKind::muon || matrices.contains(variable);
     members[{kind, own.lr_scale.value_or(1), own.weight_decay}].push_back({name, variable});
   }
   WG_REQUIRE(trains || job.groups.empty(), "--group: every parameter is frozen, so nothing is left to train");

@@ -237,10 +237,13 @@ void Training::State::build_models() {
   // The optimizer has each rank make its own shard. Only stage 3 gives it LoRA's base.
   const nn::LazyWeights lazy(!open_.model.lora || job.zero == 3);
   // What stays frozen is loaded in the dtype that it keeps. Other weights go unrounded to the optimizer.
-  const nn::ModelOptions how =
-      model_options(job, open_.model.lora ? dtype : DType::fp32, communicator_->device());
+  const bool trains_wider_tables = open_.model.lora && !open_.model.lora->config.trained.empty() &&
+                                   std::ranges::count(job.groups, DType::fp32, &Group::param_dtype) > 0;
+  const nn::ModelOptions how = model_options(
+      job, open_.model.lora && !trains_wider_tables ? dtype : DType::fp32, communicator_->device());
   models_.emplace(job, open_.model.build(how), open_.companions, dtype, how.device);
   options_.optimizer.groups = apply_groups(job, model());
+  if (trains_wider_tables && job.zero < 3) model().to(dtype);
 }
 
 RunRecord Training::State::record() const {

@@ -34,7 +34,8 @@ std::string step_summary(const StepMetrics& metrics) {
 
 void log_step(const StepMetrics& metrics) {
   std::string rest = metrics.val_loss ? fmt::format(", val_loss {:.4f}", *metrics.val_loss) : "";
-  for (const auto& [name, value] : metrics.named) rest += fmt::format(", {} {:.4g}", name, value);
+  for (const auto& [name, value] : metrics.named)
+    if (!name.starts_with(kBlockNormStart)) rest += fmt::format(", {} {:.4g}", name, value);
   logging::info("step {}: {}, norm {:.3g}, lr {:.3g}{}", metrics.step, step_summary(metrics),
                 metrics.grad_norm, metrics.lr, rest);
 }
@@ -147,6 +148,8 @@ Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset&
     buffers.require_like(model_);
   }
   model_.to(communicator_->device());
+  // The optimizer may not be given LoRA's base.
+  nn::use_wide_residual(model_, options_.optimizer.recipe.residual == optim::ResidualDtype::fp32);
   take_in_companions();
   if (fp8) {
     const std::string left_out = nn::describe_left_out_of_fp8(nn::use_fp8(model_));

@@ -196,6 +196,7 @@ void rotate(float* y, const float* x, const float* table, float direction, int64
 
 const Simd& simd_for_target() {
   static constexpr Simd kLoops = {.panel_width = kPanelWidth,
+                                  .is_avx512 = kLanes == 16,
                                   .widen = widen,
                                   .narrow = narrow,
                                   .sum = sum,

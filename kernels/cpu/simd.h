@@ -73,6 +73,7 @@ inline constexpr int64_t kMostGroups = 32;
 struct Simd {
   /// Columns in a packed panel.
   int64_t panel_width;
+  bool is_avx512;
 
   /// y = x, read as `dtype`.
   void (*widen)(float* y, const std::byte* x, DType dtype, int64_t n);

@@ -171,6 +171,7 @@ void update_tiles(const Update& update, const std::function<void(const UpdateTil
                          scratch.changes};
       for (size_t k = 0; k < moments.size(); ++k)
         tile.moments[k] = moments[k].open(at, n, scratch.moments[k]);
+      tile.with_avx512 = update.scales[0].defined() && simd().is_avx512;
       rule(tile);
       for (size_t k = 0; k < moments.size(); ++k)
         moments[k].close(at, n, tile.moments[k], element_noise(noise[k], begin));

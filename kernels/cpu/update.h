@@ -18,6 +18,8 @@ struct UpdateTile {
   const float* grads;
   float* changes;  ///< The result.
   float* moments[kMaxMoments];
+  /// Only for moments in 8 bits. With others, the loop waits for memory.
+  bool with_avx512;
 };
 
 /// Has `rule` fill in the changes of every tile, in parallel, and applies them. Does nothing in a skipped
@@ -51,10 +53,22 @@ void apply_rule(Rule rule, const UpdateTile tile, float* __restrict changes, Flo
   for (int64_t i = first; i < tile.count; ++i) apply_at(i, moments[i]...);
 }
 
+#ifdef __x86_64__
+template <class Rule, class... Floats>
+__attribute__((target("avx512f"), flatten, noinline)) void apply_rule_with_avx512(
+    Rule rule, const UpdateTile tile, float* __restrict changes, Floats* __restrict... moments) {
+  apply_rule(rule, tile, changes, moments...);
+}
+#endif
+
 template <class Rule, size_t... I>
 void update(const Update& operands, const Rule& rule, std::index_sequence<I...> /*moments*/) {
-  update_tiles(operands,
-               [&](const UpdateTile& tile) { apply_rule(rule, tile, tile.changes, tile.moments[I]...); });
+  update_tiles(operands, [&](const UpdateTile& tile) {
+#ifdef __x86_64__
+    if (tile.with_avx512) return apply_rule_with_avx512(rule, tile, tile.changes, tile.moments[I]...);
+#endif
+    apply_rule(rule, tile, tile.changes, tile.moments[I]...);
+  });
 }
 
 }  // namespace wg::kernels::cpu

@@ -18,7 +18,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-MODEL, PASSAGES, LENGTH = "HuggingFaceTB/SmolLM2-135M", 4, 256
+MODEL, PASSAGES, ROWS, LENGTH = "HuggingFaceTB/SmolLM2-135M", 4, 4, 256
 STEPS, BATCH, WINDOW, LR = 1500, 16, 64, 1e-4
 AUTOCAST, PURE = "PyTorch autocast", "PyTorch bf16"
 # Autocast keeps fp32 weights, gradients and moments. Its passing bf16 copies are left out.
@@ -52,16 +52,19 @@ def gradient_errors(text, recipes, scratch):
     models = {way: torch_model(folder, way) for way in (None, AUTOCAST, PURE)}
     errors = {name: [] for name in (*recipes, AUTOCAST, PURE)}
     for start in range(0, len(text) - len(text) % PASSAGES, len(text) // PASSAGES):
-        ids = tokenizer.encode(text[start : start + 16 * LENGTH])[:LENGTH]
-        # Every window of this file is the same, so no order of the data has to be matched.
-        tokens, path = ids * 20 + ids[:1], scratch / "tokens.bin"
-        path.write_bytes(struct.pack(f"<256i{len(tokens)}H", 20240520, 1, len(tokens), *[0] * 253, *tokens))
-        audit = ["audit", "--model", folder, "--data", path, "--seq-len", LENGTH, "--batch", 1, "--precision"]
-        measured = {name: widegrad(*audit, name)["error"] for name in {SAME_GRADIENT.get(r, r) for r in recipes}}
+        # With its tenth held out, the file is one batch.
+        ids = tokenizer.encode(text[start : start + 6 * ROWS * LENGTH])[: ROWS * LENGTH * 8 // 7]
+        rows, path = torch.tensor(ids).unfold(0, LENGTH + 1, LENGTH), scratch / "tokens.bin"
+        path.write_bytes(struct.pack(f"<256i{len(ids)}H", 20240520, 1, len(ids), *[0] * 253, *ids))
+        audit = ["audit", "--model", folder, "--data", path, "--seq-len", LENGTH, "--batch", ROWS, "--precision"]
+        audits = {name: widegrad(*audit, name) for name in {SAME_GRADIENT.get(r, r) for r in recipes}}
+        measured = {name: each["error"] for name, each in audits.items()}
         gradients = {}
         for way, model in models.items():
             model.zero_grad()
-            torch_loss(model, way, torch.tensor([ids + ids[:1]])).backward()
+            loss = torch_loss(model, way, rows)
+            assert way or all(abs(each["fp32_loss"] - loss.item()) < 1e-4 for each in audits.values()), "other tokens"
+            loss.backward()
             gradients[way] = torch.cat([p.grad.flatten().double() for p in model.parameters()])
             measured[way] = ((gradients[way] - gradients[None]).norm() / gradients[None].norm()).item()
         for name, each in errors.items():
@@ -112,7 +115,7 @@ def draw(rows, path):
     names = sorted(rows, key=lambda name: (rows[name][0], name in TORCH_BYTES))
     colours = ["#d9822b" if name in TORCH_BYTES else "#1864ab" for name in names]
     page = figure.Figure(figsize=(9, 4.6), layout="constrained")
-    titles = {"Bytes per parameter": "{:.3g}", "Gradient error, SmolLM2-135M": "{:.4f}", "Validation loss, tiny": "{:.3f}"}
+    titles = {"Bytes per parameter": "{:.3g}", "Gradient error, SmolLM2-135M": "{:.3f}", "Loss, tiny": "{:.3f}"}
     for column, (axes, (title, form)) in enumerate(zip(page.subplots(1, 3, sharey=True), titles.items(), strict=True)):
         axes.bar_label(axes.barh(names, [rows[name][column] for name in names], color=colours), fmt=form, padding=3)
         axes.set(title=title, xticks=[], xmargin=0.25)

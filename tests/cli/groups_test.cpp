@@ -102,6 +102,7 @@ TEST(Groups, WhatCannotBeMeantIsRefused) {
                                                     {"*:weight-decay", "from 0 up"},
                                                     {"*:param-dtype=int8", "fp32, bf16 or fp16"},
                                                     {"*:grad-dtype=fp16", "loss scaling"},
+                                                    {"*:param-dtype=fp16", "loss scaling"},
                                                     {"*:optimizer=muon", "Muon is for matrices"},
                                                     {"*:frozen", "nothing is left"}};
   for (const auto& [group, reason] : cases) {
@@ -112,6 +113,22 @@ TEST(Groups, WhatCannotBeMeantIsRefused) {
   EXPECT_TRUE(
       exited(shop.train("run", {"--lora-rank", "2", "--group", "*lora_a:frozen"}), 2, {"--lora-targets"}));
   EXPECT_TRUE(exited(shop.train("run", {"--lora-rank", "2", "--group", "*lora_b:lr-scale=16"}), 0));
+}
+
+TEST(Groups, UnderLoraAnFp32TableStartsUnrounded) {
+  const Workshop shop;
+  ASSERT_TRUE(exited(shop.train("base", {"--steps", "1"}), 0));
+  shop.write("job.toml", "group = ['[t]oken_embedding.*:param-dtype=fp32,lr-scale=0']\n");
+  const Words flags = {"--model", "base", "--steps", "1", "--lora-rank", "2", "--lora-embeddings"};
+  ASSERT_TRUE(exited(shop.train("run", flags + Words{"--config", "job.toml"}), 0));
+  const auto table = [&](const std::string& run) {
+    return optim::SavedState(shop / (run + "/checkpoints/step-00000001"))
+        .weight("token_embedding.weight")
+        .to_vector();
+  };
+  EXPECT_EQ(table("run"), table("base"));
+  EXPECT_TRUE(
+      exited(shop.run({"train", "--out", "base", "--group", "*:lr-scale=2"}), 2, {"no step is left"}));
 }
 
 TEST(Groups, ARecurrencesDecayStaysInFp32ThroughTrainingAndExport) {

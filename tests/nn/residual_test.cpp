@@ -58,6 +58,22 @@ TEST_P(WideStream, ProductsStayInBf16AndRecomputingChangesNothing) {
   EXPECT_EQ(gradient(false, true), plain);
 }
 
+TEST_P(WideStream, AnMlpRoundsOnlyItsActivation) {
+  nn::Mlp mlp({.width = 8, .hidden = 16, .bias = true, .init = nn::Init::normal(1)});
+  mlp.to(device());
+  mlp.to(DType::bf16);
+  const Variable x = random_tensor({1, 3, 8}, DType::bf16, device(), 1);
+  const auto in_fp32 = [&](const std::string& layer, const Variable& input) {
+    return linear(cast(input, DType::fp32), mlp.parameter(layer + ".weight"), mlp.parameter(layer + ".bias"));
+  };
+  const std::vector<double> expected =
+      in_fp32("down", cast(swiglu(in_fp32("up", x)), DType::bf16)).value().to_vector<double>();
+  EXPECT_GT(relative_error(mlp(x).value(), expected), 1e-3);
+  nn::use_wide_residual(mlp);
+  EXPECT_LT(relative_error(mlp(x).value(), expected), 1e-6);
+  EXPECT_EQ(mlp(x).grad_dtype(), DType::bf16);
+}
+
 TEST(KeptDtype, AnFp32WeightWidensOnlyItsOwnLayer) {
   nn::Gpt model(nn::GptConfig::preset("tiny"));
   for (const char* name : {"token_embedding.weight", "blocks.0.mlp.up.weight", "final_norm.weight"})

@@ -74,8 +74,8 @@ def test_a_wide_stream_is_closer_to_fp32_than_autocast(binary, repository, tmp_p
     monkeypatch.syspath_prepend(repository / "tests" / "bench")
     monkeypatch.setenv("WIDEGRAD_BUILD", str(binary.parents[1]))
     recipes = importlib.import_module("recipes")
-    text = "".join((repository / "docs" / f"{page}.md").read_text()[:4096]
-                   for page in ("architecture", "tutorial", "data", "tokenizers"))
+    text = "".join((repository / "docs" / f"{page}.md").read_text()[:6144]
+                   for page in ("architecture", "optimizer", "data", "checkpoints"))
     totals = {name: sum(each) for name, each in recipes.gradient_errors(text, ["bf16-wide"], tmp_path).items()}
     print(f"bf16-wide has {totals['bf16-wide'] / totals[recipes.AUTOCAST]:.2f} of autocast's error")
     assert totals["bf16-wide"] < totals[recipes.AUTOCAST]

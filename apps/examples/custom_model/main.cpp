@@ -46,15 +46,15 @@ class ModernBlock : public nn::Module {
         value_gate_(add_parameter("value_gate", {1}, nn::Init::constant(0.5F))) {}
 
   /// `values` is a second embedding of the tokens, which goes straight into attention's values.
-  Variable forward(Variable x, const nn::AttentionContext& context, const Variable& values) {
-    const Shape by_head = {x.size(0), x.size(1), heads_, -1};
-    const Variable qkv = reshape(qkv_(rms_norm(x)), by_head.with(2, 3 * heads_));
+  nn::Residual forward(nn::Residual x, const nn::AttentionContext& context, const Variable& values) {
+    const Shape by_head = {values.size(0), values.size(1), heads_, -1};
+    const Variable qkv = reshape(qkv_(rms_norm(x.value())), by_head.with(2, 3 * heads_));
     const auto part = [&](int64_t i) { return slice(qkv, 2, i * heads_, (i + 1) * heads_); };
     const Variable q = rotary(rms_norm(part(0)), context.rotary);
     const Variable k = rotary(rms_norm(part(1)), context.rotary);
     const Variable v = part(2) + value_gate_ * reshape(values, by_head);
-    x += out_(reshape(nn::attend(q, k, v, context, {.window = window_}), x.shape()));
-    return x + down_(pow(relu(up_(rms_norm(x))), 2));
+    x += out_(reshape(nn::attend(q, k, v, context, {.window = window_}), values.shape()));
+    return x += down_(pow(relu(up_(rms_norm(x.value()))), 2));
   }
 
  private:
@@ -86,16 +86,16 @@ class Modern : public nn::LanguageModel {
   Variable trunk(nn::Pass& pass) override {
     pass.use(rotary_);
     const Variable values = values_(pass.tokens());
-    Variable x = rms_norm(embedding_(pass.tokens()));
+    nn::Residual x(rms_norm(embedding_(pass.tokens())));
     std::vector<Variable> skips;
     for (int64_t i = 0, layers = std::ssize(blocks_); i < layers; ++i) {
       // A block in the second half also gets the input of its mirror image in the first.
       const int64_t mirror = layers - 1 - i;
       if (mirror < i) x += slice(skip_gates_, 0, mirror, mirror + 1) * skips[mirror];
-      if (i < mirror) skips.push_back(x);
+      if (i < mirror) skips.push_back(x.value());
       x = pass.through(*blocks_[i], x, values);
     }
-    return rms_norm(x);
+    return rms_norm(x.value());
   }
 
   float soft_cap_;

@@ -37,7 +37,9 @@ Advice advise(const Results& results, int64_t memory) {
                   format_bytes(choice.planned_bytes), format_bytes(memory), behind(choice));
   if (behind(choice) > kSameLoss) {
     reason += " That is far, and no recipe that fits does better.";
-  } else if (choice.recipe.grad_dtype == DType::fp32) {
+  } else if (choice.recipe.grad_dtype == DType::fp32 &&
+             std::ranges::none_of(results.options.groups,
+                                  [](const train::Group& group) { return group.grad_dtype.has_value(); })) {
     reason += " Its gradients are fp32, so it also holds with many micro-batches or ranks.";
   }
   for (const RecipeResult& other : results.recipes) {

@@ -44,7 +44,7 @@ std::vector<NamedSource> named_sources(const Audit& audit) {
   const train::ErrorSources& s = audit.sources;
   const bool fp8 = audit.options.recipe.products == optim::Products::fp8;
   return {
-      {"weights", "weights", s.weights, "--group PATTERN:param-dtype=fp32 keeps some unrounded"},
+      {"weights", "weights", s.weights, "--group PATTERN:param-dtype=fp32 keeps trained ones unrounded"},
       {"residual", "residual stream", s.residual, "--residual-dtype fp32 removes that"},
       {"activations", "other activations", s.activations,
        fp8 ? "fp8 products are part of that" : "only fp32 removes that"},

@@ -48,7 +48,7 @@ Table recipe_table(const Results& results) {
          {to_string(recipe.grad_dtype)},
          {optim::to_string(recipe.master)},
          {to_string(recipe.moment_dtype)},
-         {fmt::format("{:g}", optim::bytes_per_parameter(recipe))},
+         {fmt::format("{:g}", result.bytes_per_parameter)},
          {fmt::format("{:.4f}", result.val_loss)},
          {fmt::format("{:+.4f}", behind), behind > kSameLoss ? std::max(behind, 0.2) : 0},
          lost_cell(result, result.quality),
@@ -125,7 +125,7 @@ std::string to_json(const Results& results) {
     for (const auto& [name, quality] : result.by_layer) layers.emplace_back(name, quality.lost_updates());
     recipes.emplace_back(to_string(result.recipe),
                          Json::object({{"val_loss", result.val_loss},
-                                       {"bytes_per_parameter", optim::bytes_per_parameter(result.recipe)},
+                                       {"bytes_per_parameter", result.bytes_per_parameter},
                                        {"planned_bytes", result.planned_bytes},
                                        {"lost_updates", result.quality.lost_updates()},
                                        {"descent_quality", result.quality.descent_quality()},
@@ -171,8 +171,7 @@ std::string to_html(const Results& results) {
     if (!losses.empty() && !report::is_blown_up(result.steps, losses.size() - 1))
       ordinary_ends.push_back(result.val_loss);
     curves.series.push_back({to_string(result.recipe), report::smoothed(losses, window)});
-    cost.series.push_back(
-        {to_string(result.recipe), {{optim::bytes_per_parameter(result.recipe), result.val_loss}}});
+    cost.series.push_back({to_string(result.recipe), {{result.bytes_per_parameter, result.val_loss}}});
   }
   const std::string off_curves = keep_in_view(curves, ordinary), off_cost = keep_in_view(cost, ordinary_ends);
   using report::card;

@@ -40,7 +40,7 @@ Results run(const data::Dataset& data, const data::Dataset& validation, const Op
   Results results{options};
   results.seq_len = data.layout().input_shape[0];
   const int64_t memory = usable_memory(options.device);
-  std::vector<int64_t> planned;
+  std::vector<train::MemoryPlan> plans;
   for (const optim::Recipe& recipe : options.recipes) {
     const train::MemoryPlan plan = train::measured({.job = {.model = options.model,
                                                             .seq_len = results.seq_len,
@@ -49,7 +49,7 @@ Results run(const data::Dataset& data, const data::Dataset& validation, const Op
                                                             .groups = options.groups},
                                                     .lora = options.lora,
                                                     .device = options.device});
-    planned.push_back(plan.total());
+    plans.push_back(plan);
     // The errors of accumulation take five more copies of the model, and on the host five of its gradient in
     // fp64.
     const int64_t needed =
@@ -67,7 +67,12 @@ Results run(const data::Dataset& data, const data::Dataset& validation, const Op
     const auto owner = options.build ? options.build(how) : options.model.build(how);
     nn::LanguageModel& model = *owner;
     RecipeResult& result = results.recipes.emplace_back(RecipeResult{recipe});
-    result.planned_bytes = planned[results.recipes.size() - 1];
+    const train::MemoryPlan& plan = plans[results.recipes.size() - 1];
+    result.planned_bytes = plan.total();
+    result.bytes_per_parameter =
+        options.lora || !options.groups.empty()
+            ? std::round(100 * double(plan.state.total()) / double(plan.parameters)) / 100
+            : optim::bytes_per_parameter(recipe);
     std::optional<train::Trainer> trainer;
 
     train::Options training{

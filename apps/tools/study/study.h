@@ -39,6 +39,7 @@ struct RecipeResult {
   optim::UpdateQuality quality;                   ///< Over the whole run.
   std::vector<optim::ParameterQuality> by_layer;  ///< The same for each part of the model.
   int64_t planned_bytes = 0;                      ///< All that its training takes on the device.
+  double bytes_per_parameter = 0;                 ///< Of weights, gradients and optimizer state.
 };
 
 /// Relative errors, in the Euclidean norm, of a gradient summed over `micro_batches`.
