@@ -57,7 +57,7 @@ Variable linear(const Variable& x, const Variable& weight, const Variable& bias,
   const Tensor y = sums == Sums::unrounded
                        ? unrounded_product(x, weight, bias)
                        : kernels::matmul(as_matrices(x.value()), weight.value().t(), value_or_none(bias));
-  const Variable result =
+  Variable result =
       record("linear", y.view(shape), {x, weight, bias},
              [x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
                linear_backward(dy, x, weight, grad);

@@ -27,7 +27,8 @@ std::string text_model_name(std::string_view name) {
 }
 
 std::vector<HfTensor> experts_apart(const HfTensor& tensor) {
-  const auto& [name, stack] = tensor;
+  const std::string& name = tensor.name;
+  const Tensor& stack = tensor.view;
   const bool gated = name.ends_with(".experts.gate_up_proj");
   if (stack.rank() != 3 || (!gated && !name.ends_with(".experts.down_proj"))) return {tensor};
   std::vector<HfTensor> all;

@@ -28,8 +28,8 @@ fs::path other_parts_of(const ModelSource& source) {
   }
   if (!source.checkpoint) return source.folder;
 
-  const fs::path copy = run_folder_of(source.folder) / kOtherPartsFolder,
-                 weights = copy / nn::detail::kHfWeights;
+  fs::path copy = run_folder_of(source.folder) / kOtherPartsFolder;
+  const fs::path weights = copy / nn::detail::kHfWeights;
   // A job always leaves one for a wrapped model, which may be empty.
   const bool needed =
       source.spec.config().has(nn::detail::kWrapperKey) && !source.record.initial_weights.empty();

@@ -90,7 +90,8 @@ def call_with(module, w, prefix, names, x):
 
 def experts_shapes():
     return gpt_shapes(64, 2 * [{"attention.qkv": [3 * WIDTH, WIDTH], "attention.out": [WIDTH, WIDTH],
-                                "mlp.router.weight": [EXPERTS, WIDTH], "mlp.routed.up.weight": [EXPERTS, 4 * WIDTH, WIDTH],
+                                "mlp.router.weight": [EXPERTS, WIDTH],
+                                "mlp.routed.up.weight": [EXPERTS, 4 * WIDTH, WIDTH],
                                 "mlp.routed.down.weight": [EXPERTS, WIDTH, 2 * WIDTH]}])
 
 

@@ -31,7 +31,7 @@ pre { margin: 0; white-space: pre-wrap; overflow-wrap: anywhere; font-size: 14px
 .map table { table-layout: fixed; margin-bottom: 12px; font-size: 12px; line-height: 1.3; }
 .map th, .map td { padding: 1px 4px; font-size: 12px; text-align: center; overflow-wrap: anywhere; }
 .map th { vertical-align: bottom; }
-.map th:first-child { width: 3.5em; }
+.map th:first-child { width: 7em; }
 )";
 
 /// Pages that are on users' disks are known by this, so it has to stay as it is.

@@ -19,8 +19,8 @@ using train::ParameterAudit;
 
 constexpr const char* kAuditTitle = "Gradient audit";
 
-/// From here on, the cosine with the true gradient may be below 0.95.
-constexpr double kAlarmingError = 0.3;
+/// From here on, the cosine with the true gradient may be below 0.87.
+constexpr double kAlarmingError = 0.5;
 
 /// Shaded on a log scale, from 0.001 to 1.
 report::Cell error_cell(double error) {
@@ -109,7 +109,8 @@ std::string error_map(const Audit& audit, bool of_blocks) {
     for (std::vector<report::Cell>& each : table) each.resize(1 + parts.size());
     table[row][0].text = of_blocks ? place.block.substr(place.block.rfind('.') + 1) : "other";
     // With spaces, a name breaks between its words.
-    std::ranges::replace(table[0][column].text = place.part, '.', ' ');
+    std::ranges::replace_if(
+        table[0][column].text = place.part, [](char c) { return c == '.' || c == '_'; }, ' ');
     table[row][column] = percent_cell(p.error);
   }
   return blocks.empty() ? "" : report::to_map_html(table);
@@ -240,7 +241,7 @@ std::string to_html(const Audit& audit, std::string_view subject) {
                report::to_html(source_table(audit))) +
           card("Error by layer",
                "Each gradient's distance from the fp32 run's, as a share of that one's size. Darker is "
-               "further, and orange is over 30%.",
+               "further, and orange is over 50%.",
                error_map(audit, true) + error_map(audit, false), true) +
           card("The way to " + drawn.name,
                "From the loss to the parameter, with the dtype of the gradient on each edge. Orange marks a "

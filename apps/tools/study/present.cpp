@@ -23,7 +23,7 @@ constexpr const char* kStudyTitle = "What gradient and weight dtypes do";
 /// Stochastic rounding makes up for the updates that it drops.
 report::Cell lost_cell(const RecipeResult& result, const optim::UpdateQuality& quality) {
   return share_cell(quality.lost_updates(),
-                    result.recipe.rounding == optim::Rounding::nearest && quality.lost_updates() > 0.1);
+                    result.recipe.rounding == optim::Rounding::nearest && quality.descent_quality() < 0.95);
 }
 
 Table recipe_table(const Results& results) {
@@ -58,13 +58,14 @@ Table recipe_table(const Results& results) {
 }
 
 Table lost_by_layer_table(const Results& results) {
-  Table table = {{{"recipe"}}};
-  for (const auto& layer : results.recipes[0].by_layer) table[0].push_back({layer.name});
-  for (const RecipeResult& result : results.recipes) {
-    table.push_back({{to_string(result.recipe)}});
-    for (const auto& column : results.recipes[0].by_layer) {
-      const auto layer = std::ranges::find(result.by_layer, column.name, &optim::ParameterQuality::name);
-      table.back().push_back(lost_cell(result, layer->quality));
+  Table table = {{{"layer"}}};
+  for (const RecipeResult& result : results.recipes) table[0].push_back({to_string(result.recipe)});
+  for (const auto& row : results.recipes[0].by_layer) {
+    table.push_back({{row.name}});
+    for (const RecipeResult& result : results.recipes) {
+      const auto layer = std::ranges::find(result.by_layer, row.name, &optim::ParameterQuality::name);
+      table.back().push_back(layer == result.by_layer.end() ? report::Cell()
+                                                            : lost_cell(result, layer->quality));
     }
   }
   return table;
@@ -190,7 +191,7 @@ std::string to_html(const Results& results) {
       card("Lost updates by layer",
            "Over the whole run. Stochastic rounding drops most small updates too, and makes up for them with "
            "rare large ones. Orange marks losses that nothing makes up for.",
-           report::to_html(lost_by_layer_table(results)), true) +
+           report::to_map_html(lost_by_layer_table(results)), true) +
       card("Gradient error of one layer",
            "A linear layer's weight gradient, against fp64 arithmetic on the same bf16 inputs.",
            error_chart(results.layer_errors)) +
