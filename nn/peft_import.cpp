@@ -137,7 +137,8 @@ Tensor widened_to(const Tensor& values, int dim, int64_t rank) {
   return wide;
 }
 
-LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names, const AdapterNames& theirs) {
+LoraConfig read_peft_config(const Json& json, const SafetensorsReader& file, const detail::PeftNames& names,
+                            const AdapterNames& theirs) {
   if (json.get<std::string>("peft_type") != "LORA") require_peft_value(json, "peft_type", {});
   require_peft_value(json, "task_type", {"\"CAUSAL_LM\""});
   require_peft_value(json, "bias", {"\"none\""});
@@ -191,9 +192,13 @@ LoraConfig read_peft_config(const Json& json, const detail::PeftNames& names, co
   if (!json.has("modules_to_save")) return config;
   const std::vector<Json> saved = json["modules_to_save"].elements();
   for (const auto& whole : names.wholes) {
-    // Here PEFT takes any end of a name, so "norm" has "input_layernorm" too.
+    // Releases of PEFT differ in whether "norm" names "input_layernorm" too, so the file decides that.
+    const std::string module = theirs(whole.module);
+    const bool is_stored = file.contains(detail::peft_key(module, whole.kind));
     const auto names_it = [&](const Json& end) {
-      return theirs(whole.module).ends_with(end.as<std::string>());
+      const auto name = end.as<std::string>();
+      return is_stored ? module.ends_with(name)
+                       : module == name || module.ends_with(fmt::format(".{}", name));
     };
     if (std::ranges::any_of(saved, names_it) && std::ranges::count(config.trained, whole.parameter) == 0)
       config.trained.push_back(whole.parameter);
@@ -217,7 +222,7 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
   const auto reader = std::make_shared<const SafetensorsReader>(folder / kPeftWeights);
   const SafetensorsReader& file = *reader;
   const AdapterNames theirs(file);
-  PeftFolder result{{read_peft_config(json, names, theirs)}, spec.vocab_size()};
+  PeftFolder result{{read_peft_config(json, file, names, theirs)}, spec.vocab_size()};
   auto& [config, weights, buffers] = result.adapter;
   const std::string source = file.file().path().string();
   if (file.metadata().contains(detail::kPeftBaseKey)) result.base = file.metadata().at(detail::kPeftBaseKey);
