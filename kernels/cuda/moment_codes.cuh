@@ -66,6 +66,7 @@ class CodedMoment {
       range.largest = std::max(range.largest, exchange(range.largest, lanes));
       range.negative |= exchange(range.negative, lanes);
     }
+    __syncwarp();  // All have read the old scale.
     if (count <= 0) return;
     const float scale = range.scale();
     if (at % kMomentGroup == 0)
