@@ -19,6 +19,7 @@
 #include <widegrad/apps/text/tokenizer.h>
 #include <widegrad/apps/text/tokenizer_source.h>
 #include <widegrad/apps/tools/audit/audit.h>
+#include <widegrad/apps/train/dpo.h>
 #include <widegrad/apps/train/evaluate.h>
 #include <widegrad/apps/train/model_facts.h>
 #include <widegrad/apps/train/objective.h>

@@ -7,6 +7,7 @@
 #include <widegrad/autograd/ops.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/core/shapes_only.h>
+#include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/dispatch.h>
 #include <widegrad/kernels/elementwise.h>
 #include <widegrad/kernels/matmul.h>
@@ -64,9 +65,12 @@ struct HeadLoss {
   Tensor x, weight, targets, loss;
   LossReducer reducer;
   LogitOptions options;
+  Tensor offsets;  ///< If defined, [rows, k] to add to the logits of the k `offset_classes`.
+  std::vector<int32_t> offset_classes;
 
-  /// Writes the loss and, given its gradient, those of x and the weight.
-  void run(const Tensor& dloss = {}, const Sink& dx = {}, Sink dweight = {}) const {
+  /// Writes the loss and, given its gradient, those of x, the weight and the offsets.
+  void run(const Tensor& dloss = {}, const Sink& dx = {}, Sink dweight = {},
+           const Sink& doffsets = {}) const {
     const Device device = x.device();
     const int64_t rows = x.size(0), classes = weight.size(0),
                   chunk = detail::loss_chunk_rows(rows, classes, planned_device(device));
@@ -87,8 +91,13 @@ struct HeadLoss {
       for (const auto& [low, high] : parts) {
         kernels::matmul_into(logits.slice(1, low, high), take(x), weight.slice(0, low, high).t());
       }
+      for (int64_t i = 0; i < std::ssize(offset_classes); ++i)
+        kernels::copy_into({logits.select(1, offset_classes[i]), true}, take(offsets).select(1, i));
       kernels::cross_entropy({logits, take(targets), take(losses), scale.defined() ? logits : Tensor(),
                               scale.defined() && scale.numel() > 1 ? take(scale) : scale, options});
+      for (int64_t i = 0; doffsets && i < std::ssize(offset_classes); ++i)
+        kernels::copy_into({take(doffsets.tensor).select(1, i), doffsets.accumulate},
+                           logits.select(1, offset_classes[i]));
       for (const auto& [low, high] : parts) {
         const Tensor dlogits = logits.slice(1, low, high);
         if (dx)
@@ -105,7 +114,8 @@ struct HeadLoss {
 };
 
 Variable head_loss(const char* op, const Variable& x, const Variable& weight, const Tensor& targets,
-                   Reduction reduction, const LogitOptions& options) {
+                   Reduction reduction, const LogitOptions& options, const Variable& offsets = {},
+                   const std::vector<int32_t>& offset_classes = {}) {
   detail::require_defined(op, {{"x", x}, {"the weight", weight}});
   const Tensor flat = flat_targets(op, x.shape(), targets, x.device());
   WG_REQUIRE(weight.rank() == 2 && weight.size(0) > 0 && weight.size(1) == x.size(-1),
@@ -119,24 +129,27 @@ Variable head_loss(const char* op, const Variable& x, const Variable& weight, co
 
   const LossReducer reducer(targets, reduction);
   const Tensor loss = reducer.empty_result();
-  const auto head = std::make_shared<const HeadLoss>(
-      HeadLoss{kernels::reshape(x.value(), {flat.numel(), x.size(-1)}), weight.value(), flat,
-               detail::Deferred::destination(loss), reducer, options});
+  const auto head = std::make_shared<const HeadLoss>(HeadLoss{
+      kernels::reshape(x.value(), {flat.numel(), x.size(-1)}), weight.value(), flat,
+      detail::Deferred::destination(loss), reducer, options,
+      offsets.defined() ? kernels::reshape(offsets.value(), {flat.numel(), -1}) : Tensor(), offset_classes});
   const auto deferred = std::make_shared<detail::Deferred>(op, std::vector{head->x, head->weight, flat},
                                                            [head] { head->run(); });
   // Losses per token are there to be computed with, so waiting would save nothing.
-  if (reduction == Reduction::none || !needs_grad({x, weight}) || detail::modes().anomaly)
+  if (reduction == Reduction::none || !needs_grad({x, weight, offsets}) || detail::modes().anomaly)
     deferred->resolve();
 
   const auto backward = [head, deferred](const Tensor& dloss, Sinks& grad) {
     const kernels::StagedSink dx(grad[0], head->x.shape());
-    head->run(dloss, dx.sink(), grad[1]);
+    const kernels::StagedSink doffsets(grad[3], head->offsets.defined() ? head->offsets.shape() : Shape());
+    head->run(dloss, dx.sink(), grad[1], doffsets.sink());
     dx.commit();
+    doffsets.commit();
     deferred->finish();
   };
-  return detail::with_deferred(
-      detail::as_mean(record(op, loss, {x, weight, targets}, backward), reduction == Reduction::mean),
-      deferred);
+  return detail::with_deferred(detail::as_mean(record(op, loss, {x, weight, targets, offsets}, backward),
+                                               reduction == Reduction::mean),
+                               deferred);
 }
 
 void check_dimension(const char* op, const Variable& x, int dim) {
@@ -194,6 +207,12 @@ int64_t detail::loss_chunk_rows(int64_t rows, int64_t classes, Device device) {
 Variable linear_cross_entropy(const Variable& x, const Variable& weight, const Tensor& targets,
                               Reduction reduction, const LogitOptions& options) {
   return head_loss("linear_cross_entropy", x, weight, targets, reduction, options);
+}
+
+Variable detail::offset_cross_entropy(const Variable& x, const Variable& weight, const Variable& offsets,
+                                      const std::vector<int32_t>& classes, const Tensor& targets,
+                                      Reduction reduction, const LogitOptions& options) {
+  return head_loss("linear_cross_entropy", x, weight, targets, reduction, options, offsets, classes);
 }
 
 Variable linear_log_probs(const Variable& x, const Variable& weight, const Tensor& targets, float soft_cap) {

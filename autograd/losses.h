@@ -40,6 +40,11 @@ Variable linear_log_probs(const Variable& x, const Variable& weight, const Tenso
                           float soft_cap = 0);
 
 namespace detail {
+/// linear_cross_entropy() with offsets[..., i] added to the logit of classes[i]. It is for a few classes.
+Variable offset_cross_entropy(const Variable& x, const Variable& weight, const Variable& offsets,
+                              const std::vector<int32_t>& classes, const Tensor& targets, Reduction reduction,
+                              const LogitOptions& options);
+
 /// The rows that linear_cross_entropy() takes at a time.
 int64_t loss_chunk_rows(int64_t rows, int64_t classes, Device device);
 }  // namespace detail

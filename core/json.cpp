@@ -22,6 +22,7 @@ Tree make_object(std::vector<std::pair<std::string, Tree>> members) {
 /// Builds the tree from the parser's events, so as to stop at a limit before memory or stack runs out.
 struct LimitedParser {
   const std::string& source;
+  Json::Keys order;
   /// The arrays and objects not yet closed, inside one that takes the result. An array's keys are empty.
   std::vector<std::vector<std::pair<std::string, Tree>>> open{1};
   int64_t values = 0;
@@ -60,10 +61,14 @@ struct LimitedParser {
   bool end_object() {
     auto members = std::move(open.back());
     open.pop_back();
-    std::ranges::sort(members, {}, &std::pair<std::string, Tree>::first);
-    const auto repeated = std::ranges::adjacent_find(members, {}, &std::pair<std::string, Tree>::first);
-    WG_REQUIRE(repeated == members.end(), "{}: the key \"{}\" appears twice in one object; keep one", source,
-               excerpt(repeated->first));
+    if (order == Json::Keys::sorted) std::ranges::sort(members, {}, &std::pair<std::string, Tree>::first);
+    std::vector<std::string_view> keys;
+    keys.reserve(members.size());
+    for (const auto& member : members) keys.emplace_back(member.first);
+    std::ranges::sort(keys);
+    const auto repeated = std::ranges::adjacent_find(keys);
+    WG_REQUIRE(repeated == keys.end(), "{}: the key \"{}\" appears twice in one object; keep one", source,
+               excerpt(*repeated));
     return add(make_object(std::move(members)));
   }
   bool parse_error(size_t /*offset*/, const std::string& /*token*/, const std::exception& error) const {
@@ -123,14 +128,14 @@ Json Json::object(const Members& members) {
   return Json(Document{make_object(std::move(copies))});
 }
 
-Json Json::parse(std::string_view text, std::string source) {
+Json Json::parse(std::string_view text, std::string source, Keys order) {
   WG_REQUIRE(std::ssize(text) <= kMaxJsonBytes, "{}: has {} bytes of JSON, over the limit of {}", source,
              text.size(), kMaxJsonBytes);
   WG_REQUIRE(!text.empty(), "{}: is empty, where JSON is needed", source);
   // The parser would take a zero byte for the end of the text.
   const size_t zero = text.find('\0');
   WG_REQUIRE(zero == text.npos, "{}: is not valid JSON: byte {} is zero", source, zero);
-  LimitedParser parser{source};
+  LimitedParser parser{source, order};
   Tree::sax_parse(text, &parser);
   return Json(Document{std::move(parser.open[0][0].second), std::move(source)});
 }

@@ -46,8 +46,9 @@ class Json {
   /// The keys are distinct, and are written in this order.
   static Json object(const Members& members);
 
+  enum class Keys { sorted, as_written };
   /// Parses UTF-8. `source` names it in messages. A key that an object repeats is refused.
-  static Json parse(std::string_view text, std::string source);
+  static Json parse(std::string_view text, std::string source, Keys order = Keys::sorted);
   /// Parses a file, which may have a byte-order mark or be UTF-16.
   static Json read(const std::filesystem::path& path);
 
@@ -78,7 +79,7 @@ class Json {
 
   /// An array's elements.
   std::vector<Json> elements() const;
-  /// An object's members. Those of a parsed one are sorted by key.
+  /// An object's members. Those of a parsed one are sorted by key, unless parse() was told otherwise.
   Members members() const;
 
   /// This value as JSON: compact, or indented by that many spaces. Malformed UTF-8 becomes U+FFFD.

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <widegrad/core/log.h>
+#include <widegrad/core/scope.h>
 #include <widegrad/core/text.h>
 
 namespace wg::logging {
@@ -65,7 +66,15 @@ void set_handler(std::function<void(Level, std::string_view)> handler) {
   log_state().handler = std::move(handler);
 }
 
+static thread_local bool is_quiet = false;
+
+void detail::quietly(const std::function<void()>& work) {
+  const wg::detail::ScopeExit restore([was = std::exchange(is_quiet, true)] { is_quiet = was; });
+  work();
+}
+
 void write(Level level, std::string_view line) {
+  if (is_quiet) return;
   LogState& state = log_state();
   const std::lock_guard lock(state.mutex);
   if (level < state.level || level == Level::off) return;

@@ -23,6 +23,12 @@ void set_handler(std::function<void(Level, std::string_view)> handler);
 /// On standard error, control characters are escaped and further lines get a margin.
 void write(Level level, std::string_view line);
 
+namespace detail {
+/// Calls `work`, and drops the lines that it logs on this thread. It is for a first look at what is read
+/// again later.
+void quietly(const std::function<void()>& work);
+}  // namespace detail
+
 template <class... Args>
 void debug(fmt::format_string<Args...> format, Args&&... args) {
   write(Level::debug, fmt::format(format, std::forward<Args>(args)...));

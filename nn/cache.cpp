@@ -62,6 +62,40 @@ bool KvCache::has_states() const {
   });
 }
 
+void KvCache::for_each_tensor(const std::function<void(Tensor&, const Tensor&)>& visit) {
+  const auto visit_layer = [&](LayerCache& layer) {
+    for (auto& [tensor, is_state] : layer.places_)
+      visit(tensor, is_state ? Tensor(tensor) : tensor.slice(1, 0, length_));
+  };
+  std::ranges::for_each(layers_, visit_layer);
+  visit_layer(tokens_);
+}
+
+std::optional<int64_t> KvCache::bytes_per_row(int64_t batch) {
+  int64_t bytes = 0;
+  bool by_row = true;
+  for_each_tensor([&](const Tensor& all, const Tensor& /*used*/) {
+    by_row = by_row && all.rank() > 0 && all.size(0) == batch;
+    bytes += all.nbytes() / batch;
+  });
+  return by_row ? std::optional(bytes) : std::nullopt;
+}
+
+void KvCache::repeat(int64_t batch) {
+  for_each_tensor([&](Tensor& all, const Tensor& used) {
+    all = Tensor::empty(all.shape().with(0, batch), all.dtype(), all.device());
+    kernels::copy_into(all.rank() > 1 ? all.slice(1, 0, used.size(1)) : all, used);
+  });
+}
+
+void KvCache::drop_row(int64_t row) {
+  for_each_tensor([&](Tensor& all, const Tensor& used) {
+    const int64_t last = all.size(0) - 1;
+    if (row != last) kernels::copy_into(used.select(0, row), used.select(0, last));
+    all = all.slice(0, 0, last);
+  });
+}
+
 void KvCache::replay(const std::function<void(const Tensor&)>& pass) {
   const int64_t kept = length_;
   const Tensor tokens = kernels::clone(tokens_.places_.at(0).tensor.slice(1, 0, kept));

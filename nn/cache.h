@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <functional>
+#include <optional>
 
 #include <widegrad/autograd/variable.h>
 
@@ -53,10 +54,20 @@ class KvCache {
   /// that were kept again. This says whether it will.
   bool replays() const { return length_ > 0 && states_at_ != length_ && has_states(); }
 
+  // For a batch of texts that end at different times. These need tensors whose first dimension is the batch.
+  /// The memory of each text, or none if the `batch` texts cannot be told apart in that way.
+  std::optional<int64_t> bytes_per_row(int64_t batch);
+  /// Makes that many copies of its one text.
+  void repeat(int64_t batch);
+  /// The last text takes this one's place.
+  void drop_row(int64_t row);
+
  private:
   friend class LanguageModel;
   friend class Pass;
   bool has_states() const;
+  /// Calls `visit` with each tensor, and with the part of it that is in use.
+  void for_each_tensor(const std::function<void(Tensor& all, const Tensor& used)>& visit);
   /// Says that what is computed for a text of `length` tokens is void on the other side of `border`, as it is
   /// under LongRoPE.
   void holds_only_on_this_side(int64_t border, int64_t length);

@@ -58,9 +58,10 @@ Variable Decoder::embed(const Pass& pass) const {
   const Tensor& tokens = pass.tokens();
   const Variable rows = position_embedding_ != nullptr ? pass.positions(*position_embedding_) : Variable();
   // Rows that all sequences share are added by the lookup itself.
-  const bool fused =
-      rows.defined() && rows.rank() == 2 && !options_.padding_id && options_.embedding_scale == 1;
-  Variable x = embedding(token_embedding_->weight(), tokens, fused ? rows : Variable());
+  const bool fused = rows.defined() && rows.rank() == 2 && !options_.padding_id &&
+                     options_.embedding_scale == 1 && !token_embedding_->has_rows();
+  Variable x =
+      fused ? embedding(token_embedding_->weight(), tokens, rows) : token_embedding_->forward(tokens);
   if (options_.padding_id && x.requires_grad())
     x = where(reshape(eq(tokens, *options_.padding_id), x.shape().with(2, 1)), x.detach(), x);
   if (options_.embedding_scale != 1) x *= options_.embedding_scale;

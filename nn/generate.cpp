@@ -2,9 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include <widegrad/autograd/modes.h>
-#include <widegrad/kernels/tuning.h>
-#include <widegrad/nn/generate.h>
+#include <widegrad/nn/drawing.h>
 
 namespace wg::nn {
 namespace {
@@ -16,6 +14,8 @@ void check_sampling(const Sampling& sampling) {
   WG_REQUIRE(sampling.top_p > 0 && sampling.top_p <= 1, "top-p has to be above 0 and at most 1, got {}",
              sampling.top_p);
 }
+
+int64_t capped(int64_t wish, int64_t most) { return wish == 0 ? most : std::min(wish, most); }
 
 /// The logits for the token after `tokens`, which follow those in the cache if there is one.
 std::vector<float> next_token_logits(LanguageModel& model, std::span<const int32_t> tokens, KvCache* cache) {
@@ -71,51 +71,66 @@ void Generator::start_from(std::span<const int32_t> prompt, int64_t capacity) {
 }
 
 std::vector<int32_t> Generator::generate(std::span<const int32_t> prompt, const GenerateOptions& options) {
-  check_sampling(options.sampling);
-  WG_REQUIRE(options.max_tokens >= 0 && options.window >= 0 && options.vocab_size >= 0,
-             "generate: max_tokens, window and vocab_size have to be 0 or more, got {}, {} and {}",
-             options.max_tokens, options.window, options.vocab_size);
-  WG_REQUIRE(!prompt.empty(), "generate: the prompt needs at least one token");
-  for (const int32_t id : prompt) {
-    WG_REQUIRE(
-        id >= 0 && id < model_.vocab_size(),
-        "generate: the prompt holds id {}, outside the model's vocabulary of {}; use its own tokenizer", id,
-        model_.vocab_size());
-  }
-  const auto capped = [](int64_t wish, int64_t most) { return wish == 0 ? most : std::min(wish, most); };
-  const int64_t window = capped(options.window, model_.context_length());
-  const int64_t choices = capped(options.vocab_size, model_.vocab_size());
-
-  const NoGrad no_grad;
-  const EvalScope eval(model_);
-  // A loss function may generate, and what the layers report meanwhile is no part of its step.
-  const wg::detail::ReportScope unheard({.muted = true});
-  const kernels::detail::FleetingShapes every_pass_has_a_new_length;
-  prompt = prompt.last(std::min(std::ssize(prompt), window));
-  start_from(prompt, std::min(window, std::ssize(prompt) + std::min(options.max_tokens, window)));
+  const detail::Drawing drawing(model_, options);
+  prompt = drawing.seen_of(prompt);
+  start_from(prompt, drawing.capacity_for(std::ssize(prompt)));
   // A cache that stays empty makes every pass take the whole window.
   KvCache* const used_cache = options.use_cache && model_.supports_cache() ? &*cache_ : nullptr;
   if (used_cache == nullptr) cache_->truncate(reused_ = 0);
   std::vector<int32_t> made;
-  const RandomKey key = RandomKey(options.seed).fork("generate");
 
   while (std::ssize(made) < options.max_tokens) {
-    if (std::ssize(seen_) > window) {
-      // Cached keys are bound to their positions. Dropping half at once pays for a new pass only now and
-      // then.
-      seen_.erase(seen_.begin(), seen_.end() - (window + 1) / 2);
+    if (std::ssize(seen_) > drawing.window()) {
+      drawing.shorten(seen_);
       cache_->clear();
     }
-    const std::vector<float> logits =
-        next_token_logits(model_, std::span(seen_).subspan(cache_->length()), used_cache);
-    const int32_t token = sample_token(std::span(logits).first(choices), options.sampling,
-                                       key.bits(std::ssize(made)).word[0] * 0x1p-32);
-    if (std::find(options.stop_ids.begin(), options.stop_ids.end(), token) != options.stop_ids.end()) break;
-    seen_.push_back(token);
-    made.push_back(token);
-    if (options.on_token && !options.on_token(token)) break;
+    const std::optional<int32_t> token =
+        drawing.draw(next_token_logits(model_, std::span(seen_).subspan(cache_->length()), used_cache),
+                     options.seed, std::ssize(made));
+    if (!token) break;
+    seen_.push_back(*token);
+    made.push_back(*token);
+    if (options.on_token && !options.on_token(*token)) break;
   }
   return made;
+}
+
+detail::Drawing::Drawing(LanguageModel& model, const GenerateOptions& options)
+    : options_(options),
+      vocab_size_(model.vocab_size()),
+      window_(capped(options.window, model.context_length())),
+      choices_(capped(options.vocab_size, vocab_size_)),
+      eval_(model) {
+  check_sampling(options.sampling);
+  WG_REQUIRE(options.max_tokens >= 0 && options.window >= 0 && options.vocab_size >= 0,
+             "generate: max_tokens, window and vocab_size have to be 0 or more, got {}, {} and {}",
+             options.max_tokens, options.window, options.vocab_size);
+}
+
+std::span<const int32_t> detail::Drawing::seen_of(std::span<const int32_t> prompt) const {
+  WG_REQUIRE(!prompt.empty(), "generate: the prompt needs at least one token");
+  for (const int32_t id : prompt) {
+    WG_REQUIRE(
+        id >= 0 && id < vocab_size_,
+        "generate: the prompt holds id {}, outside the model's vocabulary of {}; use its own tokenizer", id,
+        vocab_size_);
+  }
+  return prompt.last(std::min(std::ssize(prompt), window_));
+}
+
+int64_t detail::Drawing::capacity_for(int64_t prompt) const {
+  return std::min(window_, prompt + std::min(options_.max_tokens, window_));
+}
+
+void detail::Drawing::shorten(std::vector<int32_t>& seen) const {
+  seen.erase(seen.begin(), seen.end() - (window_ + 1) / 2);
+}
+
+std::optional<int32_t> detail::Drawing::draw(std::span<const float> logits, uint64_t seed,
+                                             int64_t number) const {
+  const double uniform = RandomKey(seed).fork("generate").bits(number).word[0] * 0x1p-32;
+  const int32_t token = sample_token(logits.first(choices_), options_.sampling, uniform);
+  return std::ranges::count(options_.stop_ids, token) > 0 ? std::nullopt : std::optional(token);
 }
 
 }  // namespace wg::nn

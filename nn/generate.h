@@ -41,6 +41,20 @@ struct GenerateOptions {
 std::vector<int32_t> generate(LanguageModel& model, std::span<const int32_t> prompt,
                               const GenerateOptions& options = {});
 
+struct BatchOptions {
+  int64_t most_texts = 64;
+  int64_t most_bytes = int64_t{4} << 30;  ///< Of the KV cache, which always takes one text.
+  /// Gets the number of texts that are finished, whenever that grows.
+  std::function<void(int64_t)> on_progress = {};
+};
+
+/// What generate() gives for each prompt, made for many at once. Prompt i has the seed `options.seed + i`,
+/// and `on_token` is not called.
+std::vector<std::vector<int32_t>> generate_batch(LanguageModel& model,
+                                                 const std::vector<std::vector<int32_t>>& prompts,
+                                                 const GenerateOptions& options = {},
+                                                 const BatchOptions& batch = {});
+
 /// generate() again and again with one KV cache, as in a chat. What a prompt has in common with the start of
 /// the last prompt and its answer is not run again. The model outlives this, and its weights stay as they
 /// are.

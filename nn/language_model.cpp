@@ -187,12 +187,12 @@ Variable LanguageModel::forward(const Tensor& tokens, KvCache* cache, const Docu
   return soft_capped(head()(hidden(tokens, cache, documents)), logit_options().soft_cap);
 }
 
-Tensor LanguageModel::next_logits(const Tensor& tokens, KvCache* cache) {
+Tensor LanguageModel::next_logits(const Tensor& tokens, KvCache* cache, const Tensor& rows) {
   const NoGrad no_grad;
-  const Tensor states = hidden(tokens, cache).value();
+  Tensor states = hidden(tokens, cache).value().select(1, tokens.size(1) - 1);
+  if (rows.defined()) states = index_select(states, 0, rows).value();
   // GPT-2's logits lie near -100, where bf16 values are 0.5 apart, so they go to fp32 unrounded.
-  return soft_capped(head().forward_fp32(states.select(1, states.size(1) - 1)), logit_options().soft_cap)
-      .value();
+  return soft_capped(head().forward_fp32(states), logit_options().soft_cap).value();
 }
 
 Variable LanguageModel::loss(const Tensor& tokens, const Tensor& targets, Reduction reduction,

@@ -77,8 +77,9 @@ class LanguageModel : public Module {
   /// Logits [batch, T, vocab_size], after any soft cap.
   Variable forward(const Tensor& tokens, KvCache* cache = nullptr, const Documents& documents = {});
   Variable operator()(const Tensor& tokens, KvCache* cache = nullptr) { return forward(tokens, cache); }
-  /// The logits after each sequence's last token: fp32 [batch, vocab_size], with no gradient.
-  Tensor next_logits(const Tensor& tokens, KvCache* cache = nullptr);
+  /// The logits after each sequence's last token: fp32 [batch, vocab_size], with no gradient. With int32
+  /// `rows`, they are for those sequences alone.
+  Tensor next_logits(const Tensor& tokens, KvCache* cache = nullptr, const Tensor& rows = {});
   /// The head's cross-entropy, for which a plain Linear never forms the whole logits. targets[b][t] is the
   /// token that follows tokens[b][t], or kIgnoreTarget. In training mode it includes the z-loss and, unless
   /// it is per token, what the layers gave to add_auxiliary_loss().

@@ -11,6 +11,11 @@ Embedding::Embedding(int64_t count, int64_t width, Init init) {
   weight_ = add_parameter("weight", {count, width}, init);
 }
 
+Variable Embedding::forward(const Variable& ids) {
+  const Variable x = embedding(weight_, ids.value());
+  return has_rows() ? rows_->replace(x, ids.value()) : x;
+}
+
 Residual& Residual::operator+=(const Variable& branch) {
   WG_REQUIRE(branch.shape() == sum_.shape(), "Residual: a branch has to have the stream's shape {}, got {}",
              sum_.shape(), branch.shape());

@@ -10,11 +10,19 @@ class Embedding : public Layer {
  public:
   Embedding(int64_t count, int64_t width, Init init = Init::normal(kInitStddev));
 
-  Variable forward(const Variable& ids) override { return embedding(weight_, ids.value()); }
+  Variable forward(const Variable& ids) override;
+  /// The parameter, without any rows that an adapter has in its place.
   const Variable& weight() const { return weight_; }
+
+  // Internal, as for a Linear.
+  void add_rows(std::unique_ptr<TokenRows> rows) { rows_ = &adopt_module(TokenRows::kName, std::move(rows)); }
+  bool has_rows() const { return adapted_ && rows_ != nullptr; }
+  void use_adapter(bool on) { adapted_ = on; }
 
  private:
   Variable weight_;
+  const TokenRows* rows_ = nullptr;
+  bool adapted_ = true;
 };
 
 /// A transformer's residual stream. `+=` only notes the branch: the next Norm adds it in the pass that

@@ -156,14 +156,15 @@ void Linear::add_term(const TermOptions& options) {
 }
 
 Variable Linear::with_terms(const Variable& x, const std::function<Variable()>& product) const {
-  std::vector<wg::detail::LowRankTerm> terms;
-  for (const auto& [options, a, b] : terms_) {
+  std::vector<wg::detail::LowRankTerm> added;
+  for (const auto& [options, a, b] : terms()) {
     const Variable low =
         linear(dropout(x, is_training() ? options.dropout : 0), factor_for(a, x)) * options.scale;
-    terms.push_back({low, factor_for(b, x), options.begin});
+    added.push_back({low, factor_for(b, x), options.begin});
   }
   const Variable y = product();
-  return terms.empty() ? y : wg::detail::add_terms(y, terms);
+  if (rows() != nullptr) return rows_->add_offsets(y, x, weight_);
+  return added.empty() ? y : wg::detail::add_terms(y, added);
 }
 
 Variable Linear::forward(const Variable& x) {
@@ -180,7 +181,7 @@ Variable Linear::forward_grouped(const Variable& x, const Groups& groups) {
   WG_REQUIRE(is_stack(), "Linear: forward_grouped() is for a stack, and this has a weight {}",
              weight_.shape());
   Variable y = product_->forward_grouped(*this, x, groups);
-  for (const auto& [options, a, b] : terms_) {
+  for (const auto& [options, a, b] : terms()) {
     const Variable kept = grouped_dropout(x, groups, is_training() ? options.dropout : 0);
     const Variable low = grouped_linear(kept, factor_for(a, x), groups) * options.scale;
     y = y + among_zeros(cast(grouped_linear(low, factor_for(b, x), groups), y.dtype()), 1, options.begin,
@@ -191,7 +192,8 @@ Variable Linear::forward_grouped(const Variable& x, const Groups& groups) {
 
 Variable Linear::weight() const {
   const Linear& layer = product_->worker(*this);
-  if (!layer.has_terms()) return weight_;
+  if (rows() != nullptr) return rows_->merged(weight_);
+  if (layer.terms().empty()) return weight_;
   Variable sum = cast(weight_, DType::fp32);
   for (const auto& [options, a, b] : layer.terms_) {
     const Variable change = matmul(cast(b, DType::fp32) * options.scale, cast(a, DType::fp32));
@@ -207,13 +209,20 @@ Variable Linear::forward_activate(Activation kind, const Variable& x) {
 
 Variable Linear::forward_cross_entropy(const Variable& x, const Tensor& targets, Reduction reduction,
                                        const LogitOptions& options) {
-  return is_plain() ? product_->forward_cross_entropy(*this, x, targets, reduction, options)
-                    : cross_entropy(forward(x), targets, reduction, options);
+  if (rows() != nullptr && !bias_.defined()) {
+    return wg::detail::offset_cross_entropy(x, weight_, rows_->offsets(x, weight_), rows_->ids(), targets,
+                                            reduction, options);
+  }
+  return is_plain() && rows() == nullptr
+             ? product_->forward_cross_entropy(*this, x, targets, reduction, options)
+             : cross_entropy(forward(x), targets, reduction, options);
 }
 
 Tensor Linear::forward_fp32(const Tensor& x) {
   const NoGrad no_grad;
-  return is_plain() ? product_->forward_fp32(*this, x) : kernels::cast(forward(x).value(), DType::fp32);
+  if (!is_plain()) return kernels::cast(forward(x).value(), DType::fp32);
+  const Tensor y = product_->forward_fp32(*this, x);
+  return rows() != nullptr ? rows_->add_offsets(y, x, weight_).value() : y;
 }
 
 std::string Linear::details() const {

@@ -3,11 +3,12 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 
 #include <widegrad/autograd/group_ops.h>
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/losses.h>
-#include <widegrad/nn/module.h>
+#include <widegrad/nn/token_rows.h>
 
 namespace wg::nn {
 
@@ -93,6 +94,10 @@ class Linear : public Layer {
   /// multiply in the input's dtype. A stack has a pair for each matrix.
   void add_term(const TermOptions& options);
   bool has_terms() const { return !terms_.empty(); }
+  /// For a head.
+  void add_rows(std::unique_ptr<TokenRows> rows) { rows_ = &adopt_module(TokenRows::kName, std::move(rows)); }
+  /// While this is off, the layer runs as it did before it had any terms or rows.
+  void use_adapter(bool on) { adapted_ = on; }
 
   bool is_subclass() const;
   /// Whether its product is all there is to it.
@@ -107,11 +112,15 @@ class Linear : public Layer {
     Variable a, b;
   };
 
+  const TokenRows* rows() const { return adapted_ ? rows_ : nullptr; }
+  std::span<const Term> terms() const { return std::span(terms_).first(adapted_ ? terms_.size() : 0); }
   Variable with_terms(const Variable& x, const std::function<Variable()>& product) const;
 
   Variable weight_, bias_;
   std::unique_ptr<Product> product_ = std::make_unique<Product>();
   std::vector<Term> terms_;
+  const TokenRows* rows_ = nullptr;
+  bool adapted_ = true;
   std::unique_ptr<Linear> replaced_;  // the layer around this one still holds a reference to that
 };
 

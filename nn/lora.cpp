@@ -60,6 +60,28 @@ void write_adapter_buffers(const Module& model, const Adapter& adapter) {
   }
 }
 
+/// Gives the rows to each layer that has this table.
+void add_token_rows(const Module& model, const std::string& name, const std::vector<int32_t>& ids) {
+  const Variable table = model.parameter(name);
+  const BuildScope wide({.dtype = DType::fp32, .device = table.device(), .initialize = true, .lazy = false});
+  const TokenRows* first = nullptr;
+  const auto give_rows = [&](auto& layer) {
+    auto rows = std::make_unique<TokenRows>(table, ids, first);
+    first = rows.get();
+    layer.add_rows(std::move(rows));
+  };
+  for (const auto& each : model.modules()) {
+    if (auto* const lookup = dynamic_cast<Embedding*>(each.second); lookup && lookup->weight().is_same(table))
+      give_rows(*lookup);
+    if (auto* const head = dynamic_cast<Linear*>(each.second); head && head->base_weight().is_same(table)) {
+      WG_REQUIRE(head->is_plain() && !head->is_stack(), "LoRA cannot train rows of '{}'", name);
+      give_rows(*head);
+    }
+  }
+  WG_REQUIRE(first != nullptr, "LoRA trains rows of an Embedding or a head, and '{}' is neither's weight",
+             name);
+}
+
 }  // namespace
 
 float LoraConfig::scale() const {
@@ -150,12 +172,20 @@ void add_lora(Module& model, const LoraConfig& config, const std::vector<LoraSit
   for (const auto& [name, linear] : linears) {
     for (const TermOptions& term : terms[name]) linear->add_term(term);
   }
+  for (const auto& [name, ids] : config.rows) add_token_rows(model, name, ids);
   for (const NamedParameter& each : base) each.variable.set_requires_grad(false);
   for (const Variable& each : trained) each.set_requires_grad(true);
 }
 
 bool has_lora(const Module& model) {
   return std::ranges::any_of(projections(model), [](const auto& each) { return each.second->has_terms(); });
+}
+
+void WithoutAdapter::use(bool on) const {
+  for (const auto& each : model_.modules()) {
+    if (auto* const linear = dynamic_cast<Linear*>(each.second)) linear->use_adapter(on);
+    if (auto* const lookup = dynamic_cast<Embedding*>(each.second)) lookup->use_adapter(on);
+  }
 }
 
 void load_adapter(Module& model, const Adapter& adapter) {
@@ -183,6 +213,14 @@ void merge_adapter(Module& model, const Adapter& adapter, const std::vector<Lora
   write_adapter_buffers(model, adapter);
   for (const std::string& name : adapter.config.trained) {
     if (adapter.weights.contains(name)) write_adapter_weight(model, name, adapter.weights.at(name));
+  }
+  for (const auto& [name, ids] : adapter.config.rows) {
+    const auto rows = adapter.weights.find(TokenRows::parameter_for(name));
+    WG_REQUIRE(rows != adapter.weights.end(), "the adapter has no rows for '{}'", name);
+    kernels::modify(model.parameter(name).value(), [ids = ids, values = rows->second](const Tensor& table) {
+      for (int64_t i = 0; i < std::ssize(ids); ++i)
+        kernels::copy_into(table.select(0, ids[i]), values.select(0, i).to(table.device()));
+    });
   }
   for (const LoraSite& site : chosen) {
     kernels::modify(model.parameter(site.linear + ".weight").value().slice(-2, site.begin, site.end),

@@ -17,8 +17,10 @@ struct LoraConfig {
   /// The sites to adapt, each by the end of its dotted name. Empty for all.
   std::vector<std::string> targets = {};
   bool rank_stabilized = false;  ///< The scale is alpha / sqrt(rank), not alpha / rank.
-  /// The model's own parameters that train in full, such as an embedding with new tokens.
+  /// The model's own parameters that train in full, such as an embedding.
   std::vector<std::string> trained = {};
+  /// For the weight of an Embedding or of the head, by its name: the ids whose rows train.
+  std::map<std::string, std::vector<int32_t>> rows = {};
 
   float scale() const;
 };
@@ -52,6 +54,20 @@ std::vector<std::string> targets_for(const std::vector<LoraSite>& chosen, const 
 void add_lora(Module& model, const LoraConfig& config, const std::vector<LoraSite>& sites = {});
 /// Whether any projection has such a term.
 bool has_lora(const Module& model);
+
+/// Makes a model with LoRA compute what its base does, for a scope. What trains in full stays as it is. A
+/// backward pass that recomputes has to come after the scope, and no other thread may use the model
+/// meanwhile.
+class [[nodiscard]] WithoutAdapter : wg::detail::Scoped {
+ public:
+  explicit WithoutAdapter(const Module& model) : model_(model) { use(false); }
+  ~WithoutAdapter() { use(true); }
+
+ private:
+  void use(bool on) const;
+
+  const Module& model_;
+};
 
 /// All that LoRA has learned, apart from its base.
 struct Adapter {

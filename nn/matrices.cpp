@@ -68,6 +68,7 @@ std::vector<NamedParameter> LanguageModel::hidden_matrices() const {
     return each.variable.rank() < 2 || each.variable.is_same(head().base_weight());
   });
   remove_parameters(matrices, parameters_of_each<Embedding>(*this));
+  remove_parameters(matrices, parameters_of_each<TokenRows>(*this));
   remove_parameters(matrices, detail::routers_and_kernels(*this));
   return matrices;
 }

@@ -79,6 +79,15 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
     WG_REQUIRE(tensors.size() > before, "PEFT's files have no place for the whole of '{}'; merge the adapter",
                name);
   }
+  Json::Members rows;
+  for (const auto& [name, ids] : config.rows) {
+    // PEFT gives a tied head the embedding's by itself.
+    const auto table = std::ranges::find(names.wholes, name, &detail::PeftNames::Whole::parameter);
+    WG_REQUIRE(table != names.wholes.end(), "PEFT's files have no place for rows of '{}'; merge the adapter",
+               name);
+    add(detail::peft_key(table->module, detail::kPeftRows), TokenRows::parameter_for(name));
+    rows.emplace_back(table->module.substr(table->module.rfind('.') + 1), ids);
+  }
   // They keep their dtype, since a router's bias moves by less than bf16 can tell.
   for (const auto& [name, value] : adapter.buffers) {
     WG_REQUIRE(names.buffer_keys.contains(name), "the model has no buffer '{}'", name);
@@ -107,6 +116,7 @@ void write_peft_folder(const Adapter& adapter, const ModelSpec& spec, const fs::
       {"inference_mode", true}};
   if (!stacks.empty())
     settings.insert(settings.end(), {{"target_parameters", stacks}, {"peft_version", "0.19.0"}});
+  if (!rows.empty()) settings.emplace_back("trainable_token_indices", Json::object(rows));
   if (!names.other_modules.empty()) settings.emplace_back("exclude_modules", names.other_modules);
   files[kPeftConfig] = Json::object(settings).dump(2) + "\n";
 

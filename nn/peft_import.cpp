@@ -9,6 +9,7 @@
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/peft_names.h>
 #include <widegrad/nn/stored_weight.h>
+#include <widegrad/nn/vocabulary.h>
 
 namespace wg::nn {
 namespace {
@@ -20,10 +21,13 @@ namespace fs = std::filesystem;
 constexpr std::string_view kKnownPeftSettings[] = {
     "peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias", "init_lora_weights",
     "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
-    "modules_to_save",
+    "modules_to_save", "trainable_token_indices",
     // No effect.
     "auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "fan_in_fan_out",
     "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying", "runtime_config"};
+
+/// Beyond its base's vocabulary, in an adapter that has single rows.
+constexpr int64_t kMostNewIds = 1 << 17;
 
 /// Refuses any value of `key` but these, which are JSON.
 void require_peft_value(const Json& json, const char* key, std::initializer_list<std::string_view> allowed) {
@@ -135,6 +139,28 @@ Tensor widened_to(const Tensor& values, int dim, int64_t rank) {
   Tensor wide = Tensor::zeros(values.shape().with(dim, rank));
   kernels::copy_into(wide.slice(dim, 0, values.size(dim)), values);
   return wide;
+}
+
+/// trainable_token_indices is a list for the embedding, or has one for each table by the end of its name.
+std::map<std::string, std::vector<int32_t>> read_token_rows(const Json& setting,
+                                                            const detail::PeftNames& names,
+                                                            const ModelSpec& spec) {
+  const std::vector<std::string> tables = token_tables(spec);
+  std::map<std::string, std::vector<int32_t>> rows;
+  for (const auto& [end, list] : setting.is_array() ? Json::Members{{"", setting}} : setting.members()) {
+    const auto table = std::ranges::find_if(names.wholes, [&, &end = end](const auto& whole) {
+      return whole.module.ends_with(end) && std::ranges::count(tables, whole.parameter) > 0;
+    });
+    if (table == names.wholes.end() || !is_built_in(spec.architecture()))
+      list.reject("is not for the embedding or the head of a model that transformers has");
+    std::vector<int32_t> ids;
+    for (const Json& id : list.elements())
+      ids.push_back(int32_t(id.as_integer(0, spec.vocab_size() + kMostNewIds)));
+    if (ids.empty()) continue;
+    if (rows.emplace(table->parameter, ids).first->second != ids)
+      list.reject("differs from the list for the table that it is tied to");
+  }
+  return rows;
 }
 
 LoraConfig read_peft_config(const Json& json, const SafetensorsReader& file, const detail::PeftNames& names,
@@ -301,6 +327,18 @@ PeftFolder read_peft_folder(const fs::path& path, const ModelSpec& spec) {
     // For a resized embedding PEFT also saves a second copy, and the one that this replaces.
     for (const char* unread : {"modules_to_save.", "original_module."})
       used.insert(detail::peft_key(theirs(module), unread + kind));
+  }
+  if (json.has("trainable_token_indices"))
+    config.rows = read_token_rows(json["trainable_token_indices"], names, spec);
+  for (const auto& [module, kind, parameter] : names.wholes) {
+    if (!config.rows.contains(parameter)) continue;
+    const std::vector<int32_t>& ids = config.rows.at(parameter);
+    const std::string key = detail::peft_key(theirs(module), detail::kPeftRows);
+    const std::string name = TokenRows::parameter_for(parameter);
+    // A tied head may have a copy.
+    if (weights.contains(name) && !file.contains(key)) continue;
+    weights.emplace(name, read(key, {std::ssize(ids), model->parameter(parameter).size(1)}));
+    result.vocab_size = std::max<int64_t>(result.vocab_size, std::ranges::max(ids) + 1);
   }
   // An export may have each tensor a second time, for the text model alone.
   for (const std::string& key : std::set(used)) {

@@ -45,6 +45,9 @@ inline constexpr std::string_view kWrappedStart = "model.language_model.";
 /// The key of the same tensor in an adapter for the text model alone.
 std::string text_model_key(const std::string& key);
 
+/// The kind of the tensor that has the rows of a table's trainable_token_indices.
+inline constexpr const char* kPeftRows = "token_adapter.trainable_tokens_delta";
+
 inline std::string peft_key(const std::string& module, std::string_view kind) {
   return fmt::format("{}{}.{}", kPeftKeyStart, module, kind);
 }

@@ -45,6 +45,7 @@ int run_audit(Flags& flags) {
   options.recipe = job.precision.value_or(options.recipe);
   std::optional<report::OutputFile> page;
   if (out) page.emplace(*out, study::is_audit_page, job.data);
+  job.objective_kind = train::ObjectiveKind::lm;
   const train::OpenJob subject(job, train::OpenJob::Purpose::train);
   const data::Sources sources = subject.read_in_memory();
   const Device device = job.machine.select();

@@ -161,8 +161,8 @@ int run_inspect(Flags& flags) {
   } else if (is_directory(path, ignored) && exists(nn::resolve_hf_folder(path) / nn::kPeftConfig, ignored)) {
     print_adapter(nn::resolve_hf_folder(path), json);
   } else {
-    auto source = train::TokenizerSource::open(shared.job.tokenizer.value_or("bytes"));
-    const data::ReadOptions reading = train::reading_of(shared.job, source);
+    train::TokenizerSource source;
+    const data::ReadOptions reading = train::reading_to_show(shared.job, {path}, source);
     const data::DataDescription description = data::describe_data(path, source.tokenizer, reading);
     print(json ? to_json(description) + "\n" : to_string(description));
   }

@@ -13,10 +13,11 @@ namespace wg::cli {
 
 void JobFlags::add_model(bool required) {
   flags_
-      .add_converted("--model PRESET|DIR", required ? "" : std::get<std::string>(*job.model),
-                     fmt::format("{}, with random weights; a Hugging Face folder; or a run",
-                                 fmt::join(nn::ModelSpec::preset_names(), ", ")),
-                     {}, [this](const std::string& name) { job.model = name; })
+      .add_converted(
+          "--model PRESET|DIR", required ? "" : std::get<std::string>(*job.model),
+          fmt::format("{}, with random weights; a Hugging Face folder, or ORG/NAME in its cache; or a run",
+                      fmt::join(nn::ModelSpec::preset_names(), ", ")),
+          {}, [this](const std::string& name) { job.model = name; })
       ->required(required);
   add_set();
 }
@@ -39,7 +40,8 @@ void JobFlags::add_set() {
 
 void JobFlags::add_trained_model() {
   flags_
-      .add_converted("--model DIR|RUN", std::filesystem::path(), "A Hugging Face folder or a run", {},
+      .add_converted("--model DIR|RUN", std::filesystem::path(),
+                     "A Hugging Face folder, ORG/NAME in its cache, or a run", {},
                      [this](const std::filesystem::path& path) { job.model = path.string(); })
       ->required();
   add_best();
@@ -75,9 +77,9 @@ void JobFlags::add_tokenizer() {
 }
 
 void JobFlags::add_chat_format() {
-  flags_.add(
-      "--chat-format NAME|FILE", job.chat_format,
-      "A built-in format or a JSON file (default: the one that the model's template is known to match)");
+  flags_.add("--chat-format NAME|FILE", job.chat_format,
+             "`model` for its own template (the default), a built-in format, or a .jinja or JSON file. If "
+             "given, it also makes a chat of a prompt and its answer");
 }
 
 void JobFlags::add_reading() {
@@ -89,6 +91,7 @@ void JobFlags::add_reading() {
   flags_.add("--completion-field NAME", reading.completion_field, "The one that holds its completion");
   flags_.add("--messages-field NAME", reading.messages_field, "The one that holds its conversation");
   add_chat_format();
+  flags_.add("--ignore-keys NAME...", reading.ignored_keys, "Keys of records and messages to leave out");
   flags_.add("--skip-bad-records", reading.skip_bad_records,
              "Go on past records that cannot be used, and say how many and where");
 }
@@ -109,6 +112,17 @@ void JobFlags::add_data(bool required) {
   flags_.add("--mix W...", job.mix,
              "One weight per --data path: its share of the examples (default: by size)");
   add_packing();
+}
+
+void JobFlags::add_objective() {
+  flags_.add_converted("--objective NAME", std::string(),
+                       "lm or dpo (default: lm, and dpo for records with chosen and rejected)",
+                       one_of({"lm", "dpo"}), [this](const std::string& name) {
+                         job.objective_kind =
+                             name == "dpo" ? train::ObjectiveKind::dpo : train::ObjectiveKind::lm;
+                       });
+  flags_.add("--dpo-beta X", job.dpo_beta, "How closely DPO keeps to its reference (default: 0.1)",
+             between(0, 1e6));
 }
 
 void JobFlags::add_seq_len(const std::string& help) {

@@ -26,12 +26,14 @@ class JobFlags {
   void add_lora();
   void add_tokenizer();
   void add_chat_format();
-  /// --format, the field flags, --chat-format and --skip-bad-records.
+  /// --format, the field flags, --chat-format, --ignore-keys and --skip-bad-records.
   void add_reading();
   /// Those, and --packing.
   void add_packing();
   /// Those, after --data and --mix.
   void add_data(bool required = true);
+  /// --objective and --dpo-beta.
+  void add_objective();
   void add_seq_len(
       const std::string& help = "Tokens per sequence (default: the model's context, up to 1024)");
   /// --precision, the recipe's fields one by one, and --group.

@@ -14,6 +14,7 @@ int run_plan(Flags& flags) {
   shared.add_lora();
   flags.add("--chat-format NAME|FILE", job.chat_format,
             "A chat format, for the tokens that it adds to the model");
+  shared.add_objective();
   shared.add_recipe();
   flags.add("--ranks N", job.machine.ranks, "Over how many ranks the optimizer is sharded (default: 1)",
             between(1, 1 << 20));

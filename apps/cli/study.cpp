@@ -51,6 +51,7 @@ int run_study(Flags& flags) {
                "--recipes: {} is given twice", recipe);
     options.recipes.push_back(recipe);
   }
+  job.objective_kind = train::ObjectiveKind::lm;
   const train::OpenJob subject(job, train::OpenJob::Purpose::train);
   const data::Sources sources = subject.read_in_memory();
   if (job.lora.rank) options.lora = subject.model.lora.value().config;

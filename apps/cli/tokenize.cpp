@@ -113,8 +113,8 @@ int run_tokenize(Flags& flags) {
 
   WG_REQUIRE(out.has_value() != json, "tokenize: give either --out FILE or --json");
   job.machine.use_threads();
-  auto source = train::TokenizerSource::open(job.tokenizer.value_or("bytes"));
-  inputs.options = train::reading_of(job, source);
+  train::TokenizerSource source;
+  inputs.options = train::reading_to_show(job, inputs.paths, source);
   out ? write_shards(inputs, source.tokenizer, *out, shard_tokens) : print_ids(inputs, source.tokenizer);
   return 0;
 }

@@ -18,16 +18,17 @@ void add_step_flags(Flags& flags, JobFlags& shared) {
   flags.add("--epochs X", job.epochs, "In place of --steps: this many times the number of training examples");
   shared.add_seq_len();
   flags.add("--batch N", job.batch,
-            "Sequences per step, over all ranks; without --steps, a small set gets fewer",
+            "Sequences or pairs per step, over all ranks; without --steps, a small set gets fewer",
             between(1, train::Options::kMaxBatch));
   flags.add("--micro-batch N", job.micro_batch, "The most per forward pass per rank (default: what fits)",
             at_least(1));
   flags.add("--seed N", job.seed, "For initial weights, data order, dropout and rounding");
 
   flags.group("Optimizer");
-  flags.add("--lr X", job.lr,
-            "The peak rate (default: 0.4 / width, up to 0.003; 5e-5 from weights; 3e-4 with LoRA)",
-            between(0, kMaxRate));
+  flags.add(
+      "--lr X", job.lr,
+      "The peak rate (default: 0.4 / width, up to 0.003; 5e-5 from weights; 3e-4 with LoRA; a tenth for DPO)",
+      between(0, kMaxRate));
   flags.add_converted("--schedule NAME", to_string(*job.schedule), "What follows the warm-up",
                       one_of({"cosine", "constant", "wsd"}),
                       [&job](const std::string& name) { job.schedule = optim::parse_schedule_kind(name); });
@@ -108,6 +109,7 @@ int run_train(Flags& flags) {
   shared.add_data(/*required=*/false);
   flags.add("--val PATH...", job.val,
             "Validation data (default: a tenth of each --data path, up to --val-tokens)");
+  shared.add_objective();
   flags.group("Model");
   shared.add_model();
   shared.add_tokenizer();
@@ -133,6 +135,7 @@ int run_train(Flags& flags) {
        "widegrad train --data shards/ --model gpt2 --batch 512 --steps 19000 --ranks 8 --out runs/gpt2",
        "widegrad train --data chat.jsonl --model SmolLM2-135M-Instruct/ --out runs/chat",
        "widegrad train --data chat.jsonl --model SmolLM2-135M-Instruct/ --lora-rank 16 --out runs/lora",
+       "widegrad train --data pairs.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --out runs/dpo",
        "widegrad train --data web/ code/ --mix 3 1 --epochs 2 --out runs/mixed",
        "widegrad train --data shards/ --model Llama-3-8B/ --zero 3 --recompute --ranks 8 --out runs/8b",
        "widegrad train --config run.toml --precision bf16-stochastic"});

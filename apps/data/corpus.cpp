@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include <widegrad/apps/data/corpus.h>
 #include <widegrad/apps/data/unnamed_file.h>
-#include <widegrad/apps/text/chat_templates.h>
 #include <widegrad/core/device.h>
 #include <widegrad/core/log.h>
 #include <widegrad/dist/launch.h>
@@ -167,6 +167,17 @@ void Corpus::visit(Mark mark, TokenRange range, const std::function<void(TokenRa
       visit(TokenRange{marked.begin + part.shift, marked.end + part.shift}.within(part.range));
     });
   }
+}
+
+void Corpus::visit_sequences(TokenRange range, const std::function<void(TokenRange)>& visit) const {
+  std::vector<int64_t> starts;
+  this->visit(Mark::sequel, range, [&](TokenRange sequel) { starts.push_back(sequel.begin); });
+  auto next = starts.begin();
+  this->visit(Mark::record, range, [&](TokenRange record) {
+    for (; next != starts.end() && *next < record.end; ++next)
+      visit({std::exchange(record.begin, *next), *next});
+    visit(record);
+  });
 }
 
 int64_t Corpus::prompt_tokens(TokenRange range) const {

@@ -23,6 +23,8 @@ class Corpus {
   void read(int64_t first, std::span<int32_t> out) const;
   /// Visits the ranges of that mark which overlap `range`, in order.
   void visit(Mark mark, TokenRange range, const std::function<void(TokenRange)>& visit) const;
+  /// Visits what stands alone in a row: each record of `range`, or its parts where it has sequels.
+  void visit_sequences(TokenRange range, const std::function<void(TokenRange)>& visit) const;
   /// How many tokens of `range` lie in prompts.
   int64_t prompt_tokens(TokenRange range) const;
 

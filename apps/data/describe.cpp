@@ -9,6 +9,45 @@
 #include <widegrad/core/text.h>
 
 namespace wg::data {
+namespace {
+
+/// Of a longer record, only the start is shown.
+constexpr int64_t kShownTokens = 8192;
+
+std::vector<bool> scored_among(const Corpus& corpus, TokenRange range) {
+  std::vector<bool> scored(range.size(), true);
+  corpus.visit(Mark::prompt, range, [&](TokenRange prompt) {
+    const TokenRange own = prompt.within(range);
+    std::fill_n(scored.begin() + (own.begin - range.begin), own.size(), false);
+  });
+  return scored;
+}
+
+std::string marked_text(const Corpus& corpus, TokenRange range, const Tokenizer& tokenizer) {
+  std::vector<int32_t> ids(range.size());
+  corpus.read(range.begin, ids);
+  const std::vector<bool> scored = scored_among(corpus, range);
+  StreamDecoder decoder(tokenizer, Place::start);
+  std::string text;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (scored[i] && (i == 0 || !scored[i - 1])) text += "«";
+    text += decoder.push(ids[i]);
+    if (scored[i] && (i + 1 == ids.size() || !scored[i + 1])) text += "»";
+  }
+  return text;
+}
+
+std::vector<std::string> first_record_marked(const Corpus& corpus, const Tokenizer& tokenizer) {
+  TokenRange shown = {0, 0};
+  corpus.visit(Mark::record, {0, 1},
+               [&](TokenRange record) { shown.end = std::min(record.end, kShownTokens); });
+  std::vector<std::string> texts;
+  corpus.visit_sequences(
+      shown, [&](TokenRange each) { texts.push_back(marked_text(corpus, each.within(shown), tokenizer)); });
+  return texts;
+}
+
+}  // namespace
 
 DataDescription describe_data(const std::filesystem::path& path, const Tokenizer& tokenizer,
                               const ReadOptions& options) {
@@ -43,6 +82,8 @@ DataDescription describe_data(const std::filesystem::path& path, const Tokenizer
     std::string& sample = description.sample.emplace();
     for (const int32_t id : ids) sample += decoder.push(id);
   }
+  description.first_scored = scored_among(corpus, {0, std::ssize(ids)});
+  if (description.prompt_tokens > 0) description.scored = first_record_marked(corpus, tokenizer);
   return description;
 }
 
@@ -62,11 +103,13 @@ std::string to_string(const DataDescription& description) {
            std::span(description.first_ids).first(std::min<size_t>(description.first_ids.size(), 16)), " ")));
   line("sample", description.sample ? '"' + excerpt(*description.sample, 400) + '"'
                                     : "(give --tokenizer to decode one)");
+  for (const std::string& marked : description.scored) line("scored", '"' + printable(marked) + '"');
   return text;
 }
 
 std::string to_json(const DataDescription& description) {
-  const auto& [format, files, bytes, tokens, prompt_tokens, documents, first_ids, sample] = description;
+  const auto& [format, files, bytes, tokens, prompt_tokens, documents, first_ids, sample, scored,
+               first_scored] = description;
   return Json::object({{"format", format},
                        {"files", files},
                        {"bytes", bytes},
@@ -74,7 +117,9 @@ std::string to_json(const DataDescription& description) {
                        {"prompt_tokens", prompt_tokens},
                        {"documents", documents},
                        {"first_ids", first_ids},
-                       {"sample", sample}})
+                       {"sample", sample},
+                       {"scored", scored},
+                       {"first_scored", std::vector<int>(first_scored.begin(), first_scored.end())}})
       .dump();
 }
 

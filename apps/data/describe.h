@@ -18,6 +18,9 @@ struct DataDescription {
   std::optional<int64_t> documents;   ///< Where the format records them.
   std::vector<int32_t> first_ids;     ///< Up to 64.
   std::optional<std::string> sample;  ///< Those ids decoded; none where they are not the tokenizer's.
+  /// Where there are prompts: each sequence of the first record, with what is scored between « and ».
+  std::vector<std::string> scored = {};
+  std::vector<bool> first_scored = {};  ///< For each of `first_ids`.
 };
 
 DataDescription describe_data(const std::filesystem::path& path, const Tokenizer& tokenizer = {},

@@ -39,6 +39,11 @@ std::optional<size_t> whole_number(std::string_view text) {
   return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
 }
 
+/// An answer is the number of its choices. If all count from 1, the others would pass for the next choice.
+struct PastLastChoice : InputError {
+  using InputError::InputError;
+};
+
 /// A string may be a choice's text, its letter or its index, and has to mean one choice whichever it is.
 size_t answer_under(const Record& record, std::string_view key, const std::vector<std::string>& choices) {
   const Field& field = required_field(record, key);
@@ -51,9 +56,13 @@ size_t answer_under(const Record& record, std::string_view key, const std::vecto
     meanings.push_back(std::tolower(given[0]) - 'a');
   std::erase_if(meanings, [&](size_t index) { return index >= choices.size(); });
   const std::string shown = is_text ? '"' + excerpt(given) + '"' : excerpt(given);
-  WG_REQUIRE(!meanings.empty(),
-             "\"{}\" is {}; it must be an index from 0 to {}, or a choice's text or letter", key, shown,
-             choices.size() - 1);
+  if (meanings.empty()) {
+    const std::string fault =
+        fmt::format("\"{}\" is {}; it must be an index from 0 to {}, or a choice's text or letter", key,
+                    shown, choices.size() - 1);
+    if (whole_number(given) == choices.size()) throw PastLastChoice(fault);
+    refuse("{}", fault);
+  }
   WG_REQUIRE(choices[meanings.front()] == choices[meanings.back()],
              "\"{}\" is {}, which could mean choice {} or {}; give the index as a number", key, shown,
              meanings.front(), meanings.back());
@@ -136,18 +145,31 @@ std::vector<Question> read_questions(const DataFile& file, const ReadOptions& op
   const std::unique_ptr<RecordReader> records = read_records(file, stream, reading);
   std::vector<Question> questions;
   int64_t bad = 0;
-  std::string first_fault;
+  std::string first_fault, past_last;
+  bool counts_from_0 = false;
   while (const std::optional<Record> record = records->next()) {
     const std::string place = fmt::format("{} {}", records->unit(), record->place);
+    const auto note_bad = [&](std::string_view fault) {
+      if (bad++ == 0) first_fault = fmt::format("{}: {}", place, fault);
+    };
     try {
       questions.push_back(question_of(*record, reading));
       questions.back().place = stream.name() + ": " + place;
+      counts_from_0 = counts_from_0 || questions.back().answer == 0;
+    } catch (const PastLastChoice& error) {
+      if (past_last.empty()) past_last = place + ": " + error.what();
+      note_bad(error.what());
     } catch (const InputError& error) {
-      if (bad++ == 0) first_fault = place + ": " + error.what();
-      WG_REQUIRE(options.skip_bad_records, "{}: {}{}", stream.name(), first_fault,
-                 questions.empty() ? "" : "; --skip-bad-records goes on past such records");
+      note_bad(error.what());
     }
+    // Whether skipping would be sound is known only once an answer of 0 has come, or the file has ended.
+    if (bad > 0 && !options.skip_bad_records && (counts_from_0 || past_last.empty())) break;
   }
+  WG_REQUIRE(counts_from_0 || past_last.empty(),
+             "{}: {}. No answer is 0, so all seem to count from 1; subtract 1 from each", stream.name(),
+             past_last);
+  WG_REQUIRE(bad == 0 || options.skip_bad_records, "{}: {}{}", stream.name(), first_fault,
+             !questions.empty() ? "; --skip-bad-records goes on past such records" : "");
   WG_REQUIRE(!questions.empty(), "{}: has no question that can be used; {}", stream.name(), first_fault);
   if (bad > 0) {
     logging::warning("{}: skipped {} of {}. The first is {}", stream.name(), format_count(bad),

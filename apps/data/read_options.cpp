@@ -4,7 +4,7 @@
 namespace wg::data {
 
 constexpr const char* kChatDateSetting = "chat-date";
-/// Raise it when the same files and options give other documents.
+/// Raising it has every stored run tokenize its text again, and refuses those that then get other tokens.
 constexpr int kReadingVersion = 2;
 
 void require_valid(const ReadOptions& options) {
@@ -27,24 +27,25 @@ std::map<std::string, std::string> settings_of(const ReadOptions& options) {
       {"messages-field", options.messages_field},
       {"skip-bad-records", options.skip_bad_records ? "true" : ""}};
   if (options.chat) {
-    settings["chat-format"] = options.chat->name;
-    if (options.chat->uses_date()) settings[kChatDateSetting] = options.chat->date;
+    settings["chat-format"] = options.chat->name();
+    settings[kChatDateSetting] = options.chat->date();
   }
+  if (!options.ignored_keys.empty()) settings["ignore-keys"] = Json(options.ignored_keys).dump();
+  if (options.preferences != Preferences::refused)
+    settings["preferences"] = options.preferences == Preferences::pairs ? "pairs" : "chosen";
   std::erase_if(settings, [](const auto& setting) { return setting.second.empty(); });
   return settings;
 }
 
 ReadOptions resumed_with(ReadOptions options, const std::map<std::string, std::string>& settings) {
   if (!options.chat || !settings.contains(kChatDateSetting)) return options;
-  const auto chat = std::make_shared<ChatFormat>(*options.chat);
-  chat->date = settings.at(kChatDateSetting);
-  options.chat = chat;
+  options.chat = std::make_shared<ChatFormat>(options.chat->on_day(settings.at(kChatDateSetting)));
   return options;
 }
 
 std::string cache_key(const ReadOptions& options) {
   return Json::array({settings_of(options), kReadingVersion, options.prefers_chats,
-                      options.chat ? options.chat->to_json() : Json()})
+                      options.chat ? options.chat->identity() : Json()})
       .dump();
 }
 

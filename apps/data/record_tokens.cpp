@@ -27,8 +27,12 @@ struct Spelling {
 /// start of a text is then the same for both offsets, and cancels.
 class SpelledOffsets {
  public:
-  SpelledOffsets(const Tokenizer& tokenizer, std::string_view text, std::string_view spelled)
-      : tokenizer_(tokenizer), text_(text), spelled_(spelled), verbatim_(spelled.ends_with(text)) {}
+  SpelledOffsets(const Tokenizer& tokenizer, std::string_view text, bool guarded, std::string_view spelled)
+      : tokenizer_(tokenizer),
+        text_(text),
+        spelled_(spelled),
+        guarded_(guarded),
+        verbatim_(spelled.ends_with(text)) {}
 
   size_t find(size_t offset) {
     if (offset == 0) return 0;
@@ -53,22 +57,23 @@ class SpelledOffsets {
   }
 
   std::string spell(size_t from, size_t to) const {
-    return Spelling(tokenizer_, tokenizer_.encode(text_.substr(from, to - from))).bytes;
+    const std::string_view part = text_.substr(from, to - from);
+    return Spelling(tokenizer_, guarded_ ? tokenizer_.encode_guarded(part) : tokenizer_.encode(part)).bytes;
   }
 
   const Tokenizer& tokenizer_;
   std::string_view text_, spelled_;
-  bool verbatim_;
+  bool guarded_, verbatim_;
   size_t previous_ = 0;
   int64_t length_ = 0, found_ = 0;  // for that offset: of the spelling before it, and the result
 };
 
 /// The tokens of `text` that overlap none of the `scored` bytes.
-std::vector<TokenRange> unscored_tokens(const Tokenizer& tokenizer, std::string_view text,
+std::vector<TokenRange> unscored_tokens(const Tokenizer& tokenizer, std::string_view text, bool guarded,
                                         std::span<const int32_t> ids, std::span<const ByteRange> scored) {
   const Spelling spelling(tokenizer, ids);
   const std::vector<size_t>& starts = spelling.starts;
-  SpelledOffsets offsets(tokenizer, text, spelling.bytes);
+  SpelledOffsets offsets(tokenizer, text, guarded, spelling.bytes);
   std::vector<TokenRange> unscored;
   int64_t done = 0;
   for (const ByteRange range : scored) {
@@ -86,14 +91,14 @@ std::vector<TokenRange> unscored_tokens(const Tokenizer& tokenizer, std::string_
 RecordTokens tokenize_record(const Document& record, const Tokenizer& tokenizer, bool marked) {
   const std::string joined = record.prompt.empty() ? "" : record.prompt + record.text;
   const std::string_view text = record.prompt.empty() ? record.text : joined;
-  RecordTokens tokens = {tokenizer.encode(text)};
+  RecordTokens tokens = {record.guarded ? tokenizer.encode_guarded(text) : tokenizer.encode(text)};
   auto& [ids, prompts] = tokens;
   if (!record.answers.empty()) {
-    prompts = unscored_tokens(tokenizer, text, ids, record.answers);
+    prompts = unscored_tokens(tokenizer, text, record.guarded, ids, record.answers);
     return tokens;
   }
   if (!record.prompt.empty())
-    prompts = unscored_tokens(tokenizer, text, ids, {{{record.prompt.size(), text.size()}}});
+    prompts = unscored_tokens(tokenizer, text, record.guarded, ids, {{{record.prompt.size(), text.size()}}});
   if (!marked) return tokens;
 
   const std::optional<int32_t> begin = tokenizer.begin_of_text(), end = tokenizer.end_of_text();

@@ -56,13 +56,33 @@ Rows Rows::packed(std::shared_ptr<const Corpus> corpus, std::span<const Portion>
     if (rest > 0) rows.pieces_.push_back(rows.piece_at(range.end - 1 - rest, rest));
   }
   rows.pack(shares_rows ? most_pieces : 1);
-  Checksum sum;
-  sum.add(std::as_bytes(std::span(rows.pieces_)));
-  sum.add(std::as_bytes(std::span(rows.order_)));
-  sum.add(std::as_bytes(std::span(rows.window_runs_)));
-  rows.facts_ = {{"records", std::to_string(rows.counts_.records)},
-                 {"rows", fmt::format("{} ({})", rows.size(), sum.hex())}};
+  rows.note_rows();
   return rows;
+}
+
+Rows Rows::paired(std::shared_ptr<const Corpus> corpus, std::span<const Portion> portions, int64_t seq_len) {
+  Rows rows(std::move(corpus), portions, seq_len);
+  rows.is_paired_ = true;
+  rows.length_ = 0;
+  for (const Portion& portion : portions) rows.add_records(portion.range);
+  WG_REQUIRE(rows.pieces_.size() < UINT32_MAX, "{} pairs are too many", rows.pieces_.size() / 2);
+  for (const Piece& piece : rows.pieces_) {
+    rows.order_.push_back(static_cast<uint32_t>(rows.order_.size()));
+    if (rows.order_.size() % 2 == 0) rows.row_starts_.push_back(rows.order_.back() + 1);
+    rows.counts_.filled += piece.length;
+    rows.length_ = std::max<int64_t>(rows.length_, 2 * int64_t{piece.length});
+  }
+  rows.note_rows();
+  return rows;
+}
+
+void Rows::note_rows() {
+  Checksum sum;
+  sum.add(std::as_bytes(std::span(pieces_)));
+  sum.add(std::as_bytes(std::span(order_)));
+  sum.add(std::as_bytes(std::span(window_runs_)));
+  facts_ = {{"records", std::to_string(counts_.records)},
+            {"rows", fmt::format("{} ({})", size(), sum.hex())}};
 }
 
 Piece Rows::piece_at(int64_t first, int64_t length) const {
@@ -73,7 +93,7 @@ Piece Rows::piece_at(int64_t first, int64_t length) const {
 // One pass over the records and one over the prompts, each of which lies within a record.
 void Rows::add_records(TokenRange range) {
   const auto first = std::ssize(pieces_);
-  corpus_->visit(Mark::record, range, [&](TokenRange record) {
+  corpus_->visit_sequences(range, [&](TokenRange record) {
     const int64_t targets = record.size() - 1;
     const auto kept = static_cast<int32_t>(std::min(targets, seq_len_));
     pieces_.push_back({record.begin, kept, kept});
@@ -88,6 +108,9 @@ void Rows::add_records(TokenRange range) {
     piece->scored -= static_cast<int32_t>(prompt.within({piece->first + 1, end}).size());
     counts_.lost_targets -= prompt.within({end, range.end}).size();
   });
+  for (auto side = pieces_.begin() + first; is_paired_ && pieces_.end() - side > 1; side += 2) {
+    if (side[0].scored == 0 || side[1].scored == 0) side[0].scored = side[1].scored = 0;
+  }
   const auto dropped =
       std::remove_if(pieces_.begin() + first, pieces_.end(), [](const Piece& p) { return p.scored == 0; });
   counts_.dropped += pieces_.end() - dropped;

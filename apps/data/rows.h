@@ -32,6 +32,9 @@ class Rows {
   /// A row that is shared takes at most `most_pieces`.
   static Rows packed(std::shared_ptr<const Corpus> corpus, std::span<const Portion> portions, int64_t seq_len,
                      bool shares_rows, int64_t most_pieces = INT64_MAX);
+  /// Each row has a record's two sequences, one in each half.
+  static Rows paired(std::shared_ptr<const Corpus> corpus, std::span<const Portion> portions,
+                     int64_t seq_len);
 
   const Corpus& corpus() const { return *corpus_; }
   int64_t tokens() const { return tokens_; }
@@ -42,6 +45,7 @@ class Rows {
   /// For sets that are mixed, which need one layout.
   void lengthen(int64_t length) { length_ = std::max(length_, length); }
   bool shares_rows() const { return shares_rows_; }
+  bool is_paired() const { return is_paired_; }
   bool is_stream() const { return is_stream_; }
   RecordCounts counts() const;
   Fingerprint fingerprint() const;
@@ -51,12 +55,13 @@ class Rows {
   Piece piece_at(int64_t first, int64_t length) const;
   void add_records(TokenRange range);
   void add_windows(int64_t first, int64_t count);
+  void note_rows();
   void pack(int64_t most_pieces);
   int64_t packed_rows() const { return std::ssize(row_starts_) - 1; }
 
   std::shared_ptr<const Corpus> corpus_;
   int64_t tokens_, seq_len_, length_;
-  bool is_stream_ = false, shares_rows_ = false;
+  bool is_stream_ = false, shares_rows_ = false, is_paired_ = false;
   RecordCounts counts_;
   Fingerprint facts_;                       // those that only a stream has, or only packed rows
   std::vector<Piece> pieces_;               // in the data's order

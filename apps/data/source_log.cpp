@@ -26,12 +26,14 @@ SourceSummary summary_of(const SourceFiles& source, int64_t train_tokens, int64_
           validation_tokens};
 }
 
-std::string describe_rows(const RecordCounts& counts, bool shares_rows) {
-  return fmt::format("{} in {} of {}, {:.1f}% full{}",
-                     format_count(counts.records - counts.dropped, "record"),
-                     format_count(counts.rows, "row"), format_count(counts.places / counts.rows, "token"),
-                     100 * double(counts.filled) / double(counts.places),
-                     shares_rows ? "" : ", one to a row since the model cannot keep them apart");
+std::string describe_rows(const RecordCounts& counts, const SourceOptions& options) {
+  const bool pairs = options.reading.preferences == Preferences::pairs;
+  return fmt::format(
+      "{} in {} of {}, {:.1f}% full{}",
+      pairs ? format_count(counts.rows, "pair") : format_count(counts.records - counts.dropped, "record"),
+      format_count(counts.rows, "row"), format_count(counts.places / counts.rows, "token"),
+      100 * double(counts.filled) / double(counts.places),
+      options.shares_rows || pairs ? "" : ", one to a row since the model cannot keep them apart");
 }
 
 std::vector<std::string> lost_records(std::string_view name, const RecordCounts& counts, int64_t seq_len) {

@@ -68,8 +68,8 @@ int64_t row_length(const SplitCorpus& split, const std::vector<Source>& sources,
   for (const Source& source : sources) {
     for (const Portion& file : source.files) {
       if (!file.holds_records) continue;
-      split.corpus->visit(Mark::record, file.range,
-                          [&](TokenRange record) { longest = std::max(longest, record.size() - 1); });
+      split.corpus->visit_sequences(
+          file.range, [&](TokenRange record) { longest = std::max(longest, record.size() - 1); });
     }
   }
   return std::min(seq_len,
@@ -79,7 +79,12 @@ int64_t row_length(const SplitCorpus& split, const std::vector<Source>& sources,
 }  // namespace
 
 SplitCorpus split_sources(const std::string& name, const std::vector<SourceFiles>& named,
-                          const TokenOptions& tokens, const SourceOptions& options, bool holds_out) {
+                          const TokenOptions& tokens, SourceOptions options, bool holds_out) {
+  if (options.reading.preferences == Preferences::pairs) {
+    WG_REQUIRE(options.packing != Packing::stream,
+               "--packing stream: DPO keeps each pair in a row of its own");
+    options.packing = Packing::records;
+  }
   SplitCorpus split = {.corpus = corpus_of(named, tokens, options),
                        .packs = options.packing == Packing::records};
   std::vector<Source> sources;

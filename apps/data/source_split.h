@@ -30,6 +30,6 @@ struct SplitCorpus {
 
 /// `name` stands for all the sources. If it `holds_out`, it takes what the options say of each.
 SplitCorpus split_sources(const std::string& name, const std::vector<SourceFiles>& named,
-                          const TokenOptions& tokens, const SourceOptions& options, bool holds_out);
+                          const TokenOptions& tokens, SourceOptions options, bool holds_out);
 
 }  // namespace wg::data

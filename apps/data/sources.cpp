@@ -4,7 +4,6 @@
 #include <widegrad/apps/data/source_log.h>
 #include <widegrad/apps/data/source_split.h>
 #include <widegrad/apps/data/sources.h>
-#include <widegrad/apps/text/chat_templates.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 
@@ -33,9 +32,15 @@ void require_valid_mix(const SourceOptions& options, size_t paths) {
   }
 }
 
+Rows rows_of(const SplitCorpus& split, std::span<const Portion> portions, int64_t seq_len,
+             const SourceOptions& options, int64_t most_pieces = INT64_MAX) {
+  if (options.reading.preferences == Preferences::pairs) return Rows::paired(split.corpus, portions, seq_len);
+  return Rows::packed(split.corpus, portions, seq_len, options.shares_rows, most_pieces);
+}
+
 Rows rows_of_records(const SplitCorpus& split, const SplitCorpus::Part& part, int64_t seq_len,
-                     bool shares_rows) {
-  Rows rows = Rows::packed(split.corpus, part.portions, seq_len, shares_rows);
+                     const SourceOptions& options) {
+  Rows rows = rows_of(split, part.portions, seq_len, options);
   if (rows.size() > 0) return rows;
   WG_REQUIRE(rows.counts().lost_targets == 0,
              "{}: no record has anything to score within its first {} tokens; raise --seq-len", part.name,
@@ -79,7 +84,7 @@ Sources::Sources(const Paths& train, const Paths& validation, const TokenOptions
     logging::warning(
         "the sources are too small to hold out a tenth, or too much alike, so there is no validation");
   } else if (validation_.records) {
-    notes_.push_back("validation: " + describe_rows(*validation_.records, options.shares_rows));
+    notes_.push_back("validation: " + describe_rows(*validation_.records, options));
   } else if (validation_.tokens <= seq_len_) {
     notes_.push_back(fmt::format("the validation data is short, so it is one window of {}",
                                  format_count(validation_.tokens - 1, "token")));
@@ -103,7 +108,7 @@ int64_t Sources::read_training(const std::string& name, const std::vector<Source
       options.mix);
   const Tokenizer& tokenizer = tokens.tokenizer;
   if (!tokenizer.end_of_text() && split.corpus->prompt_tokens({0, split.corpus->size()}) > 0 &&
-      !options.reading.chat && !own_chat_format(tokenizer)) {
+      !options.reading.chat && !tokenizer.chat_template()) {
     logging::warning("{} no end token, so the model's answers will never stop; give a --tokenizer with one",
                      tokenizer.is_bytes() ? "bytes have" : "the tokenizer has");
   }
@@ -139,17 +144,16 @@ std::vector<Rows> Sources::cut_windows(const SplitCorpus& split, int64_t seq_len
 
 std::vector<Rows> Sources::pack_records(const std::string& name, const SplitCorpus& split, int64_t seq_len,
                                         const SourceOptions& options) {
-  const bool shares_rows = options.shares_rows;
   std::vector<Rows> rows;
   RecordCounts tight;
   for (const SplitCorpus::Part& part : split.parts)
-    tight += rows.emplace_back(rows_of_records(split, part, seq_len, shares_rows)).counts();
+    tight += rows.emplace_back(rows_of_records(split, part, seq_len, options)).counts();
   int64_t length = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
     // One long record may keep the rows long, so they are then left partly empty.
     if (tight.rows < options.least_rows) {
-      rows[i] = Rows::packed(split.corpus, split.parts[i].portions, seq_len, shares_rows,
-                             std::max<int64_t>((tight.records - tight.dropped) / options.least_rows, 1));
+      rows[i] = rows_of(split, split.parts[i].portions, seq_len, options,
+                        std::max<int64_t>((tight.records - tight.dropped) / options.least_rows, 1));
     }
     length = std::max(length, rows[i].length());
   }
@@ -159,9 +163,9 @@ std::vector<Rows> Sources::pack_records(const std::string& name, const SplitCorp
     counts += part.counts();
   }
   records_ = counts;
-  notes_.push_back("packed " + describe_rows(counts, shares_rows));
+  notes_.push_back("packed " + describe_rows(counts, options));
 
-  Rows held = Rows::packed(split.corpus, split.held_out, seq_len, shares_rows);
+  Rows held = rows_of(split, split.held_out, seq_len, options);
   counts += held.counts();
   for (const std::string& warning : lost_records(name, counts, seq_len)) logging::warning("{}", warning);
   if (held.size() > 0) {
@@ -193,13 +197,13 @@ EvaluationSet Sources::read_for_evaluation(const std::string& name, const std::v
           fmt::format("the last window leaves out {}", format_count(set.tokens_left_out, "token")));
     return set;
   }
-  Rows rows = rows_of_records(split, split.parts[0], tokens.seq_len, options.shares_rows);
+  Rows rows = rows_of_records(split, split.parts[0], tokens.seq_len, options);
   const RecordCounts counts = rows.counts();
   set.data = std::make_shared<TokenDataset>(std::move(rows));
   set.tokens_left_out = counts.lost_targets;
   set.records = counts;
   set.warnings = lost_records(name, counts, tokens.seq_len);
-  set.notes.push_back("packed " + describe_rows(counts, options.shares_rows));
+  set.notes.push_back("packed " + describe_rows(counts, options));
   return set;
 }
 

@@ -48,13 +48,16 @@ void TextEncoder::encode_text(Piece& piece) const {
 void TextEncoder::encode_records(Piece& piece) const {
   TextChunk& chunk = piece.chunk;
   for (const Document& record : piece.records) {
-    ++chunk.documents;
+    chunk.documents += record.follows ? 0 : 1;
     const RecordTokens tokens = tokenize_record(record, tokenizer_, marked_);
     const int64_t first = std::ssize(chunk.ids);
     chunk.ids.insert(chunk.ids.end(), tokens.ids.begin(), tokens.ids.end());
     for (const TokenRange prompt : tokens.prompts)
       chunk.prompts.push_back({first + prompt.begin, first + prompt.end});
-    if (!tokens.ids.empty()) chunk.records.push_back({first, std::ssize(chunk.ids)});
+    if (tokens.ids.empty()) continue;
+    const bool follows = record.follows && !chunk.records.empty();
+    (follows ? chunk.sequels : chunk.records).push_back({first, std::ssize(chunk.ids)});
+    chunk.records.back().end = std::ssize(chunk.ids);
   }
 }
 
@@ -104,6 +107,8 @@ void TextEncoder::read_pieces(const DataFile& file, const std::function<void(Pie
     add(std::move(piece), size);
   };
   if (found.format == FileFormat::text) {
+    WG_REQUIRE(options_.preferences != Preferences::pairs,
+               "{}: is plain text, and DPO needs records with \"chosen\" and \"rejected\"", stream.name());
     if (has_field_flags(options_))
       logging::warning("{}: is read as plain text, which has no fields; see --format", stream.name());
     TextReader reader = stream.text();
@@ -136,11 +141,12 @@ void TextEncoder::read_pieces(const DataFile& file, const std::function<void(Pie
     Piece piece = {file};
     size_t size = 0;
     while (more && size < kPieceBytes) {
-      std::optional<Document> record = next();
-      more = record.has_value();
-      if (!more) break;
-      size += sizeof(Document) + record->prompt.size() + record->text.size();
-      piece.records.push_back(std::move(*record));
+      std::vector<Document> documents = next();
+      more = !documents.empty();
+      for (Document& document : documents) {
+        size += sizeof(Document) + document.prompt.size() + document.text.size();
+        piece.records.push_back(std::move(document));
+      }
     }
     pass_on(std::move(piece), size, reader.position());
   }

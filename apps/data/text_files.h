@@ -11,17 +11,24 @@
 namespace wg::data {
 
 /// What a range of tokens may be marked as. Ranges of one mark do not overlap each other.
-enum class Mark { prompt, record };
+enum class Mark {
+  prompt,
+  record,
+  sequel,  ///< A sequence after its record's first: the chat up to a later answer, or a rejected side.
+};
+inline constexpr std::array kMarks = {Mark::prompt, Mark::record, Mark::sequel};
 
 /// The tokens of a stretch of one file.
 struct TextChunk {
   std::vector<int32_t> ids;
-  std::vector<TokenRange> prompts;  ///< Within `ids`, in order.
-  std::vector<TokenRange> records;  ///< Likewise.
-  int64_t documents = 0;            ///< Those that start here.
-  int64_t bytes = 0;                ///< About how much of the file this was.
+  std::vector<TokenRange> prompts;           ///< Within `ids`, in order.
+  std::vector<TokenRange> records, sequels;  ///< Likewise.
+  int64_t documents = 0;                     ///< Those that start here.
+  int64_t bytes = 0;                         ///< About how much of the file this was.
 
-  const std::vector<TokenRange>& ranges(Mark mark) const { return mark == Mark::prompt ? prompts : records; }
+  const std::vector<TokenRange>& ranges(Mark mark) const {
+    return mark == Mark::prompt ? prompts : mark == Mark::record ? records : sequels;
+  }
 };
 
 /// A text file is one document, and so is each record. Empty documents are skipped.

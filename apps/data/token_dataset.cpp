@@ -71,6 +71,9 @@ void TokenDataset::read(int64_t index, const Tensor& input, const Tensor& target
       std::fill_n(ids.begin() + (masked.begin - range.begin), masked.size(), kernels::kIgnoreTarget);
     });
     targets = std::copy_n(ids.begin() + 1, piece.length, targets);
+    if (!rows_->is_paired()) continue;
+    inputs += rows_->length() / 2 - piece.length;
+    targets += rows_->length() / 2 - piece.length;
   }
 }
 

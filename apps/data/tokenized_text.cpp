@@ -71,7 +71,7 @@ void write_tokenized_text(const TextJob& job, const AppendBytes& ids, const Appe
     index_sum.add(bytes);
     index(bytes);
   };
-  std::array<std::vector<TokenRange>, 2> blocks;
+  std::array<std::vector<TokenRange>, kMarks.size()> blocks;
   const auto end_block = [&](Mark mark) {
     std::vector<TokenRange>& block = blocks[static_cast<size_t>(mark)];
     if (block.empty()) return;
@@ -91,7 +91,7 @@ void write_tokenized_text(const TextJob& job, const AppendBytes& ids, const Appe
         const std::vector<std::byte> packed = pack_ids(chunk.ids, narrowest_id_type(job.tokenizer));
         ids_sum.add(packed);
         ids(packed);
-        for (const Mark mark : {Mark::prompt, Mark::record}) {
+        for (const Mark mark : kMarks) {
           std::vector<TokenRange>& block = blocks[static_cast<size_t>(mark)];
           for (const TokenRange range : chunk.ranges(mark)) {
             block.push_back({total + range.begin, total + range.end});
@@ -102,8 +102,7 @@ void write_tokenized_text(const TextJob& job, const AppendBytes& ids, const Appe
         total += std::ssize(chunk.ids);
         on_bytes(chunk.bytes);
       });
-  end_block(Mark::prompt);
-  end_block(Mark::record);
+  std::ranges::for_each(kMarks, end_block);
   add_to_index(std::as_bytes(std::span(counts)));
   add_to_index(as_bytes(ids_sum.hex()));
   index(as_bytes(index_sum.hex()));

@@ -1,6 +1,6 @@
 // The tokens of files of text, written to two files and mapped from there. Internal.
 //
-// One file has the ids. The other, the index, has blocks of the prompts' and the records' ranges, each text
+// One file has the ids. The other, the index, has blocks of the ranges of each mark, each text
 // file's number of tokens, the ids' checksum, and a checksum of all that.
 #pragma once
 
@@ -58,7 +58,7 @@ class TokenizedText {
   IdType type_;
   std::vector<int64_t> counts_;
   std::string checksum_;
-  std::array<std::vector<Block>, 2> blocks_;  // by mark
+  std::array<std::vector<Block>, kMarks.size()> blocks_;  // by mark
 };
 
 /// Keeps tokenized text out of memory.

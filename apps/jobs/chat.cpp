@@ -2,6 +2,7 @@
 #include <utility>
 
 #include <widegrad/apps/jobs/chat.h>
+#include <widegrad/apps/text/jinja_process.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
@@ -30,17 +31,17 @@ Answer Chat::answer(std::string question, const ShowText& show) {
   data::StreamDecoder decoder(tokenizer_);
   std::string text;
   size_t shown = 0;
-  // The format puts its answer_start there again.
+  // The format puts that there again.
+  const std::string& answer_start = format_.answer_start();
   const auto content = [&] {
-    return std::string_view(text).substr(text.starts_with(format_.answer_start) ? format_.answer_start.size()
-                                                                                : 0);
+    return std::string_view(text).substr(text.starts_with(answer_start) ? answer_start.size() : 0);
   };
   const auto show_rest = [&] {
     if (show) show(content().substr(std::exchange(shown, content().size())));
   };
   options.on_token = [&](int32_t id) {
     text += decoder.push(id);
-    if (!format_.answer_start.starts_with(text)) show_rest();
+    if (!answer_start.starts_with(text)) show_rest();
     return !options_.on_token || options_.on_token(id);
   };
   const std::vector<int32_t> ids = generator_.generate(prompt, options);
@@ -60,7 +61,14 @@ Answer Chat::answer(std::string question, const ShowText& show) {
 std::vector<int32_t> Chat::fitting_prompt(std::vector<data::Message>& messages) const {
   const int64_t first = messages[0].role == data::Role::system ? 1 : 0;
   for (int64_t forgotten = 0;; ++forgotten) {
-    std::vector<int32_t> prompt = tokenizer_.encode(format_.prompt(messages));
+    std::vector<int32_t> prompt;
+    try {
+      prompt = format_.prompt_ids({messages});
+    } catch (const data::TemplateError&) {
+      throw;
+    } catch (const InputError& fault) {
+      refuse("the conversation {}", fault.what());
+    }
     if (std::ssize(prompt) + std::min(options_.max_tokens, window_ / 4) > window_ &&
         std::ssize(messages) > first + 1) {
       messages.erase(messages.begin() + first, messages.begin() + first + 2);

@@ -4,10 +4,13 @@
 #include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/apps/data/source_files.h>
 #include <widegrad/apps/jobs/claims.h>
+#include <widegrad/apps/jobs/generation.h>
 #include <widegrad/apps/jobs/multiple_choice.h>
 #include <widegrad/apps/jobs/plan.h>
+#include <widegrad/apps/jobs/preferences.h>
 #include <widegrad/apps/run/text_cache.h>
 #include <widegrad/apps/train/evaluate.h>
+#include <widegrad/apps/train/step_runner.h>
 #include <widegrad/core/log.h>
 
 namespace wg::train {
@@ -28,33 +31,18 @@ std::vector<data::Question> questions_of(const std::vector<data::DataFile>& file
   return questions;
 }
 
-/// False if there are files of records, and none begins with the keys that `options` name.
-bool has_fields(const std::vector<data::DataFile>& files, const data::ReadOptions& options) {
-  bool any_records = false;
-  for (const data::DataFile& file : files) {
-    if (file.holds_tokens() || file.format == data::FileFormat::text) continue;
-    any_records = true;
-    try {
-      data::ByteStream stream(file);
-      const std::optional<data::Record> first = data::read_records(file, stream, options)->next();
-      if (!first || !first->fault.empty() || data::names_a_document(first->fields, options)) return true;
-    } catch (const InputError& error) {
-      logging::debug("{}", error.what());  // a table's header lacks them
-    }
-  }
-  return !any_records;
-}
-
 /// A job's trained model, on its ranks.
 class Evaluator {
  public:
   explicit Evaluator(const Job& job);
 
-  Score on_files(const Paths& paths);
+  Score on_files(const Paths& paths, const EvaluateChoice& choice);
   Score on_examples(const data::Dataset& examples);
 
  private:
   Score on_questions(const std::vector<data::Question>& questions);
+  void fit_objective(const Paths& paths);
+  Score::Matches draw_answers(const std::vector<data::Prompt>& prompts, std::optional<int64_t> max_tokens);
   void log(const data::EvaluationSet& set) const;
   /// For a set of that many examples.
   int64_t micro_batch(int64_t examples) const;
@@ -85,7 +73,7 @@ int64_t Evaluator::micro_batch(int64_t examples) const {
   // Training with recomputation and no moments bounds what a forward pass takes.
   const bool sharded = job.zero == 3;
   MemoryPlan bound = outline_plan(open_, communicator_->device(), sharded ? communicator_->size() : 1);
-  bound.lora.reset();
+  if (!open_.is_dpo()) bound.lora.reset();
   bound.job.groups.clear();
   bound.job.precision = recipe_;
   bound.job.optimizer = OptimizerKind::sgd;
@@ -132,30 +120,66 @@ void Evaluator::log(const data::EvaluationSet& set) const {
   }
 }
 
-Score Evaluator::on_files(const Paths& paths) {
+void Evaluator::fit_objective(const Paths& paths) {
   Job& job = open_.job;
-  const Job asked = job;
-  if (const auto& checkpoint = open_.model.checkpoint) recall_reading(job, checkpoint->manifest.job);
-  const std::vector<data::DataFile> files =
-      data::find_data_files(paths, {}, job.reading, data::Split::validation);
-  if (!std::ranges::all_of(files, &data::DataFile::holds_tokens))
-    require_tokenizer(open_.model, open_.own_tokenizer);
-  if (const auto questions = questions_of(files, asked.reading); !questions.empty())
-    return on_questions(questions);
-  // The run's way is for data like the run's.
-  if (std::ranges::any_of(files, &data::DataFile::holds_tokens)) job.packing = asked.packing;
-  if (!data::has_field_flags(asked.reading) && data::has_field_flags(job.reading) &&
-      !has_fields(files, job.reading)) {
-    if (first_rank()) logging::info("these records lack the run's fields, so they are read by their own");
-    job.reading.text_field = job.reading.prompt_field = job.reading.completion_field =
-        job.reading.messages_field = "";
+  const bool pairs = data::look_at_records(paths, job.reading, data::Split::validation).preferences;
+  if (pairs && !job.objective && !job.objective_kind && !has_reference(open_.model)) {
+    if (first_rank())
+      logging::info("the model has no reference for DPO, so it is scored on the chosen answers");
+    job.objective_kind = ObjectiveKind::lm;
   }
+  choose_objective(open_, pairs);
+  if (open_.is_dpo()) open_reference(open_, OpenJob::Purpose::evaluate);
+}
+
+Score::Matches Evaluator::draw_answers(const std::vector<data::Prompt>& prompts,
+                                       std::optional<int64_t> max_tokens) {
+  nn::GenerateOptions greedy = {.sampling = {.temperature = 0}};
+  for (const data::Prompt& each : prompts)
+    greedy.max_tokens =
+        std::max(greedy.max_tokens, std::ssize(open_.tokenizer.tokenizer.encode(each.expected.value())) + 2);
+  greedy.max_tokens = max_tokens.value_or(greedy.max_tokens);
+  open_.companions.clear();
+  open_.job.objective = {};
+  open_.job.objective_kind.reset();
+  open_.job.batch = Job().batch;
+  require_claims(open_.model, {nn::Claim::cache}, communicator_->device(), first_rank());
+  const JobModels models = build();
+  const int64_t memory = open_.job.machine.free_memory_per_rank(*communicator_);
+  const Share share = share_of(std::ssize(prompts), *communicator_);
+  NamedValues sums = sum_over_ranks(*communicator_, "generating", [&] {
+    NamedValues own = {{"matches", 0}};
+    optim::with_weights(models.model->parameters(), *communicator_, [&] {
+      draw_replies(open_, *models.model, std::span(prompts).subspan(share.begin, share.size()), greedy,
+                   memory, first_rank(),
+                   [&](const Reply& reply) { own["matches"] += is_expected(reply) ? 1 : 0; });
+    });
+    return own;
+  });
+  return {std::ssize(prompts), sums["matches"] / double(prompts.size())};
+}
+
+Score Evaluator::on_files(const Paths& paths, const EvaluateChoice& choice) {
+  WG_REQUIRE(choice.generate || !choice.max_tokens, "--tokens is for --generate");
+  const data::ReadOptions asked = open_.job.reading;
+  const std::vector<data::DataFile> files = open_.read_as_trained(paths, first_rank());
+  if (const auto questions = questions_of(files, asked); !questions.empty()) {
+    WG_REQUIRE(!choice.generate,
+               "--generate: multiple-choice questions are scored by their choices; leave the flag out");
+    return on_questions(questions);
+  }
+  fit_objective(paths);
   TemporaryText store(*communicator_);
   const data::EvaluationSet set = data::Sources::read_for_evaluation(
       data::name_paths(paths), files, open_.token_options(), open_.source_options(&store));
   if (first_rank()) log(set);
+  std::vector<data::Prompt> prompts;
+  // The records' faults have been logged.
+  if (choice.generate) logging::detail::quietly([&] { prompts = prompts_of(open_, files); });
   Score score = on_examples(*set.data);
   score.tokens_left_out = set.tokens_left_out;
+  if (open_.is_dpo()) score.pairs = set.data->size();
+  if (choice.generate) score.matches = draw_answers(prompts, choice.max_tokens);
   return score;
 }
 
@@ -198,7 +222,14 @@ Score Evaluator::on_questions(const std::vector<data::Question>& questions) {
 
 }  // namespace
 
-Score Job::evaluate(const Paths& paths) const { return Evaluator(*this).on_files(paths); }
-Score Job::evaluate(const data::Dataset& examples) const { return Evaluator(*this).on_examples(examples); }
+Score Job::evaluate(const Paths& paths, const EvaluateChoice& choice) const {
+  return Evaluator(*this).on_files(paths, choice);
+}
+
+Score Job::evaluate(const data::Dataset& examples) const {
+  WG_REQUIRE(objective_kind != ObjectiveKind::dpo,
+             "DPO takes its pairs from files; give evaluate() their paths");
+  return Evaluator(*this).on_examples(examples);
+}
 
 }  // namespace wg::train

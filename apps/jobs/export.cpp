@@ -7,6 +7,7 @@
 #include <widegrad/apps/jobs/other_parts.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/apps/run/signals.h>
+#include <widegrad/apps/text/built_in_formats.h>
 #include <widegrad/apps/text/tokenizer_settings.h>
 #include <widegrad/apps/text/word_splitter.h>
 #include <widegrad/core/log.h>
@@ -41,6 +42,16 @@ data::TokenizerFiles files_to_share(const TokenizerSource& tokenizer) {
     if (std::erase_if(fields, is_place) > 0) files[name] = Json(fields).dump(2) + "\n";
   }
   return files;
+}
+
+/// llama.cpp and PEFT's users stop at the tokenizer's end of text alone, so after chats that is the end of a
+/// turn.
+TokenizerSource ending_turns(const TokenizerSource& files, const ModelSource& source) {
+  if (!source.checkpoint || !source.checkpoint->manifest.job.contains(kEndOfTurnFact)) return files;
+  const std::string& token = source.checkpoint->manifest.job.at(kEndOfTurnFact);
+  if (!token.empty()) return files.ending_with(token);
+  const std::optional<data::TurnFormat> turns = data::matching_format(files.tokenizer);
+  return turns ? files.ending_with(turns->end_of_turn) : files;
 }
 
 /// A run never draws an id that its tokenizer lacks.
@@ -159,6 +170,7 @@ std::optional<int64_t> Job::export_to(const std::filesystem::path& folder, const
   const bool overwrite = choice.overwrite || earlier.has_value();
   TokenizerSource files = trained_tokenizer(*this, source);
   lacks_tokenizer(source, files) ? void(files = {}) : warn_of_wrong_tokenizer(source, files);
+  files = ending_turns(files, source);
   if (!files.has_files()) logging::warning("there are no tokenizer files to export; --tokenizer names some");
   // Each tensor is read as it is written, so the model is never whole in memory.
   const nn::LazyWeights lazy;

@@ -3,32 +3,13 @@
 
 #include <widegrad/apps/jobs/chat.h>
 #include <widegrad/apps/jobs/claims.h>
-#include <widegrad/apps/text/chat_templates.h>
+#include <widegrad/apps/jobs/generation.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
 #include <widegrad/nn/hugging_face.h>
 
 namespace wg::train {
-namespace {
 
-std::vector<int32_t> encode_prompt(const data::Tokenizer& tokenizer, const std::string& text,
-                                   int64_t vocab_size) {
-  require_utf8(text, "--prompt");
-  std::vector<int32_t> ids = tokenizer.encode(text);
-  const std::optional<int32_t> begin = tokenizer.begin_of_text();
-  if (begin && (ids.empty() || ids[0] != *begin)) ids.insert(ids.begin(), *begin);
-  // With no prompt, the model starts where a document or a line does.
-  if (ids.empty())
-    ids = tokenizer.end_of_text() ? std::vector{*tokenizer.end_of_text()} : tokenizer.encode("\n");
-  const int32_t largest = std::ranges::max(ids);
-  WG_REQUIRE(
-      largest < vocab_size,
-      "--prompt has token id {}, and the model knows only {} ids; pass its own tokenizer with --tokenizer",
-      largest, vocab_size);
-  return ids;
-}
-
-/// `options` with the model's stop ids, and its vocabulary and window unless they are given.
 nn::GenerateOptions fit_generation(const ModelSource& source, const TokenizerSource& tokenizer,
                                    nn::GenerateOptions options) {
   std::ranges::copy(tokenizer.stop_ids(), std::back_inserter(options.stop_ids));
@@ -52,15 +33,18 @@ std::unique_ptr<nn::LanguageModel> build_to_generate(const Job& job, const Model
   return model;
 }
 
-}  // namespace
-
 Sample Job::sample(const std::string& prompt, const nn::GenerateOptions& options,
                    const ShowText& show) const {
   const ModelSource source = open_trained_model(*this);
   const TokenizerSource files = trained_tokenizer(*this, source);
   require_tokenizer(source, files);
   warn_of_wrong_tokenizer(source, files);
-  const std::vector<int32_t> start = encode_prompt(files.tokenizer, prompt, source.spec.vocab_size());
+  require_utf8(prompt, "--prompt");
+  const std::vector<int32_t> start = data::encode_prompt(files.tokenizer, prompt);
+  WG_REQUIRE(
+      std::ranges::max(start) < source.spec.vocab_size(),
+      "--prompt has token id {}, and the model knows only {} ids; pass its own tokenizer with --tokenizer",
+      std::ranges::max(start), source.spec.vocab_size());
   const data::Place place = prompt.empty() ? data::Place::start : data::Place::inside;
 
   data::StreamDecoder decoder(files.tokenizer, place);
@@ -85,13 +69,16 @@ Chat Job::chat(const ChatOptions& options) const {
   WG_REQUIRE(format, "{}: {}", source.folder.string(), data::no_chat_format());
   if (files.tokenizer.vocab_size() > known_ids) {
     logging::warning("the model has never seen the tokens of the chat format {}; train it on chats first",
-                     excerpt(format->name));
+                     excerpt(format->name()));
   }
   const std::optional<std::string>& system = options.system;
-  WG_REQUIRE(!system || format->system, "--system: the chat format {} has no system message", format->name);
-  WG_REQUIRE(system != "" || !format->system_in_user_turn,
-             "--system: the chat format {} cannot express an empty one; leave the flag out", format->name);
   require_utf8(system.value_or(""), "--system");
+  stop_at_end_of_turn(files, *format);
+  try {
+    if (system) format->prompt_ids({{{data::Role::system, *system}, {data::Role::user, "Hello"}}});
+  } catch (const InputError& fault) {
+    refuse("--system: the format takes no system message like this; the conversation {}", fault.what());
+  }
   const nn::GenerateOptions generate = {.max_tokens = options.max_tokens,
                                         .sampling = {options.temperature, options.top_k, options.top_p},
                                         .seed = options.seed,

@@ -24,7 +24,8 @@ namespace wg::train {
 
 using Paths = std::vector<std::filesystem::path>;
 
-/// A preset, a Hugging Face folder, a run or a checkpoint, by name. Or a config, for random weights.
+/// A preset, a Hugging Face folder, ORG/NAME in the hub's cache, a run or a checkpoint, by name. Or a config,
+/// for random weights.
 using ModelChoice = std::variant<std::string, nn::ModelSpec>;
 
 /// Job::companions, built.
@@ -41,6 +42,9 @@ struct LoraChoice {
 
 /// What the backward pass runs again, in the order of the time that it takes.
 enum class Recompute { none, activations, blocks };
+
+/// --objective
+enum class ObjectiveKind { lm, dpo };
 
 struct TrainResult {
   std::filesystem::path folder;  ///< What the run is called now.
@@ -60,13 +64,25 @@ struct Score {
     int64_t questions = 0;
     double accuracy = 0, accuracy_norm = 0;
   };
+  struct Matches {
+    int64_t answers = 0;
+    double exact_match = 0;  ///< The share that equal the record's, but for reasoning and outer white space.
+  };
 
   double loss = 0;  ///< The mean over `targets`, or over the count of the job's own objective.
   int64_t targets = 0;
   int64_t tokens_left_out = 0;          ///< After the last whole window, or cut from long records.
   std::optional<Choices> choices = {};  ///< For multiple-choice questions.
   NamedValues named = {};
-  bool first_rank = true;  ///< All ranks get the same score, and this one should print it.
+  bool first_rank = true;               ///< All ranks get the same score, and this one should print it.
+  std::optional<int64_t> pairs = {};    ///< For DPO, whose loss is their mean.
+  std::optional<Matches> matches = {};  ///< If answers were drawn.
+};
+
+struct EvaluateChoice {
+  bool generate = false;  ///< Also draws each record's last answer greedily, for Score::matches.
+  /// Of an answer. By default 256, or more if the records have longer ones.
+  std::optional<int64_t> max_tokens = {};
 };
 
 struct ExportChoice {
@@ -78,6 +94,15 @@ struct ExportChoice {
 struct Sample {
   std::string text;  ///< What follows the prompt.
   std::vector<int32_t> ids;
+};
+
+/// The answer to one record.
+struct Reply {
+  std::string prompt;  ///< As the model saw it.
+  std::string text;
+  std::vector<int32_t> ids;
+  bool stopped = false;                      ///< Otherwise it ran out of tokens.
+  std::optional<std::string> expected = {};  ///< The record's own answer.
 };
 
 struct ChatOptions {
@@ -130,6 +155,10 @@ struct Job {
   /// In place of token_loss(). To plan memory it is first called and run under ShapesOnly, on models of its
   /// own.
   std::function<Objective(nn::LanguageModel& model, const Companions& companions)> objective = {};
+  /// --objective, for a job without one of its own. By default dpo for records with a chosen and a rejected
+  /// answer.
+  std::optional<ObjectiveKind> objective_kind = {};
+  std::optional<double> dpo_beta = {};  ///< By default 0.1.
 
   // The steps.
   std::optional<int64_t> steps =
@@ -139,7 +168,8 @@ struct Job {
       Default<int64_t>{16};                 ///< Without `steps`, a small set gets less, and shorter rows.
   std::optional<int64_t> micro_batch = {};  ///< By default what fits.
   Setting<uint64_t> seed = Default<uint64_t>{0};
-  /// By default 3e-4 with LoRA, 5e-5 from trained weights, and otherwise 0.4 / width, up to 0.003.
+  /// By default 3e-4 with LoRA, 5e-5 from trained weights, and otherwise 0.4 / width, up to 0.003. DPO takes
+  /// a tenth.
   std::optional<double> lr = {};
   Setting<optim::ScheduleKind> schedule = Default{optim::ScheduleKind::cosine};
   std::optional<int64_t> warmup = {};  ///< By default a twentieth of the steps, up to 1,000.
@@ -187,13 +217,17 @@ struct Job {
   // These take the newest or the `best` checkpoint of `out` or, for a job without one, `model`.
 
   /// The loss on text, records or token files, or the accuracy on multiple-choice questions.
-  Score evaluate(const Paths& paths) const;
+  Score evaluate(const Paths& paths, const EvaluateChoice& choice = {}) const;
   Score evaluate(const data::Dataset& examples) const;
   /// Writes a Hugging Face folder, and returns the step of the checkpoint, if it is one.
   std::optional<int64_t> export_to(const std::filesystem::path& folder,
                                    const ExportChoice& choice = {}) const;
   Sample sample(const std::string& prompt, const nn::GenerateOptions& options = {},
                 const ShowText& show = {}) const;
+  /// Answers the prompt or the chat of each record alone, and calls `take` in their order. It draws for
+  /// `batch` records at once, by default 64.
+  void answer(const Paths& paths, const nn::GenerateOptions& options,
+              const std::function<void(const Reply&)>& take) const;
   Chat chat(const ChatOptions& options = {}) const;
 };
 

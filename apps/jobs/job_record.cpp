@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include <widegrad/apps/jobs/hub_cache.h>
 #include <widegrad/apps/jobs/job_record.h>
-#include <widegrad/apps/text/chat_templates.h>
 #include <widegrad/apps/text/tokenizer_source.h>
 #include <widegrad/core/text.h>
 #include <widegrad/dist/launch.h>
@@ -33,6 +33,7 @@ void visit_loss_settings(J& job, const Visit& visit) {
   visit("group", job.groups);
   visit("dropout", job.dropout);
   visit("lora-dropout", job.lora.dropout);
+  visit("dpo-beta", job.dpo_beta);
 }
 
 template <class J, class Visit>
@@ -78,7 +79,9 @@ void visit_reading(J& job, const Visit& visit) {
   visit("format", job.reading.format);
   visit("skip-bad-records", job.reading.skip_bad_records);
   visit("prefers-chats", job.reading.prefers_chats);
+  visit("ignore-keys", job.reading.ignored_keys);
   visit("packing", job.packing);
+  visit("objective", job.objective_kind);
 }
 
 /// What made the run's model of the one that it began with.
@@ -107,6 +110,7 @@ fs::path whole_path(const fs::path& path) {
 fs::path place_of(const fs::path& run) { return whole_path(run / ".."); }
 
 std::vector<std::string> names_of(OptimizerKind /*kind*/) { return {"adamw", "sgd", "muon"}; }
+std::vector<std::string> names_of(ObjectiveKind /*kind*/) { return {"lm", "dpo"}; }
 std::vector<std::string> names_of(Recompute /*kind*/) { return {"none", "activations", "blocks"}; }
 std::vector<std::string> names_of(data::Packing /*kind*/) { return {"stream", "records", "by_kind"}; }
 
@@ -289,17 +293,27 @@ void recall_settings(Job& job, const Recall& recall) {
 
 std::string companion_fact(size_t number) { return fmt::format("companion-{}", number); }
 
+fs::path recorded_path(const Facts& facts, const char* key, const fs::path& run) {
+  return facts.contains(key) ? Recall{facts, run}.find(facts.at(key)) : fs::path();
+}
+
 void recall_reading(Job& job, const Facts& facts) {
   bool names_fields = false;
   visit_field_names(job, AnyGiven{names_fields});
   if (!names_fields) visit_field_names(job, Recall{facts});
   visit_reading(job, Recall{facts});
+  Recall{facts}("dpo-beta", job.dpo_beta);
 }
 
 RecalledJob::RecalledJob(Job asked) : job(std::move(asked)) {
   names_data = !job.data.empty() || !job.val.empty() || !job.mix.empty() || job.seq_len || job.dataset;
   visit_field_names(job, AnyGiven{names_data});
   visit_reading(job, AnyGiven{names_data});
+  // The cache's main branch may move on, so a run remembers the snapshot.
+  if (const auto* const name = std::get_if<std::string>(&*job.model); name != nullptr && job.model.given())
+    job.model = find_in_hub_cache(*name).string();
+  for (std::optional<fs::path>* path : {&job.adapter, &job.base, &job.tokenizer})
+    if (*path) *path = find_in_hub_cache(**path);
   if (job.out.empty()) return;
 
   fs::path checkpoint = job.out, run = job.out;
@@ -369,8 +383,7 @@ Facts job_facts(const RecalledJob& recalled, bool settled) {
   if (!job.reading.strict_splits) facts["strict-splits"] = "false";
   if (!recalled.is_own_model) {
     visit_model_changes(job, write);
-    if (!job.chat_format.empty() && !data::built_in_chat_format(job.chat_format))
-      write("chat-format", fs::path(job.chat_format));
+    if (names_chat_file(job.chat_format)) write("chat-format", fs::path(job.chat_format));
     if (const auto* const name = std::get_if<std::string>(&*job.model))
       facts["model"] = path_exists(fs::path(*name) / "config.json") ||
                                std::ranges::count(nn::ModelSpec::preset_names(), *name) == 0

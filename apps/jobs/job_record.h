@@ -33,6 +33,10 @@ Facts job_facts(const RecalledJob& recalled, bool settled);
 
 /// The fact that holds the checkpoint which a companion was.
 std::string companion_fact(size_t number);
+/// Where the model is that a DPO run in full began as.
+inline constexpr const char* kReferenceFact = "reference";
+/// The path in such a fact, which may have moved with the run. Empty if there is none.
+std::filesystem::path recorded_path(const Facts& facts, const char* key, const std::filesystem::path& run);
 /// It is there if the run's token files were made with a tokenizer that the run was not given.
 inline constexpr const char* kUnknownTokenizerFact = "unknown-tokenizer";
 

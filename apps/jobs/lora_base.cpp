@@ -66,16 +66,6 @@ LoraBase base_of(const ModelSource& source, uint64_t seed) {
   return {stored_fingerprint(source), stored_base_folder(source)};
 }
 
-std::optional<std::string> hub_name(const fs::path& folder) {
-  std::error_code ignored;
-  const fs::path snapshots = fs::weakly_canonical(folder, ignored).parent_path();
-  const std::string cached = snapshots.parent_path().filename();
-  if (snapshots.filename() != "snapshots" || !cached.starts_with("models--")) return {};
-  std::string name = cached.substr(std::string_view("models--").size());
-  if (const size_t dashes = name.find("--"); dashes != std::string::npos) name.replace(dashes, 2, "/");
-  return name;
-}
-
 std::string peft_name(const LoraBase& base) {
   return base.folder.empty() ? "" : hub_name(base.folder).value_or(shareable_path(base.folder));
 }

@@ -1,6 +1,7 @@
 // Knowing, finding and keeping the base of a LoRA adapter, whose weights a run does not hold. Internal.
 #pragma once
 
+#include <widegrad/apps/jobs/hub_cache.h>
 #include <widegrad/apps/jobs/model_source.h>
 #include <widegrad/core/file.h>
 
@@ -10,8 +11,6 @@ namespace wg::train {
 /// from `seed` if it has none.
 LoraBase base_of(const ModelSource& source, uint64_t seed = 0);
 
-/// ORG/NAME, for a snapshot in the hub's cache.
-std::optional<std::string> hub_name(const std::filesystem::path& folder);
 /// Where PEFT is to look for it: by its name on the hub, or from the working folder.
 std::string peft_name(const LoraBase& base);
 

@@ -105,10 +105,21 @@ std::unique_ptr<nn::LanguageModel> build_base(const ModelSource& source, nn::Mod
   return model;
 }
 
+/// transformers takes a folder with a model and an adapter for the two together.
+ModelSource open_with_adapter(const fs::path& path) {
+  ModelSource source = ModelSource::open_folder(path);
+  if (source.checkpoint || !path_exists(source.folder / nn::kPeftConfig)) return source;
+  WG_REQUIRE(source.has_weights(),
+             "{0} holds a LoRA adapter and no weights; name its base as the model, and pass --adapter {0}",
+             path.string());
+  source.use_adapter(source.folder);
+  return source;
+}
+
 }  // namespace
 
 ModelSource ModelSource::open(const std::string& name) {
-  const fs::path path = name;
+  const fs::path path = find_in_hub_cache(name);
   const std::vector<std::string> presets = nn::ModelSpec::preset_names();
   if (std::ranges::count(presets, name) > 0) {
     if (!path_exists(path / "config.json")) return {nn::ModelSpec::preset(name)};
@@ -116,7 +127,7 @@ ModelSource ModelSource::open(const std::string& name) {
   }
   WG_REQUIRE(path_exists(path), "--model {}: there is no such folder or preset. The presets are {}", name,
              fmt::to_string(fmt::join(presets, ", ")));
-  return open_folder(path);
+  return open_with_adapter(path);
 }
 
 ModelSource ModelSource::open_folder(const fs::path& path) {
@@ -139,12 +150,19 @@ ModelSource ModelSource::open_folder(const fs::path& path) {
   return source;
 }
 
-ModelSource ModelSource::open_trained(const fs::path& path) {
+ModelSource ModelSource::open_trained(const fs::path& name) {
+  const fs::path path = find_in_hub_cache(name);
   WG_REQUIRE(path_exists(path), "{}: there is no such folder; give a run, or a downloaded Hugging Face model",
              path.string());
-  ModelSource source = open_folder(path);
-  WG_REQUIRE(source.has_weights(), "{} has no weights: it lacks model.safetensors", path.string());
+  ModelSource source = open_with_adapter(path);
+  source.require_weights();
   return source;
+}
+
+void ModelSource::require_weights() const {
+  const std::optional<std::string> name = hub_name(folder);
+  WG_REQUIRE(has_weights(), "{} has no weights: it lacks model.safetensors{}", folder.string(),
+             name ? "; get them with: hf download " + *name : "");
 }
 
 void ModelSource::agree_on_checkpoint(dist::Communicator& communicator) {
@@ -160,7 +178,10 @@ void ModelSource::agree_on_checkpoint(dist::Communicator& communicator) {
   }
 }
 
-void ModelSource::use_adapter(const fs::path& path) {
+void ModelSource::use_adapter(const fs::path& name) {
+  const fs::path path = find_in_hub_cache(name);
+  std::error_code ignored;
+  if (fs::equivalent(path, adapter_folder, ignored)) return;
   WG_REQUIRE(!lora, "{} has a LoRA adapter of its own; leave --adapter out, or name its base as the model",
              folder.string());
   WG_REQUIRE(!is_run_folder(path) && !is_checkpoint_folder(path),
@@ -183,14 +204,28 @@ void ModelSource::grow_vocabulary(int64_t size) {
              folder.string());
   if (stored_vocab_size == 0) stored_vocab_size = spec.vocab_size();
   spec = spec.with("vocab_size", size);
-  train_token_tables();
 }
 
 void ModelSource::train_token_tables() {
   if (!lora) return;
   std::vector<std::string>& trained = lora->config.trained;
   for (std::string& name : nn::token_tables(spec)) {
+    WG_REQUIRE(!lora->config.rows.contains(name),
+               "--lora-embeddings: the adapter trains single rows of those tables; merge it with `widegrad "
+               "export` first");
     if (std::ranges::count(trained, name) == 0) trained.push_back(std::move(name));
+  }
+}
+
+void ModelSource::train_token_rows(const std::vector<int32_t>& ids) {
+  if (!lora || ids.empty()) return;
+  // A program's own model may read its tables past their layers.
+  if (!nn::is_built_in(spec.architecture())) return train_token_tables();
+  for (const std::string& name : nn::token_tables(spec)) {
+    if (std::ranges::count(lora->config.trained, name) > 0) continue;
+    std::vector<int32_t>& rows = lora->config.rows[name];
+    std::ranges::copy_if(ids, std::back_inserter(rows),
+                         [&](int32_t id) { return std::ranges::count(rows, id) == 0; });
   }
 }
 
@@ -199,7 +234,7 @@ bool ModelSource::has_weights() const { return checkpoint || (!is_preset() && nn
 TokenizerSource ModelSource::tokenizer(const std::optional<fs::path>& choice) const {
   const std::string damage = checkpoint ? tokenizer_damage(run_folder_of(folder)) : "";
   WG_REQUIRE(damage.empty() || choice, "{}", damage);
-  if (choice) return TokenizerSource::open(*choice);
+  if (choice) return TokenizerSource::open(find_in_hub_cache(*choice));
   if (!adapter_folder.empty() && path_exists(adapter_folder / "tokenizer.json"))
     return adapter_tokenizer(*this);
   if (!checkpoint) {

@@ -1,4 +1,4 @@
-// What --model names: a preset, a Hugging Face folder, a run, or one checkpoint of a run.
+// What --model names: a preset, a Hugging Face folder or ORG/NAME, a run, or one checkpoint of a run.
 #pragma once
 
 #include <filesystem>
@@ -24,25 +24,28 @@ struct ModelSource {
   std::filesystem::path base_folder = {};     ///< Overrides where a LoRA run says that its base is.
   int64_t stored_vocab_size = 0;              ///< Of the weights, once grow_vocabulary() has gone beyond it.
 
-  /// A Hugging Face folder wins over the preset of the same name.
+  /// A Hugging Face folder wins over the preset of the same name. An adapter that lies in it is put on.
   static ModelSource open(const std::string& name);
-  static ModelSource open_folder(const std::filesystem::path& path);
   /// The same for a model that has to have weights.
-  static ModelSource open_trained(const std::filesystem::path& path);
+  static ModelSource open_trained(const std::filesystem::path& name);
+  /// What a folder holds, but for such an adapter.
+  static ModelSource open_folder(const std::filesystem::path& path);
 
   /// Ranks that open a live run at different moments find different checkpoints. Collective.
   void agree_on_checkpoint(dist::Communicator& communicator);
 
   /// Puts the PEFT adapter in `path` on the model. Its tokenizer, if it has one, becomes the model's.
-  void use_adapter(const std::filesystem::path& path);
-  /// Makes the vocabulary at least this large. build() gives each new token the mean of the old ones. With
-  /// LoRA, which has to be set before, growing implies train_token_tables().
+  void use_adapter(const std::filesystem::path& name);
+  /// Makes the vocabulary at least this large. build() gives each new token the mean of the old ones.
   void grow_vocabulary(int64_t size);
   /// With LoRA, lets the token embedding and the head train in full.
   void train_token_tables();
+  /// With LoRA, lets their rows for these tokens train.
+  void train_token_rows(const std::vector<int32_t>& ids);
 
   bool is_preset() const { return folder.empty(); }
   bool has_weights() const;
+  void require_weights() const;
 
   /// `choice` if given, otherwise the model's own, otherwise bytes.
   TokenizerSource tokenizer(const std::optional<std::filesystem::path>& choice) const;

@@ -2,9 +2,13 @@
 
 #include <fmt/ranges.h>
 
+#include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/apps/data/token_files.h>
+#include <widegrad/apps/jobs/hub_cache.h>
 #include <widegrad/apps/jobs/lora_choice.h>
 #include <widegrad/apps/jobs/open_job.h>
+#include <widegrad/apps/jobs/preferences.h>
+#include <widegrad/apps/train/dpo.h>
 #include <widegrad/core/format.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/text.h>
@@ -124,6 +128,33 @@ void fit_vocabulary(OpenJob& open) {
                                      tokenizer.is_bytes() ? usual : std::max(usual, tokenizer.vocab_size())));
 }
 
+/// False if there are files of records, and none begins with the keys that `options` name.
+bool has_fields(const std::vector<data::DataFile>& files, const data::ReadOptions& options) {
+  bool any_records = false;
+  for (const data::DataFile& file : files) {
+    if (file.holds_tokens() || file.format == data::FileFormat::text) continue;
+    any_records = true;
+    try {
+      data::ByteStream stream(file);
+      const std::optional<data::Record> first = data::read_records(file, stream, options)->next();
+      if (!first || !first->fault.empty() || data::names_a_document(first->fields, options)) return true;
+    } catch (const InputError& error) {
+      logging::debug("{}", error.what());  // a table's header lacks them
+    }
+  }
+  return !any_records;
+}
+
+/// What the first records say of the job: its objective, and whether the model has to learn to end a turn.
+void fit_to_records(OpenJob& open) {
+  Job& job = open.job;
+  const data::RecordKinds kinds = data::look_at_records(job.data, job.reading);
+  // A run that goes on keeps its objective.
+  choose_objective(open, kinds.preferences && open.facts.empty());
+  if (job.reading.chat && (kinds.chats || job.reading.prefers_chats))
+    open.end_of_turn = stop_at_end_of_turn(open.tokenizer, *job.reading.chat);
+}
+
 /// Only training has a run to go on with.
 RecalledJob recall_for(Job job, OpenJob::Purpose purpose) {
   const std::filesystem::path out =
@@ -145,6 +176,8 @@ OpenJob::OpenJob(Job asked, Purpose purpose) : RecalledJob(recall_for(std::move(
              job.micro_batch.value_or(1));
   model = is_trained ? open_trained_model(job) : open_choice(*job.model);
   if (branches) origin = is_own_model ? model : ModelSource::open_folder(job.from);
+  // A download of a config alone would pass for a model to train from scratch.
+  if (purpose == Purpose::train && hub_name(model.folder) && facts.empty()) model.require_weights();
   if (!is_trained) require_sizes(model);
   if (!is_trained || job.out.empty()) apply_set(job.set, model);
   if (!is_trained) {
@@ -163,7 +196,26 @@ OpenJob::OpenJob(Job asked, Purpose purpose) : RecalledJob(recall_for(std::move(
     for (ModelSource& companion : companions) fit_companion(companion, *this);
   }
   seq_len = fit_seq_len(*this, is_trained);
-  if (!is_trained) fit_vocabulary(*this);
+  if (is_trained) return;
+  fit_vocabulary(*this);
+  fit_to_records(*this);
+  if (is_dpo()) open_reference(*this, purpose);
+}
+
+std::vector<data::DataFile> OpenJob::read_as_trained(const Paths& paths, bool verbose) {
+  const Job asked = job;
+  if (model.checkpoint) recall_reading(job, model.checkpoint->manifest.job);
+  std::vector<data::DataFile> files = data::find_data_files(paths, {}, job.reading, data::Split::validation);
+  if (!std::ranges::all_of(files, &data::DataFile::holds_tokens)) require_tokenizer(model, own_tokenizer);
+  job.objective_kind = asked.objective_kind;
+  if (std::ranges::any_of(files, &data::DataFile::holds_tokens)) job.packing = asked.packing;
+  if (!data::has_field_flags(asked.reading) && data::has_field_flags(job.reading) &&
+      !has_fields(files, job.reading)) {
+    if (verbose) logging::info("these records lack the run's fields, so they are read by their own");
+    job.reading.text_field = job.reading.prompt_field = job.reading.completion_field =
+        job.reading.messages_field = "";
+  }
+  return files;
 }
 
 void OpenJob::agree_on_checkpoints(dist::Communicator& communicator) {
@@ -200,7 +252,11 @@ JobModels::JobModels(const Job& job, std::unique_ptr<nn::LanguageModel> built,
     pointers.back()->eval();
     for (const NamedParameter& each : pointers.back()->parameters()) each.variable.set_requires_grad(false);
   }
-  objective = job.objective ? job.objective(*model, pointers) : Objective{.sum = token_loss(*model)};
+  if (job.objective_kind == ObjectiveKind::dpo) {
+    objective = dpo_objective(*model, pointers.empty() ? nullptr : pointers[0], float(job.dpo_beta.value()));
+  } else {
+    objective = job.objective ? job.objective(*model, pointers) : Objective{.sum = token_loss(*model)};
+  }
   WG_REQUIRE(objective.sum, "the job's objective has no sum");
   WG_REQUIRE(
       std::ranges::all_of(objective.companions,
@@ -253,11 +309,23 @@ data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer) {
 data::ReadOptions reading_of(const Job& job, TokenizerSource& tokenizer, ModelSource& model) {
   const int64_t before = tokenizer.tokenizer.vocab_size();
   data::ReadOptions reading = reading_of(job, tokenizer);
-  if (tokenizer.tokenizer.vocab_size() == before) return reading;
-  model.grow_vocabulary(tokenizer.tokenizer.vocab_size());
-  // An embedding may have had rows to spare, which mean nothing yet.
-  model.train_token_tables();
+  if (tokenizer.tokenizer.vocab_size() > before) model.grow_vocabulary(tokenizer.tokenizer.vocab_size());
   return reading;
+}
+
+data::ReadOptions reading_to_show(const Job& job, const Paths& paths, TokenizerSource& tokenizer) {
+  tokenizer = TokenizerSource::open(find_in_hub_cache(job.tokenizer.value_or("bytes")));
+  data::ReadOptions reading = reading_of(job, tokenizer);
+  if (data::look_at_records(paths, reading).preferences) reading.preferences = data::Preferences::pairs;
+  return reading;
+}
+
+std::string stop_at_end_of_turn(TokenizerSource& source, const data::ChatFormat& format) {
+  const std::string& token = format.end_of_turn();
+  const std::optional<int32_t> id = source.tokenizer.special_token(token);
+  if (id && std::ranges::count(source.stop_ids(), *id) == 0)
+    source = source.with_chat({.end_of_turn = token});
+  return token;
 }
 
 bool lacks_tokenizer(const ModelSource& model, const TokenizerSource& source) {

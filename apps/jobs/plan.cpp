@@ -40,7 +40,7 @@ std::pair<JobModels, std::vector<optim::ParameterGroup>> planned_models(const Me
 
 data::ExampleLayout planned_layout(const MemoryPlan& plan, const JobModels& models) {
   if (plan.job.dataset) return plan.job.dataset->layout();
-  const Shape row = {plan.seq_len()};
+  const Shape row = {plan.seq_len() * (plan.job.objective_kind == ObjectiveKind::dpo ? 2 : 1)};
   data::ExampleLayout layout = {row, DType::int32, row, DType::int32};
   // The data is not read yet, and a program's objective may ask for the documents of packed rows.
   const auto shares_rows = [](const auto& model) { return model->supports_documents(); };
@@ -61,7 +61,8 @@ MemoryPlan outline_plan(const OpenJob& open, Device device, int ranks) {
   MemoryPlan plan{.job = open.job, .device = device};
   Job& job = plan.job;
   job.model = open.model.spec;
-  for (size_t i = 0; i < open.companions.size(); ++i) job.companions[i] = open.companions[i].spec;
+  job.companions.clear();
+  for (const ModelSource& companion : open.companions) job.companions.emplace_back(companion.spec);
   job.seq_len = open.seq_len;
   job.machine = {.ranks = ranks};
   job.dropout = 0;  // its masks are drawn again, and not kept

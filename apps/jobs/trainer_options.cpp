@@ -33,13 +33,15 @@ void require_settings(const Job& job) {
   WG_REQUIRE(!job.steps || !job.epochs,
              "--epochs takes the place of --steps; give only one, here or in --config");
   WG_REQUIRE(job.epochs.value_or(1) > 0, "--epochs must be above 0, got {}", job.epochs.value_or(1));
+  WG_REQUIRE(!job.dpo_beta || job.objective_kind == ObjectiveKind::dpo,
+             R"(--dpo-beta is for --objective dpo, on records with "chosen" and "rejected")");
   WG_REQUIRE(job.val_tokens.value_or(0) >= 0, "--val-tokens cannot be {}", job.val_tokens.value_or(0));
 }
 
 double default_rate(const OpenJob& open) {
   const ModelSource& model = open.model;
-  if (model.lora) return 3e-4;
-  if (model.has_weights()) return 5e-5;
+  if (model.lora) return open.is_dpo() ? 3e-5 : 3e-4;
+  if (model.has_weights()) return open.is_dpo() ? 5e-6 : 5e-5;
   return std::min(3e-3, 0.4 / double(model.spec.outline()->head().weight().size(1)));
 }
 
@@ -188,6 +190,12 @@ Options trainer_options(const OpenJob& open, const TrainingData& data) {
     if (const auto& checkpoint = open.companions[i].checkpoint)
       options.job[companion_fact(i)] = canonical(checkpoint->folder);
   }
+  if (open.is_dpo() && !open.companions.empty()) {
+    const ModelSource& reference = open.companions[0];
+    options.job[kReferenceFact] =
+        canonical(reference.checkpoint ? reference.checkpoint->folder : reference.folder);
+  }
+  if (open.end_of_turn) options.job[kEndOfTurnFact] = *open.end_of_turn;
   if (data.lacks_tokenizer()) options.job[kUnknownTokenizerFact] = "true";
   options.settings.merge(data.settings());
   options.settings["dropout"] = fmt::to_string(*job.dropout);
@@ -195,6 +203,10 @@ Options trainer_options(const OpenJob& open, const TrainingData& data) {
   options.model_facts[kCustomLayersFact] = kNoCustomLayers;
   // So that the command does not go on with such a run under its own objective.
   if (job.objective) options.model_facts["objective"] = "a program's own";
+  if (open.is_dpo()) {
+    options.model_facts["objective"] = "dpo";
+    options.settings["dpo-beta"] = fmt::to_string(job.dpo_beta.value());
+  }
   return options;
 }
 

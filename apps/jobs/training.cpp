@@ -4,6 +4,7 @@
 
 #include <widegrad/apps/jobs/claims.h>
 #include <widegrad/apps/jobs/lora_base.h>
+#include <widegrad/apps/jobs/new_tokens.h>
 #include <widegrad/apps/jobs/other_parts.h>
 #include <widegrad/apps/jobs/plan.h>
 #include <widegrad/apps/jobs/trainer_options.h>
@@ -17,6 +18,7 @@
 #include <widegrad/core/text.h>
 #include <widegrad/dist/launch.h>
 #include <widegrad/kernels/tuning.h>
+#include <widegrad/nn/vocabulary.h>
 
 namespace wg::train {
 namespace {
@@ -70,12 +72,30 @@ void log_lora(const OpenJob& open, const nn::Module& model) {
   }
   if (!open.model.has_weights())
     logging::warning("the model has no weights, so LoRA adapts random ones; give --model a trained model");
-  if (config.trained.empty() &&
-      open.tokenizer.tokenizer.chat_template() != open.own_tokenizer.tokenizer.chat_template()) {
+  if (open.is_dpo() && !open.is_own_model && !open.model.lora->weights.empty()) {
     logging::warning(
-        "the model is given a new chat format, and LoRA leaves the embeddings of its tokens as they are; "
-        "if answers do not stop, give --lora-embeddings");
+        "DPO's reference is the base, without what the adapter has learned; to keep that in the "
+        "reference, merge it with `widegrad export` and tune the result");
   }
+}
+
+void log_new_tokens(const OpenJob& open, const NewTokens& tokens) {
+  const auto spelled = [&](int32_t id) { return excerpt(open.tokenizer.tokenizer.spelling(id)); };
+  for (int64_t id = open.own_tokenizer.tokenizer.vocab_size(); id < open.tokenizer.tokenizer.vocab_size();
+       ++id)
+    logging::info("the chat format adds the token {}, as id {}", spelled(int32_t(id)), id);
+  if (open.model.lora && !open.model.lora->config.rows.empty()) {
+    const std::vector<int32_t>& ids = open.model.lora->config.rows.begin()->second;
+    std::vector<std::string> names(ids.size());
+    std::ranges::transform(ids, names.begin(), spelled);
+    logging::info("the adapter has rows for tokens that its base never learned: {}", fmt::join(names, " "));
+  }
+  if (tokens.ends)
+    logging::info("{} starts as {}", spelled(tokens.ends->second), spelled(tokens.ends->first));
+  if (open.end_of_turn == "")
+    logging::warning(
+        "the chat template ends an answer with no token of this tokenizer, so the model does not "
+        "learn to stop; for a base model, give --chat-format");
 }
 
 /// Of the weights that the run needs and does not hold.
@@ -122,7 +142,7 @@ class Training::State {
   void require_step_for_changes() const;
   void build_models();
   RunRecord record() const;
-  void log_start() const;
+  void log_start(const NewTokens& tokens) const;
 
   ProcessSettings settings_;
   std::shared_ptr<dist::Communicator> communicator_;
@@ -199,9 +219,12 @@ void Training::State::start() {
   if (open_.job.recompute == Recompute::blocks) claims.push_back(nn::Claim::recompute);
   if (options_.micro_batch < options_.batch) claims.push_back(nn::Claim::micro_batch);
   require_claims(open_, data.train(), claims, *communicator_);
+  const NewTokens tokens = train_new_tokens(open_, data, *communicator_);
   build_models();
   write_record(record(), options_.model_facts, options_.settings, options_.layout);
-  if (first_rank) log_start();
+  // After the record, which knows the model by the weights that it came with.
+  if (tokens.ends) nn::copy_token(model(), open_.model.spec, tokens.ends->first, tokens.ends->second);
+  if (first_rank) log_start(tokens);
   if (data.step() == 0 || open_.origin) {
     on_first_rank(*communicator_, "opening the model's other parts",
                   [&] { other_parts_.emplace(open_.origin ? *open_.origin : open_.model); });
@@ -265,7 +288,7 @@ RunRecord Training::State::record() const {
   return record;
 }
 
-void Training::State::log_start() const {
+void Training::State::log_start(const NewTokens& tokens) const {
   if (!open_.model.is_preset() && !open_.model.checkpoint) log_unused_dropout(open_.model.folder);
   if (open_.model.lora) log_lora(open_, model());
   for (const GroupSize& size : group_sizes(open_.job, model())) logging::info("{}", to_string(size));
@@ -276,15 +299,14 @@ void Training::State::log_start() const {
                 format_count(model().parameter_count()), options_.optimizer.recipe,
                 open_.model.has_weights() || data_->step() > 0 ? "" : ", from random weights");
   for (size_t i = 0; i < open_.companions.size(); ++i) {
-    logging::info("companion {}: {}; {} parameters, frozen", open_.companions[i].folder.string(),
-                  describe(open_.companions[i].spec),
+    logging::info("{} {}: {}; {} parameters, frozen", open_.is_dpo() ? "reference" : "companion",
+                  open_.companions[i].folder.string(), describe(open_.companions[i].spec),
                   format_count(models_->companions[i]->parameter_count()));
   }
   const int64_t taken = options_.schedule.steps * options_.batch;
   data_->log(taken);
-  for (int64_t id = open_.own_tokenizer.tokenizer.vocab_size(); id < tokenizer().vocab_size(); ++id)
-    logging::info("the chat format adds the token {}, as id {}", excerpt(tokenizer().spelling(int32_t(id))),
-                  id);
+  log_new_tokens(open_, tokens);
+  if (open_.is_dpo()) logging::info("DPO with beta {}; an example is a pair", open_.job.dpo_beta.value());
   const data::Dataset& examples = data_->train();
   logging::info("{} of {} x {} tokens ({:.3g} epochs), micro-batch {}, peak lr {:.3g}",
                 format_count(options_.schedule.steps, "step"), options_.batch,

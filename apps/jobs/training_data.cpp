@@ -36,6 +36,8 @@ TrainingData::TrainingData(OpenJob& open, dist::Communicator& communicator)
       saved_(open.origin ? open.origin->checkpoint.value().manifest
                          : newest_manifest(*folder_, communicator)),
       reading_(saved_ ? data::resumed_with(job_.reading, saved_->settings) : job_.reading),
+      had_tokens_(together(communicator, "looking for tokens",
+                           [&] { return TextCache::has_tokens(folder_->path()) ? "yes" : ""; })[0] == "yes"),
       cache_(folder_->path(), open.tokenizer, communicator, job_.machine.threads_for_one_rank()) {
   WG_REQUIRE(!open.origin || !newest_manifest(*folder_, communicator),
              "{} has become a run meanwhile; give the command again", job_.out.string());
@@ -81,6 +83,15 @@ data::HeldOut held_out_for(const OpenJob& open) {
   return {.most_tokens = cap == 0 ? 0 : std::max<int64_t>(cap / open.seq_len, 1) * open.seq_len};
 }
 
+Facts TrainingData::settings() const {
+  if (!sources_) return {};
+  Facts settings = data::settings_of(reading_);
+  const bool keeps_tokens =
+      had_tokens_ && saved_ && saved_->settings.at(kDataRulesSetting) == kSecondDataRules;
+  if (keeps_tokens) settings[kDataRulesSetting] = kSecondDataRules;
+  return settings;
+}
+
 std::optional<data::Packing> TrainingData::packing() const {
   if (!sources_) return {};
   return sources_->records() ? data::Packing::records : data::Packing::stream;
@@ -100,7 +111,11 @@ int64_t TrainingData::steps_for(double epochs) const {
 void TrainingData::log(int64_t examples) const {
   if (!sources_) return;
   sources_->log(examples);
-  if (reading_.chat) logging::info("any conversations take the chat format {}", excerpt(reading_.chat->name));
+  if (!reading_.chat) return;
+  const std::string name = reading_.chat->name();
+  logging::info("any conversations take {}", name == data::kModelsFormat
+                                                 ? "the model's chat template"
+                                                 : "the chat format " + excerpt(name));
 }
 
 }  // namespace wg::train

@@ -31,8 +31,10 @@ class TrainingData {
   int64_t seq_len() const { return sources_ ? sources_->seq_len() : train().layout().input_shape[0]; }
   /// That of the checkpoint which the run goes on from, or 0.
   int64_t step() const { return saved_ ? saved_->step : 0; }
+  /// The same checkpoint's, if there is one.
+  const std::optional<Manifest>& saved() const { return saved_; }
   /// How the files were read, for the run to record. Both are empty for a program's own data set.
-  Facts settings() const { return sources_ ? data::settings_of(reading_) : Facts(); }
+  Facts settings() const;
   std::optional<data::Packing> packing() const;
   /// The step at which the run has taken that many epochs' worth of examples.
   int64_t steps_for(double epochs) const;
@@ -49,6 +51,7 @@ class TrainingData {
   std::shared_ptr<RunFolder> folder_;
   std::optional<Manifest> saved_;
   data::ReadOptions reading_;
+  bool had_tokens_;
   TextCache cache_;
   std::optional<data::Sources> sources_;
 };

@@ -34,6 +34,28 @@ bool has_same_tokens(const Facts& first, const Facts& now) {
          });
 }
 
+constexpr const char* kNewRules =
+    "the run began under an earlier release's rules for reading data, and goes on under today's, which give "
+    "it other";
+
+/// The second rules scored some answers that they should not have, and made marks of some text. That changed
+/// only records. A job that still has its tokens goes on with them, and says so by its rules.
+std::string leave_second_rules(Manifest& saved, const Manifest& now) {
+  copy_fact(saved.settings, now.settings, kDataRulesSetting);
+  for (const char* key : {"chat-format", "chat-date"}) {
+    if (!saved.settings.contains(key)) copy_fact(saved.settings, now.settings, key);
+  }
+  const auto has_records = [](const Facts& data) {
+    return std::ranges::any_of(data, [](const auto& fact) { return fact.first.ends_with("records"); });
+  };
+  if (saved.settings.at(kDataRulesSetting) == kSecondDataRules || !has_records(saved.data) ||
+      !has_records(now.data) || (saved.data == now.data && saved.validation == now.validation))
+    return "";
+  saved.data = now.data;
+  saved.validation = now.validation;
+  return fmt::format("{} tokens or rows", kNewRules);
+}
+
 /// Such a run does not know where its model and its data are.
 Facts job_from_settings(const Manifest& saved, int64_t checkpoints) {
   Facts job = saved.settings;
@@ -46,6 +68,7 @@ Facts job_from_settings(const Manifest& saved, int64_t checkpoints) {
     if (saved.model.contains("lora_" + key)) job["lora-" + key] = saved.model.at("lora_" + key);
   }
   job.insert({{"held-out-by-content", "false"}, {"held-out-tokens", "0"}, {"strict-splits", "false"}});
+  if (saved.settings.contains("chat-format") && saved.data.contains("records")) job[kEndOfTurnFact] = "";
   if (checkpoints > 2) job["keep"] = "0";  // it was told to keep more than the default, and not how many
   return job;
 }
@@ -68,7 +91,7 @@ std::string id_without_marker(const std::filesystem::path& run) {
 
 void migrate(Manifest& saved, const std::string& source, int64_t checkpoints) {
   const std::string& rules = saved.settings.emplace(kDataRulesSetting, kFirstDataRules).first->second;
-  WG_REQUIRE(rules == kFirstDataRules || rules == kDataRules,
+  WG_REQUIRE(rules == kFirstDataRules || rules == kSecondDataRules || rules == kDataRules,
              "{}: the run reads its data by rules of version {}, and this release knows up to {}; use a "
              "newer one",
              source, rules, kDataRules);
@@ -91,6 +114,7 @@ std::string carry_over(Manifest& saved, const Manifest& now) {
                                may_be_read_anew(saved.validation, now.validation) ||
                                has_same_tokens(saved.validation, now.validation);
   gain_checksums(saved, now, "tokens_checksum");
+  if (saved.settings.at(kDataRulesSetting) == kSecondDataRules) return leave_second_rules(saved, now);
   if (saved.settings.at(kDataRulesSetting) != kFirstDataRules) return "";
   for (const char* key : {kDataRulesSetting, "packing", "chat-format", "chat-date"})
     copy_fact(saved.settings, now.settings, key);
@@ -110,8 +134,7 @@ std::string carry_over(Manifest& saved, const Manifest& now) {
   if (saved.data == first.data && saved.validation == first.validation && saved.model == first.model)
     return "";
   return fmt::format(
-      "the run began under an earlier release's rules for reading data, and goes on under today's, which "
-      "give it other {}",
+      "{} {}", kNewRules,
       saved.data == first.data && saved.model == first.model ? "rows to validate on" : "tokens or rows");
 }
 

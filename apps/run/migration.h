@@ -21,7 +21,7 @@ std::string id_without_marker(const std::filesystem::path& run);
 void gain_checksums(Manifest& saved, const Manifest& now, std::string_view kind);
 
 /// For a run that goes on as `now` says: takes from `now` what a migrated manifest cannot know. Returns a
-/// line for the log if the run's tokens or rows change, because it began under the first rules for data.
+/// line for the log if the run's tokens or rows change, because it began under earlier rules for data.
 std::string carry_over(Manifest& saved, const Manifest& now);
 
 /// Routers and depthwise kernels once counted as hidden matrices. Those that were saved under a group's rule

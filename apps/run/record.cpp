@@ -71,6 +71,10 @@ RunRecord read_record(const Manifest& manifest, const std::string& source) {
                   .rank_stabilized = model.json("lora_rank_stabilized").as<bool>(),
                   .trained = model.words("lora_trained")},
                  {model.text("lora_base"), layout.text("base"), layout.text("base-from-run")}};
+  for (const auto& [table, ids] :
+       manifest.model.contains("lora_rows") ? model.json("lora_rows").members() : Json::Members()) {
+    for (const Json& id : ids.elements()) record.lora->config.rows[table].push_back(id.as<int>());
+  }
   return record;
 }
 
@@ -87,6 +91,7 @@ void write_record(const RunRecord& record, Facts& model, Facts& settings, Facts&
                 {"lora_rank_stabilized", fmt::to_string(config.rank_stabilized)},
                 {"lora_trained", Json(config.trained).dump()},
                 {"lora_base", base.fingerprint}});
+  if (!config.rows.empty()) model["lora_rows"] = Json(config.rows).dump();
   settings["lora-dropout"] = fmt::to_string(config.dropout);
   if (!base.folder.empty()) layout.insert({{"base", base.folder}, {"base-from-run", base.folder_from_run}});
 }

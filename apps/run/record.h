@@ -49,7 +49,11 @@ void write_record(const RunRecord& record, Facts& model, Facts& settings, Facts&
 inline constexpr const char *kTokenizerFact = "tokenizer", *kInitialWeightsFact = "initial_weights";
 /// "none", or the layers that a program has put in place of its architecture's.
 inline constexpr const char *kCustomLayersFact = "architecture.custom_layers", *kNoCustomLayers = "none";
-inline constexpr const char *kDataRulesSetting = "data-rules", *kFirstDataRules = "1", *kDataRules = "2";
+inline constexpr const char *kDataRulesSetting = "data-rules", *kFirstDataRules = "1",
+                            *kSecondDataRules = "2", *kDataRules = "3";
+/// Among a job's facts, if it trains on chats: the token that ends their answers. Empty for that of the run's
+/// own format.
+inline constexpr const char* kEndOfTurnFact = "end-of-turn";
 
 /// The architecture's name, and each key of its config.
 Facts spec_facts(const nn::ModelSpec& spec);

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdio>
 
 #include <sys/stat.h>
@@ -16,6 +17,8 @@ namespace wg::train {
 namespace fs = std::filesystem;
 
 namespace {
+
+constexpr const char* kTokensFolder = "tokenized";
 
 /// Shows how much of some files has been read, and ends the work once `stop` says so.
 class TextProgress {
@@ -56,7 +59,7 @@ fs::path temporary_folder() {
 
 TextCache::TextCache(const fs::path& run, const TokenizerSource& tokenizer, dist::Communicator& communicator,
                      int threads)
-    : folder_(run / "tokenized"),
+    : folder_(run / kTokensFolder),
       tokenizer_(tokenizer.tokenizer.checksum()),
       communicator_(communicator),
       threads_(threads) {}
@@ -64,6 +67,13 @@ TextCache::TextCache(const fs::path& run, const TokenizerSource& tokenizer, dist
 TextCache::~TextCache() {
   if (!written_.empty())
     remove_files([&](const std::string& name) { return written_.contains(cache_key_of(name)); });
+}
+
+bool TextCache::has_tokens(const fs::path& run) {
+  std::error_code ignored;
+  return std::ranges::any_of(
+      fs::directory_iterator(run / kTokensFolder, ignored),
+      [](const fs::directory_entry& entry) { return entry.path().extension() == ".index"; });
 }
 
 void TextCache::keep() {

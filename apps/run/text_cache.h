@@ -20,6 +20,7 @@ class TextCache : public data::TextStore, wg::detail::Scoped {
   /// Removes what it has written, unless keep() was called.
   ~TextCache() override;
 
+  static bool has_tokens(const std::filesystem::path& run);
   data::TokenizedText tokens_of(const data::TextJob& job) override;
   /// It is kept here too, and the files are read again only once the system says that one has changed.
   std::string checksum_of(const std::vector<data::TokenFile>& files) override;

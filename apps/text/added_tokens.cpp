@@ -20,6 +20,7 @@ void AddedTokens::add(AddedToken token) {
 }
 
 const AddedToken* AddedTokens::longest_prefix(std::string_view text) const {
+  if (text.empty() || !starts_token_[static_cast<uint8_t>(text[0])]) return nullptr;
   const AddedToken* longest = nullptr;
   uint64_t node = 0;
   for (const char byte : text) {
@@ -35,8 +36,7 @@ void AddedTokens::split(std::string_view text, std::vector<int32_t>& ids,
                         const std::function<void(std::string_view)>& plain) const {
   size_t done = 0;
   for (size_t at = 0; !empty() && at < text.size();) {
-    const AddedToken* token =
-        starts_token_[static_cast<uint8_t>(text[at])] ? longest_prefix(text.substr(at)) : nullptr;
+    const AddedToken* token = longest_prefix(text.substr(at));
     if (!token || token->stays_text) {
       at += token ? token->content.size() : 1;
       continue;

@@ -29,10 +29,10 @@ class AddedTokens {
              const std::function<void(std::string_view)>& plain) const;
   /// True when a token's content starts at, ends at or spans offset `at`.
   bool touch(std::string_view text, size_t at) const;
-
- private:
+  /// The longest token that `text` starts with, or null.
   const AddedToken* longest_prefix(std::string_view text) const;
 
+ private:
   std::vector<AddedToken> tokens_;
   size_t longest_ = 0;
   // A trie, whose root is node 0.

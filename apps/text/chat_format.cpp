@@ -1,194 +1,252 @@
-#include <algorithm>
 #include <ctime>
 
 #include <fmt/chrono.h>
 #include <fmt/ranges.h>
-#include <unicode/uchar.h>
 
+#include <widegrad/apps/text/built_in_formats.h>
 #include <widegrad/apps/text/chat_format.h>
-#include <widegrad/apps/text/unicode.h>
+#include <widegrad/apps/text/jinja_process.h>
+#include <widegrad/apps/text/marks.h>
+#include <widegrad/apps/text/tokenizer_settings.h>
 #include <widegrad/core/text.h>
 
 namespace wg::data {
 namespace {
 
-constexpr std::string_view kDate = "{date}", kThink = "<think>", kThinkEnd = "</think>";
-
-void require_known_keys(const Json& object, std::initializer_list<std::string_view> keys) {
-  for (const auto& [key, value] : object.members()) {
-    if (std::ranges::count(keys, key) == 0)
-      value.reject(fmt::format("is no key of a chat format; the keys there are {}", fmt::join(keys, ", ")));
+/// The variables that transformers gives a template, such as bos_token.
+Json named_tokens(const Tokenizer& tokenizer) {
+  const Json config = parse_file(tokenizer.files(), kTokenizerConfig, "");
+  JsonFields named;
+  for (const Json& object :
+       {config, config.has("extra_special_tokens") ? config["extra_special_tokens"] : config}) {
+    for (const auto& [key, value] : object.is_object() ? object.members() : Json::Members()) {
+      const Json text = value.is_object() && value.has("content") ? value["content"] : value;
+      if (key.ends_with("_token") && text.is_string()) named[key] = text;
+    }
   }
+  return named;
 }
 
-std::string_view without_leading_lines(std::string_view text) {
-  return text.substr(std::min(text.size(), text.find_first_not_of('\n')));
-}
-
-std::string_view after_last(std::string_view text, std::string_view mark) {
-  const size_t at = text.rfind(mark);
-  return at == text.npos ? text : text.substr(at + mark.size());
-}
-
-/// An answer in a format that thinks. The reasoning is shown only in the conversation's `last` message.
-std::string with_reasoning(const Message& message, bool last) {
-  std::string_view content = message.content, reasoning;
-  if (message.reasoning) {
-    reasoning = *message.reasoning;
-  } else if (const size_t end = content.find(kThinkEnd); end != content.npos) {
-    reasoning = after_last(content.substr(0, end), kThink);
-    content = without_leading_lines(after_last(content, kThinkEnd));
-  }
-  if (!last) return std::string(content);
-  reasoning = without_leading_lines(reasoning.substr(0, reasoning.find_last_not_of('\n') + 1));
-  return fmt::format("{}\n{}\n{}\n\n{}", kThink, reasoning, kThinkEnd, without_leading_lines(content));
-}
-
-/// `turns` follow the opening system message, if `has_system`.
-void require_expressible(const ChatFormat& format, std::span<const Message> turns, bool has_system) {
-  const auto require = [&](bool holds, std::string_view fault) {
-    WG_REQUIRE(holds, "{}, which the chat format {} cannot express", fault, excerpt(format.name));
-  };
-  require(!has_system || format.system, "has a system message");
-  for (size_t i = 0; i < turns.size(); ++i) {
-    const Role role = turns[i].role;
-    require(role != Role::system || (format.system && !format.system_in_user_turn && !format.alternating),
-            "has a system message after its start");
-    require(!format.alternating || (role == Role::user) == (i % 2 == 0),
-            "has user and assistant out of turn");
-    require(!turns[i].reasoning || format.thinking, "has reasoning beside an answer");
-    require(!format.thinking || role != Role::user || !turns[i].content.starts_with("<tool_response>"),
-            "has a tool's response");
-    // Templates have rules of their own for the reasoning in such conversations.
-    require(!format.thinking || i == 0 || role == Role::user ||
-                (role == Role::assistant && turns[i - 1].role == Role::user),
-            "has a message between an answer and the next question");
-    require(!format.thinking || i > 0 || role == Role::user, "does not start with a user's turn");
-  }
-  require(!has_system || !format.system_in_user_turn || (!turns.empty() && turns[0].role == Role::user),
-          "has no user turn after its system message");
-}
-
-}  // namespace
-
-std::string_view trimmed(std::string_view text) {
-  size_t begin = 0, end = 0;
-  for (std::string_view rest = text; !rest.empty();) {
-    const size_t at = text.size() - rest.size();
-    if (u_isspace(take_character(rest))) continue;
-    if (end == 0) begin = at;
-    end = text.size() - rest.size();
-  }
-  return text.substr(begin, end - begin);
-}
-
-ChatFormat ChatFormat::from_json(const Json& json, std::string_view bos, std::string_view eos) {
-  require_known_keys(
-      json, {"name", "start", "system", "user", "assistant", "answer_start", "end_of_turn", "default_system",
-             "system_preamble", "system_in_user_turn", "alternating", "thinking", "special_tokens"});
-  const auto spelled = [&](const Json& value) {
-    return replaced(replaced(value.as<std::string>(), "{bos}", bos), "{eos}", eos);
-  };
-  const auto text = [&](const Json& object, const char* key) {
-    return object.has(key) ? spelled(object[key]) : "";
-  };
-  const auto turn = [&](const Json& object) -> Turn {
-    require_known_keys(object, {"before", "after", "trim"});
-    return {text(object, "before"), text(object, "after"), object.get("trim", false)};
-  };
-  ChatFormat format = {.name = json.get<std::string>("name", "custom"),
-                       .start = text(json, "start"),
-                       .user = turn(json["user"]),
-                       .assistant = turn(json["assistant"]),
-                       .answer_start = text(json, "answer_start"),
-                       .end_of_turn = spelled(json["end_of_turn"]),
-                       .system_preamble = text(json, "system_preamble"),
-                       .system_in_user_turn = json.get("system_in_user_turn", false),
-                       .alternating = json.get("alternating", false),
-                       .thinking = json.get("thinking", false),
-                       .date = fmt::format("{:%d %b %Y}", fmt::localtime(std::time(nullptr)))};
-  if (format.end_of_turn.empty()) json["end_of_turn"].reject("is empty, so no answer would end");
-  // A prompt that ended in a space would end in a token that training, where it joins the answer, never has.
-  std::string& opening = format.assistant.before;
-  const size_t spaces = opening.find_last_not_of(' ') + 1;
-  format.answer_start.insert(0, opening.substr(spaces));
-  opening.resize(spaces);
-  if (json.has("system")) format.system = turn(json["system"]);
-  if (json.has("default_system")) {
-    if (!format.system) json["default_system"].reject(R"(needs "system", the text around it)");
-    format.default_system = text(json, "default_system");
-  }
-  if (json.has("special_tokens")) {
-    for (const Json& token : json["special_tokens"].elements())
-      format.special_tokens.push_back(spelled(token));
-  }
-  return format;
-}
-
-Json ChatFormat::to_json() const {
-  const auto turn = [](const Turn& of) {
-    return Json::object({{"before", of.before}, {"after", of.after}, {"trim", of.trim}});
-  };
-  Json::Members members = {{"name", name},
-                           {"start", start},
-                           {"user", turn(user)},
-                           {"assistant", turn(assistant)},
-                           {"answer_start", answer_start},
-                           {"end_of_turn", end_of_turn},
-                           {"system_preamble", system_preamble},
-                           {"system_in_user_turn", system_in_user_turn},
-                           {"alternating", alternating},
-                           {"thinking", thinking},
-                           {"special_tokens", special_tokens}};
-  if (system) members.emplace_back("system", turn(*system));
-  if (default_system) members.emplace_back("default_system", *default_system);
+Json message_json(const Message& message) {
+  constexpr const char* kRoles[] = {"system", "user", "assistant", "tool"};
+  Json::Members members = {{"role", kRoles[static_cast<size_t>(message.role)]}};
+  if (message.has_content) members.emplace_back("content", message.content);
+  if (message.reasoning) members.emplace_back("reasoning_content", *message.reasoning);
+  members.insert(members.end(), message.more.begin(), message.more.end());
   return Json::object(members);
 }
 
-bool ChatFormat::uses_date() const { return system_preamble.find(kDate) != std::string::npos; }
+using Writing = std::function<std::vector<Document>()>;
 
-Document ChatFormat::render(std::span<const Message> messages) const {
-  const bool own_system = !messages.empty() && messages[0].role == Role::system;
-  const std::optional<std::string> opening = own_system ? messages[0].content : default_system;
-  const std::span<const Message> turns = messages.subspan(own_system ? 1 : 0);
-  require_expressible(*this, turns, opening.has_value());
-  // The templates that such a format matches disagree on this.
-  WG_REQUIRE(!system_in_user_turn || opening != "",
-             "has an empty system message, which the chat format {} cannot express", excerpt(name));
-  const auto inside = [](const Turn& turn, std::string_view content) {
-    return turn.trim ? trimmed(content) : content;
-  };
+/// What a format writes around its turns.
+struct TurnFrame {
+  std::string end_of_turn, answer_start;
+  Marks marks;
+};
 
-  Document document = {.text = start};
-  std::string& text = document.text;
-  std::string system_text;
-  if (opening && system) {
-    system_text = fmt::format("{}{}{}{}", system->before, replaced(system_preamble, kDate, date),
-                              inside(*system, *opening), system->after);
-  }
-  if (!system_in_user_turn) text += std::exchange(system_text, {});
-  for (const Message& message : turns) {
-    const Turn& turn = message.role == Role::assistant ? assistant
-                       : message.role == Role::user    ? user
-                                                       : system.value();
-    text += turn.before + std::exchange(system_text, {});
-    if (message.role == Role::assistant) {
-      const size_t begin = text.size();
-      text += answer_start;
-      text += inside(turn, thinking ? with_reasoning(message, &message == &turns.back()) : message.content);
-      text += end_of_turn;
-      if (message.scored) document.answers.push_back({begin, text.size()});
-    } else {
-      text += inside(turn, message.content);
+}  // namespace
+
+class ChatFormat::Parts {
+ public:
+  Parts(const Tokenizer& own, std::optional<TurnFormat> described)
+      : tokenizer(own), turns(std::move(described)), templates(own.chat_templates()) {
+    if (turns && !has_models_template(own)) templates.clear();
+    WG_REQUIRE(turns || templates.contains("default"), "{}", no_chat_format());
+    const std::string text = turns ? turns->to_json().dump() : templates.at("default");
+    for (const auto& [id, special] : own.added_tokens()) {
+      if (special && text.find(own.spelling(id)) != text.npos) spelled_tokens.push_back(own.spelling(id));
     }
-    text += turn.after;
   }
-  if (document.answers.empty()) document.answers.push_back({0, 0});
-  return document;
+
+  bool mentions(std::string_view word) const {
+    return std::ranges::any_of(templates,
+                               [&](const auto& each) { return each.second.find(word) != word.npos; });
+  }
+
+  const TurnFrame& frame(const std::string& date) {
+    const std::lock_guard lock(frame_mutex_);
+    if (!frame_) frame_ = turns ? frame_of_turns() : frame_of_template(date);
+    return *frame_;
+  }
+
+  /// By the turns' text if that can express the conversation, and else by the template.
+  Writing write(const Conversation& given, const std::string& date, bool as_prompt) {
+    const TurnFrame& around = frame(date);
+    const Conversation conversation = around.marks.guarded(given);
+    std::string fault = turns ? turns->fault_in(conversation) : "";
+    if (turns && fault.empty())
+      return [documents = write_turns(conversation.messages, date, as_prompt)] { return documents; };
+    if (turns) fault += fmt::format(", which the chat format {} cannot express", excerpt(turns->name));
+    WG_REQUIRE(!templates.empty(), "{}", fault);
+    return [this, fault, number = post(conversation, date, as_prompt ? nullptr : &around.end_of_turn)] {
+      try {
+        return collect(number);
+      } catch (const NoJinja& lack) {
+        if (!turns) throw;
+        refuse("{}; {}", fault, lack.what());
+      }
+    };
+  }
+
+  const Tokenizer tokenizer;
+  const std::optional<TurnFormat> turns;
+  std::map<std::string, std::string> templates;
+  std::vector<std::string> spelled_tokens;
+
+ private:
+  std::vector<Document> write_turns(std::span<const Message> messages, const std::string& date,
+                                    bool as_prompt) const {
+    if (as_prompt) return {{.text = turns->prompt(messages, date)}};
+    std::vector<Document> documents = turns->render(messages, date);
+    // The one published template with generation tags that a format matches has the space before an answer
+    // outside them.
+    if (turns->name != "mistral" || !mentions("endgeneration")) return documents;
+    for (ByteRange& answer : documents.back().answers)
+      answer.begin = std::min(answer.begin + turns->answer_start.size(), answer.end);
+    return documents;
+  }
+
+  JinjaProcess& jinja() {
+    const std::lock_guard lock(jinja_mutex_);
+    if (!jinja_)
+      jinja_.emplace(templates, named_tokens(tokenizer),
+                     "the chat template of " + printable(tokenizer.folder().string()));
+    return *jinja_;
+  }
+
+  /// Without `end_of_turn`, the one text is a prompt.
+  int64_t post(const Conversation& conversation, const std::string& date, const std::string* end_of_turn) {
+    std::vector<Json> messages;
+    std::vector<int64_t> scored;
+    for (const Message& message : conversation.messages) {
+      for (const auto& member : message.more) {
+        WG_REQUIRE(std::ranges::count(kTemplateMessageKeys, member.first) == 0 || mentions(member.first),
+                   "has \"{}\" in message {}, which the chat template does not read", member.first,
+                   messages.size() + 1);
+      }
+      if (message.role == Role::assistant && message.scored) scored.push_back(std::ssize(messages));
+      messages.push_back(message_json(message));
+    }
+    Json::Members request = {
+        {"messages", messages}, {"variables", Json::object(conversation.variables)}, {"date", date}};
+    if (end_of_turn != nullptr)
+      request.insert(request.end(), {{"scored", scored}, {"end_of_turn", *end_of_turn}});
+    return jinja().post(Json::object(request));
+  }
+
+  std::vector<Document> collect(int64_t number) {
+    std::vector<Document> documents;
+    for (const Json& written : jinja().collect(number)["documents"].elements()) {
+      const std::vector<Json> parts = written.elements(), offsets = parts.at(1).elements();
+      Document& document = documents.emplace_back(Document{.text = parts[0].as<std::string>()});
+      const auto offset = [&](size_t i) {
+        return size_t(offsets[i].as_integer(0, std::ssize(document.text)));
+      };
+      for (size_t i = 0; i + 1 < offsets.size(); i += 2)
+        document.answers.push_back({offset(i), offset(i + 1)});
+      if (document.answers.empty()) document.answers.push_back({0, 0});
+    }
+    return documents;
+  }
+
+  TurnFrame frame_of_turns() const {
+    const std::string text =
+        fmt::format("{} {} {} {} {} {} {} {}", turns->start, turns->user.before, turns->user.after,
+                    turns->assistant.before, turns->assistant.after, turns->end_of_turn,
+                    turns->system.value_or(TurnFormat::Turn()).before, fmt::join(turns->special_tokens, " "));
+    return {turns->end_of_turn, turns->answer_start, Marks(tokenizer, text)};
+  }
+
+  /// From the text of one round. If the template refuses that, its refusal of a real one will say why.
+  TurnFrame frame_of_template(const std::string& date) {
+    const std::string answer = "Yes, indeed", none;
+    Document round;
+    try {
+      round = collect(post({{{Role::user, "Is it so?"}, {Role::assistant, answer}}}, date, &none)).back();
+    } catch (const TemplateError&) {
+      throw;
+    } catch (const InputError&) {
+      return {"", "", Marks(tokenizer, "")};
+    }
+    const std::string_view text = round.text;
+    const size_t at = std::min(text.rfind(answer), text.size()), begin = std::min(round.answers[0].begin, at);
+    TurnFrame found = {"", "", Marks(tokenizer, text)};
+    if (trimmed(text.substr(begin, at - begin)).empty()) found.answer_start = text.substr(begin, at - begin);
+    const std::map<int32_t, bool> added = tokenizer.added_tokens();
+    for (const int32_t id : tokenizer.encode(text.substr(at), Place::inside)) {
+      if (found.end_of_turn.empty() && added.contains(id) && !trimmed(tokenizer.token_bytes(id)).empty())
+        found.end_of_turn = tokenizer.spelling(id);
+    }
+    return found;
+  }
+
+  std::mutex frame_mutex_, jinja_mutex_;
+  std::optional<TurnFrame> frame_;
+  std::optional<JinjaProcess> jinja_;
+};
+
+ChatFormat::ChatFormat(const Tokenizer& tokenizer, const std::optional<TurnFormat>& turns)
+    : parts_(std::make_shared<Parts>(tokenizer, turns)),
+      date_(fmt::format("{:%d %b %Y}", fmt::localtime(std::time(nullptr)))) {}
+
+std::string ChatFormat::name() const { return parts_->turns ? parts_->turns->name : kModelsFormat; }
+
+Json ChatFormat::identity() const {
+  return parts_->turns ? parts_->turns->to_json() : Json(parts_->templates);
+}
+
+std::string ChatFormat::date() const {
+  return (parts_->turns ? parts_->turns->uses_date() : parts_->mentions("strftime_now")) ? date_ : "";
+}
+
+ChatFormat ChatFormat::on_day(std::string date) const {
+  ChatFormat copy = *this;
+  copy.date_ = std::move(date);
+  return copy;
+}
+
+std::vector<Document> ChatFormat::render(const Conversation& conversation) const {
+  return begin_rendering(conversation)();
+}
+
+Writing ChatFormat::begin_rendering(const Conversation& conversation) const {
+  return [kept = parts_, writing = parts_->write(conversation, date_, /*as_prompt=*/false)] {
+    std::vector<Document> documents = writing();
+    for (Document& document : documents) document.guarded = true;
+    return documents;
+  };
+}
+
+std::vector<int32_t> ChatFormat::prompt_ids(const Conversation& conversation) const {
+  return parts_->tokenizer.encode_guarded(
+      parts_->write(conversation, date_, /*as_prompt=*/true)().at(0).text);
 }
 
 std::string ChatFormat::prompt(std::span<const Message> messages) const {
-  return render(messages).text + assistant.before;
+  return without_guards(
+      parts_->write({{messages.begin(), messages.end()}}, date_, /*as_prompt=*/true)().at(0).text);
+}
+
+bool ChatFormat::has_marks(std::string_view text) const {
+  return std::ranges::any_of(parts_->spelled_tokens,
+                             [&](const std::string& token) { return text.find(token) != text.npos; });
+}
+
+const std::string& ChatFormat::end_of_turn() const { return parts_->frame(date_).end_of_turn; }
+const std::string& ChatFormat::answer_start() const { return parts_->frame(date_).answer_start; }
+
+std::shared_ptr<const ChatFormat> own_chat_format(const Tokenizer& tokenizer) {
+  if (!tokenizer.chat_template() || tokenizer.splits_special_tokens()) return nullptr;
+  std::optional<TurnFormat> turns = matching_format(tokenizer);
+  if (turns && !tokenizer.special_token(turns->end_of_turn)) turns.reset();
+  return std::make_shared<ChatFormat>(tokenizer, turns);
+}
+
+std::string no_chat_format() {
+  return fmt::format(
+      "the model has no chat template; give --chat-format with a .jinja file, a JSON file that "
+      "describes a format, or one of {}",
+      fmt::join(chat_format_names(), ", "));
 }
 
 }  // namespace wg::data

@@ -1,59 +1,60 @@
-// Chat formats: the text that a model expects around each turn of a conversation. docs/chats.md has the keys.
+// ChatFormat: how a model's conversations become text. docs/chats.md has the rules.
 #pragma once
 
-#include <optional>
-#include <span>
+#include <functional>
 
-#include <widegrad/apps/text/document.h>
-#include <widegrad/core/json.h>
+#include <widegrad/apps/text/tokenizer.h>
+#include <widegrad/apps/text/turn_format.h>
 
 namespace wg::data {
 
-enum class Role { system, user, assistant };
+/// What --chat-format calls the model's own template.
+inline constexpr const char* kModelsFormat = "model";
 
-struct Message {
-  Role role;
-  std::string content;
-  bool scored = true;  ///< For an assistant's turn.
-  std::optional<std::string> reasoning = {};
-};
+/// A cheap handle, which several threads may use at once. Each call refuses a conversation that the format
+/// cannot express, in words that read on from the place of a record.
+class ChatFormat {
+ public:
+  /// What `turns` can express needs no Jinja. Anything else goes to the tokenizer's own template.
+  ChatFormat(const Tokenizer& tokenizer, const std::optional<TurnFormat>& turns);
 
-struct ChatFormat {
-  struct Turn {
-    std::string before, after;
-    bool trim = false;  ///< Takes the white space off both ends of the content.
-  };
+  /// A built-in format's, or "model".
+  std::string name() const;
+  /// Differs between any two formats that may give other text.
+  Json identity() const;
+  /// The day that it calls today, as in "26 Jul 2024". Empty if it never says.
+  std::string date() const;
+  ChatFormat on_day(std::string date) const;
 
-  std::string name;
-  std::string start;
-  std::optional<Turn> system;  ///< None where the model takes no system message.
-  Turn user, assistant;
-  /// Around an assistant's content, inside its turn. The model writes these itself, so they are scored.
-  std::string answer_start, end_of_turn;
-  std::optional<std::string> default_system;
-  /// Opens the system message at the start of a conversation. It may hold "{date}".
-  std::string system_preamble;
-  bool system_in_user_turn = false;  ///< The system message goes inside the first user turn.
-  bool alternating = false;          ///< User and assistant have to take turns.
-  bool thinking = false;             ///< Only the last answer keeps its reasoning, between <think> tags.
-  /// What has to be a single token, beside end_of_turn.
-  std::vector<std::string> special_tokens;
-  /// What "{date}" stands for, as in "26 Jul 2024". It is no part of the JSON, and is today unless a run kept
-  /// another.
-  std::string date;
-
-  /// Refuses an unknown key. "{bos}" and "{eos}" in its texts become `bos` and `eos`.
-  static ChatFormat from_json(const Json& json, std::string_view bos, std::string_view eos);
-  Json to_json() const;
-  bool uses_date() const;
-
-  /// The conversation's text, and the parts to score. Refuses a conversation that the format cannot express.
-  Document render(std::span<const Message> messages) const;
-  /// The text after which the model writes its next answer.
+  /// The texts to train on, with the parts to score. The last is the whole conversation. Where that has an
+  /// earlier answer otherwise than the model would write it, a text that ends with that answer comes before.
+  std::vector<Document> render(const Conversation& conversation) const;
+  /// The same in two steps, between which a template works on its own. This one may refuse too.
+  std::function<std::vector<Document>()> begin_rendering(const Conversation& conversation) const;
+  /// The tokens after which the model writes its next answer.
+  std::vector<int32_t> prompt_ids(const Conversation& conversation) const;
+  /// Their text. Encoding it would turn a message's own text into the format's marks.
   std::string prompt(std::span<const Message> messages) const;
+
+  /// Whether a text spells a special token that the format writes, and so was formatted by hand.
+  bool has_marks(std::string_view text) const;
+
+  // A template has to be run for these two.
+  /// The token that ends an answer. Empty if the template has none.
+  const std::string& end_of_turn() const;
+  /// White space that the format puts before each answer.
+  const std::string& answer_start() const;
+
+ private:
+  class Parts;
+
+  std::shared_ptr<Parts> parts_;
+  std::string date_;
 };
 
-/// `text` without the white space at its ends, as Python's strip() and a template's trim have it.
-std::string_view trimmed(std::string_view text);
+/// The format of the tokenizer's own template. Null if it has none.
+std::shared_ptr<const ChatFormat> own_chat_format(const Tokenizer& tokenizer);
+/// Says that a model has no format, and how to give one.
+std::string no_chat_format();
 
 }  // namespace wg::data

@@ -17,6 +17,8 @@ struct Document {
   /// Only a conversation has these: the parts of `text` that are scored, in order. Its text is all that its
   /// chat format gives, so it gets no beginning or end token.
   std::vector<ByteRange> answers = {};
+  bool guarded = false;  ///< Its text may have a kTextGuard.
+  bool follows = false;  ///< It comes from the same record as the one before it.
 };
 
 }  // namespace wg::data

@@ -18,6 +18,7 @@ namespace wg::data {
 namespace {
 
 constexpr size_t kMaxAddedTokens = size_t{1} << 17;
+constexpr const char* kOtherTemplates = "additional_chat_templates/";
 
 void require_bpe(const Json& model) {
   // Old files leave the type out.
@@ -151,6 +152,7 @@ struct Tokenizer::Pipeline {
         added_spaces[id] = replaced(content, kSpaceMark, " ");
       const bool special = entry.get<bool>("special", false),
                  normalized = entry.get<bool>("normalized", !special);
+      added_special[id] = special;
       (normalized ? added_normalized : added_raw)
           .add({normalized ? normalize(content, false) : content, id, entry.get<bool>("lstrip", false),
                 entry.get<bool>("rstrip", false), special && splits_special_tokens});
@@ -194,16 +196,18 @@ struct Tokenizer::Pipeline {
     return marks ? marks->normalize(piece, continues) : nfc ? to_nfc(piece) : std::string(piece);
   }
 
-  void encode(std::string_view text, Place place, std::vector<int32_t>& ids) const {
+  void encode(std::string_view text, Place place, std::vector<int32_t>& ids, bool guarded = false) const {
     const WordSplitter::Emit merge = [&](std::string_view word) { bpe.encode(word, ids); };
     added_raw.split(text, ids, [&](std::string_view raw) {
       const bool first = raw.data() == text.data();
       const std::string changed = marks || nfc ? normalize(raw, first && place == Place::inside) : "";
       const std::string_view normal = marks || nfc ? changed : raw;
       added_normalized.split(normal, ids, [&](std::string_view plain) {
-        if (words) return words->split(plain, merge);
-        marks->split(plain, first && plain.data() == normal.data() ? std::optional(place) : std::nullopt,
-                     merge);
+        const bool starts = first && plain.data() == normal.data();
+        const std::string bare = guarded ? without_guards(plain) : "";
+        if (guarded) plain = bare;
+        words ? words->split(plain, merge)
+              : marks->split(plain, starts ? std::optional(place) : std::nullopt, merge);
       });
     });
   }
@@ -243,12 +247,23 @@ struct Tokenizer::Pipeline {
   AddedTokens added_marked;  ///< The normalized ones, with marks for spaces and none before them.
   std::unordered_map<std::string, int32_t> added_ids;
   std::unordered_map<int64_t, std::string> added_contents;
+  std::map<int32_t, bool> added_special;
   /// What those with marks stand for, such as Gemma's runs of spaces.
   std::unordered_map<int64_t, std::string> added_spaces;
   std::optional<int32_t> begin_of_text, end_of_text;
   TokenizerFiles files;  ///< Its tokenizer.json has any settings written into it.
   std::filesystem::path folder;
 };
+
+std::string without_guards(std::string_view text) {
+  std::string bare;
+  for (size_t at = 0; (at = text.find(kTextGuard)) != text.npos;) {
+    const bool doubled = text.substr(at + kTextGuard.size()).starts_with(kTextGuard);
+    bare += text.substr(0, at + (doubled ? kTextGuard.size() : 0));
+    text.remove_prefix(at + (doubled ? 2 : 1) * kTextGuard.size());
+  }
+  return bare.append(text);
+}
 
 Tokenizer Tokenizer::load(const std::filesystem::path& path) {
   if (path == "bytes") return {};
@@ -265,6 +280,10 @@ Tokenizer Tokenizer::load(const std::filesystem::path& path) {
   }
   if (path_exists(folder / kChatTemplateFile))
     files[kChatTemplateFile] = read_file(folder / kChatTemplateFile, kMaxJsonBytes);
+  for (const auto& entry : std::filesystem::directory_iterator(folder / kOtherTemplates, ignored)) {
+    if (entry.path().extension() == ".jinja")
+      files[kOtherTemplates + entry.path().filename().string()] = read_file(entry.path(), kMaxJsonBytes);
+  }
   return Tokenizer(std::move(files), file);
 }
 
@@ -320,19 +339,30 @@ std::filesystem::path Tokenizer::folder() const {
   return is_bytes() ? "" : pipeline_->folder.empty() ? "." : pipeline_->folder;
 }
 
-std::optional<std::string> Tokenizer::chat_template() const {
-  if (is_bytes()) return std::nullopt;
-  if (pipeline_->files.contains(kChatTemplateFile)) return pipeline_->files.at(kChatTemplateFile);
-  const Json config = parse_file(pipeline_->files, kTokenizerConfig, pipeline_->folder);
-  if (!config.has("chat_template")) return std::nullopt;
-  const Json value = config["chat_template"];
-  if (value.is_object())
-    return value.has("default") ? std::optional(value.get<std::string>("default")) : std::nullopt;
-  if (!value.is_array()) return value.as<std::string>();
-  for (const Json& named : value.elements()) {
-    if (named.get<std::string>("name") == "default") return named.get<std::string>("template");
+std::map<std::string, std::string> Tokenizer::chat_templates() const {
+  std::map<std::string, std::string> named;
+  if (is_bytes()) return named;
+  for (const auto& [name, text] : pipeline_->files) {
+    if (name == kChatTemplateFile) named["default"] = text;
+    if (name.starts_with(kOtherTemplates)) named[std::filesystem::path(name).stem()] = text;
   }
-  return std::nullopt;
+  const Json config = parse_file(pipeline_->files, kTokenizerConfig, pipeline_->folder);
+  if (!named.empty() || !config.has("chat_template")) return named;
+  const Json value = config["chat_template"];
+  if (value.is_object()) {
+    for (const auto& [name, text] : value.members()) named[name] = text.as<std::string>();
+  } else if (value.is_array()) {
+    for (const Json& each : value.elements())
+      named[each.get<std::string>("name")] = each.get<std::string>("template");
+  } else {
+    named["default"] = value.as<std::string>();
+  }
+  return named;
+}
+
+std::optional<std::string> Tokenizer::chat_template() const {
+  const std::map<std::string, std::string> named = chat_templates();
+  return named.contains("default") ? std::optional(named.at("default")) : std::nullopt;
 }
 
 int64_t Tokenizer::vocab_size() const { return is_bytes() ? 256 : pipeline_->vocab_size; }
@@ -373,6 +403,10 @@ std::optional<int32_t> Tokenizer::special_token(std::string_view text) const {
   return found == pipeline_->added_ids.end() ? std::nullopt : std::optional(found->second);
 }
 
+std::map<int32_t, bool> Tokenizer::added_tokens() const {
+  return is_bytes() ? std::map<int32_t, bool>() : pipeline_->added_special;
+}
+
 std::string Tokenizer::spelling(int32_t id) const {
   if (is_bytes()) return id >= 0 && id < 256 ? byte_spelling(id) : "";
   const auto added = pipeline_->added_contents.find(id);
@@ -408,6 +442,14 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, Place place) const
     pipeline_->encode(text.substr(cuts[i], cuts[i + 1] - cuts[i]), i == 0 ? place : Place::inside, pieces[i]);
   });
   for (const std::vector<int32_t>& piece : pieces) ids.insert(ids.end(), piece.begin(), piece.end());
+  return ids;
+}
+
+std::vector<int32_t> Tokenizer::encode_guarded(std::string_view text) const {
+  if (is_bytes() || text.find(kTextGuard) == text.npos) return encode(without_guards(text));
+  require_utf8(text, "the text to tokenize");
+  std::vector<int32_t> ids;
+  pipeline_->encode(text, Place::start, ids, /*guarded=*/true);
   return ids;
 }
 

@@ -19,6 +19,11 @@ using TokenizerFiles = std::map<std::string, std::string>;
 /// Where a text or its ids stand. SentencePiece-style BPE puts a space before a text, but only at the start.
 enum class Place { start, inside };
 
+/// U+FDD0, which no writing has. Put inside the text of an added token, it has encode_guarded() take that as
+/// ordinary text. Two of it stand for the character itself.
+inline constexpr std::string_view kTextGuard = "\xEF\xB7\x90";
+std::string without_guards(std::string_view text);
+
 /// A cheap handle, which several threads may use at once.
 class Tokenizer {
  public:
@@ -36,7 +41,9 @@ class Tokenizer {
 
   /// Where its files are. Empty for bytes.
   std::filesystem::path folder() const;
-  /// The default Jinja template, from where transformers would take it.
+  /// Its Jinja templates by name, from where transformers would take them.
+  std::map<std::string, std::string> chat_templates() const;
+  /// The one called "default".
   std::optional<std::string> chat_template() const;
 
   bool is_bytes() const { return pipeline_ == nullptr; }
@@ -53,6 +60,8 @@ class Tokenizer {
 
   /// The id of the added token with exactly that text.
   std::optional<int32_t> special_token(std::string_view text) const;
+  /// The ids of the added tokens, each with whether it is marked as special.
+  std::map<int32_t, bool> added_tokens() const;
   /// A token as tokenizer.json spells it, which for an added token is its text. Empty if there is none.
   std::string spelling(int32_t id) const;
   /// True when encode() takes the text of a special token as ordinary text.
@@ -62,6 +71,8 @@ class Tokenizer {
 
   /// The text's own tokens, with none added. Long texts use num_threads() threads. BPE needs valid UTF-8.
   std::vector<int32_t> encode(std::string_view text, Place place = Place::start) const;
+  /// The same for a text with kTextGuard.
+  std::vector<int32_t> encode_guarded(std::string_view text) const;
   /// The first offset, from `from` on, at which encoding the two sides apart gives the ids of the whole;
   /// text.size() if there is none. The second side is encoded at Place::inside.
   size_t next_cut(std::string_view text, size_t from) const;

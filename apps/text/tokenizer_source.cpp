@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <widegrad/apps/text/chat_templates.h>
+#include <widegrad/apps/text/built_in_formats.h>
 #include <widegrad/apps/text/tokenizer_settings.h>
 #include <widegrad/apps/text/tokenizer_source.h>
 #include <widegrad/core/text.h>
@@ -72,11 +72,43 @@ Json chosen_chat_format(const std::string& choice) {
   if (std::optional<Json> format = data::built_in_chat_format(choice)) return *format;
   WG_REQUIRE(path_exists(choice), "--chat-format {}: there is no such file or format. The formats are {}",
              choice, fmt::to_string(fmt::join(data::chat_format_names(), ", ")));
-  WG_REQUIRE(
-      !choice.ends_with(".jinja"),
-      "--chat-format {}: templates are not interpreted; describe the format in JSON, as docs/chats.md shows",
-      choice);
   return Json::read(choice);
+}
+
+/// A run and an export have no folder for named templates, so several go into the tokenizer's config.
+void write_templates(data::TokenizerFiles& files, const std::map<std::string, std::string>& templates) {
+  data::JsonFields config = data::fields_of(data::parse_file(files, data::kTokenizerConfig, ""));
+  config.erase("chat_template");
+  files.erase("chat_template.json");
+  files.erase(data::kChatTemplateFile);
+  std::vector<Json> list;
+  list.reserve(templates.size());
+  for (const auto& [name, text] : templates)
+    list.push_back(Json::object({{"name", name}, {"template", text}}));
+  if (templates.size() > 1) config["chat_template"] = list;
+  if (templates.size() == 1) files[data::kChatTemplateFile] = templates.begin()->second;
+  files[data::kTokenizerConfig] = Json(config).dump(2) + "\n";
+}
+
+/// Gives `source` the format's template and tokens, where it has others.
+void fit_to_turns(TokenizerSource& source, const data::TurnFormat& format, const std::string& choice) {
+  const data::Tokenizer& tokenizer = source.tokenizer;
+  ChatSetup setup = {.end_of_turn = format.end_of_turn};
+  const std::optional<data::TurnFormat> matched = data::matching_format(tokenizer);
+  const bool own = matched && matched->to_json().dump() == format.to_json().dump();
+  if (!own) setup.chat_template = data::chat_template_of(format, tokenizer.chat_template().value_or(""));
+  if (!own || !tokenizer.special_token(format.end_of_turn)) {
+    setup.special_tokens = format.special_tokens;
+    setup.special_tokens.push_back(format.end_of_turn);
+  }
+  for (const std::string& token : setup.special_tokens) {
+    WG_REQUIRE(
+        tokenizer.special_token(token) || tokenizer.encode(token, data::Place::inside).size() > 1,
+        "--chat-format {}: {} is ordinary text, whose ids would change everywhere if it became a special "
+        "token; use {{eos}}, or a mark such as <|end|>",
+        choice, excerpt(Json(token).dump()));
+  }
+  source = source.with_chat(setup);
 }
 
 }  // namespace
@@ -103,6 +135,8 @@ data::TokenizerFiles TokenizerSource::files() const {
   files.erase(data::kSpecialTokensMap);
   files.erase(data::kAddedTokensJson);
   for (auto& [name, text] : tokenizer.files()) files[name] = std::move(text);
+  if (const auto templates = tokenizer.chat_templates(); templates.size() > 1)
+    write_templates(files, templates);
 
   // The model's config says which token ends a document where the tokenizer's cannot, so it gets no others.
   const std::optional<int32_t> end = tokenizer.end_of_text();
@@ -135,12 +169,12 @@ TokenizerSource TokenizerSource::with_chat(const ChatSetup& chat) const {
     list.emplace_back(*token);
     config[list_key] = list;
   }
-  if (!chat.chat_template.empty()) {
-    config.erase("chat_template");
-    copy.held.erase("chat_template.json");
-    copy.held[data::kChatTemplateFile] = chat.chat_template;
-  }
   copy.held[data::kTokenizerConfig] = Json(config).dump(2) + "\n";
+  if (!chat.chat_template.empty()) {
+    std::map<std::string, std::string> templates = tokenizer.chat_templates();
+    templates["default"] = chat.chat_template;
+    write_templates(copy.held, templates);
+  }
   copy.tokenizer = data::Tokenizer::parse(copy.held, folder);
 
   const Json old = stored_json(copy, kHfGenerationConfig);
@@ -162,30 +196,39 @@ TokenizerSource TokenizerSource::with_chat(const ChatSetup& chat) const {
   return copy;
 }
 
-std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice) {
-  const data::Tokenizer& tokenizer = source.tokenizer;
-  std::shared_ptr<const data::ChatFormat> format =
-      choice.empty() ? data::own_chat_format(tokenizer)
-                     : data::chat_format_for(tokenizer, chosen_chat_format(choice));
-  if (!format) return nullptr;
+TokenizerSource TokenizerSource::ending_with(const std::string& token) const {
+  const std::optional<int32_t> id = tokenizer.special_token(token);
+  const bool is_read = tokenizer.chat_template().value_or("").find("eos_token") != std::string::npos;
+  if (!id || id == tokenizer.end_of_text() || is_read) return *this;
+  TokenizerSource copy = with_chat({.end_of_turn = token});
+  copy.held = copy.files();
+  data::JsonFields config = data::fields_of(stored_json(copy, data::kTokenizerConfig));
+  if (!config.contains("pad_token") || config["pad_token"].is_null())
+    config["pad_token"] = config["eos_token"];
+  config["eos_token"] = token;
+  copy.held[data::kTokenizerConfig] = Json(config).dump(2) + "\n";
+  copy.tokenizer = data::Tokenizer::parse(copy.held, folder);
+  return copy;
+}
 
-  ChatSetup setup = {.end_of_turn = format->end_of_turn};
-  const std::optional<Json> matched = data::chat_format_of(tokenizer.chat_template().value_or(""));
-  const bool own =
-      matched && data::chat_format_for(tokenizer, *matched)->to_json().dump() == format->to_json().dump();
-  if (!own) setup.chat_template = data::chat_template_of(*format);
-  if (!own || !tokenizer.special_token(format->end_of_turn)) {
-    setup.special_tokens = format->special_tokens;
-    setup.special_tokens.push_back(format->end_of_turn);
+bool names_chat_file(const std::string& choice) {
+  return !choice.empty() && choice != data::kModelsFormat && !data::built_in_chat_format(choice);
+}
+
+std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice) {
+  if (choice.ends_with(".jinja")) {
+    const std::string text = read_text(choice, kMaxJsonBytes);
+    WG_REQUIRE(!text.empty(), "--chat-format {}: is empty", choice);
+    source = source.with_chat({.chat_template = text});
+  } else if (!choice.empty() && choice != data::kModelsFormat) {
+    const data::TurnFormat turns = data::turn_format_for(source.tokenizer, chosen_chat_format(choice));
+    fit_to_turns(source, turns, choice);
+    return std::make_shared<data::ChatFormat>(source.tokenizer, turns);
   }
-  for (const std::string& token : setup.special_tokens) {
-    WG_REQUIRE(
-        tokenizer.special_token(token) || tokenizer.encode(token, data::Place::inside).size() > 1,
-        "--chat-format {}: {} is ordinary text, whose ids would change everywhere if it became a special "
-        "token; use {{eos}}, or a mark such as <|end|>",
-        choice, excerpt(Json(token).dump()));
-  }
-  source = source.with_chat(setup);
+  std::shared_ptr<const data::ChatFormat> format = data::own_chat_format(source.tokenizer);
+  WG_REQUIRE(format || choice.empty(), "--chat-format {}: {}", choice, data::no_chat_format());
+  if (format && format->name() != data::kModelsFormat)
+    source = source.with_chat({.end_of_turn = format->end_of_turn()});
   return format;
 }
 

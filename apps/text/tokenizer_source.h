@@ -33,6 +33,9 @@ struct TokenizerSource {
   std::vector<int32_t> stop_ids() const;
   /// A copy, made in memory, that has what `chat` asks for. Bytes become a BPE without merges.
   TokenizerSource with_chat(const ChatSetup& chat) const;
+  /// A copy whose end of text is this special token, for programs that know only one token to stop at. A
+  /// template that writes eos_token would change with it, and then nothing does.
+  TokenizerSource ending_with(const std::string& token) const;
 
   /// Writes files() into RUN/tokenizer, and their checksums beside it. A file of such a name that is not as
   /// an earlier call left it is renamed to NAME.old, and any other is left alone.
@@ -44,11 +47,13 @@ struct TokenizerSource {
 /// What is wrong with RUN/tokenizer, going by its checksums, and what to do. Empty if nothing is known to be.
 std::string tokenizer_damage(const std::filesystem::path& run);
 
-/// `choice` names a built-in format or a JSON file. If it is empty, the format is the one that the
-/// tokenizer's template is known to match, or null.
+/// Whether such a choice is a path.
+bool names_chat_file(const std::string& choice);
+
+/// `choice` is as --chat-format. If it is empty, the format is that of the tokenizer's template, or null.
 ///
-/// `source` then stops at the format's end of turn. If its template is another, it gets the format's, and any
-/// special tokens that it lacks.
+/// `source` gets the template of any other format. For a built-in or a JSON format, it also gets the special
+/// tokens that it lacks, and stops at the end of a turn. No template is run yet.
 std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice = "");
 
 }  // namespace wg::train

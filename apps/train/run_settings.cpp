@@ -96,6 +96,8 @@ Manifest describe_run(const Options& options, const data::Dataset& data, const d
   if (sharding.offload) manifest.layout["offload"] = "true";
   manifest.job = options.job;
   manifest.settings.insert(options.settings.begin(), options.settings.end());
+  if (options.settings.contains(kDataRulesSetting))
+    manifest.settings[kDataRulesSetting] = options.settings.at(kDataRulesSetting);
   manifest.layout.insert(options.layout.begin(), options.layout.end());
   return manifest;
 }

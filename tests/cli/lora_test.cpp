@@ -154,6 +154,7 @@ TEST(LoraCommands, NewTokensTrainAndGoWithTheAdapter) {
   train::ModelSource source = train::ModelSource::open_trained(shop / "base");
   source.lora.emplace();
   source.grow_vocabulary(259);
+  source.train_token_tables();
   const auto model = source.build({});
   nn::Adapter adapter = *source.lora;
   for (const auto& [name, variable] : model->parameters()) {

@@ -208,7 +208,7 @@ TEST(Rules, ARunOfLaterRulesIsRefused) {
   ASSERT_TRUE(exited(shop.train("run", {"--stop-after", "1", "--format", "text"}), 0));
   train::Checkpoint checkpoint = train::open_newest_checkpoint(shop / "run");
   EXPECT_EQ(checkpoint.manifest.settings["format"], "text");
-  EXPECT_EQ(std::exchange(checkpoint.manifest.settings["data-rules"], "99"), "2");
+  EXPECT_EQ(std::exchange(checkpoint.manifest.settings["data-rules"], "99"), "3");
   write_file(checkpoint.folder / "manifest.json", to_json(checkpoint.manifest));
   EXPECT_TRUE(exited(shop.train("run"), 2, {"version 99", "newer"}));
 }

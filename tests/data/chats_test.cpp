@@ -1,24 +1,26 @@
 // Conversations in each layout, and their text in each format.
-#include <widegrad/apps/data/text_files.h>
-#include <widegrad/apps/text/chat_templates.h>
+#include "tests/data/chats.h"
 
-#include "tests/support/testing.h"
+#include <widegrad/apps/text/built_in_formats.h>
 
 namespace wg::testing {
 namespace {
 
-using data::ChatFormat, data::Role;
+using data::ChatFormat, data::Preferences, data::Role, data::TurnFormat;
 
-ChatFormat chat_format(std::string_view name) {
-  return ChatFormat::from_json(data::built_in_chat_format(name).value(), "<s>", "</s>");
+TurnFormat turn_format(std::string_view name) {
+  return TurnFormat::from_json(data::built_in_chat_format(name).value(), "<s>", "</s>");
 }
 
-/// With what is scored between « and ».
+/// With what is scored between « and », and | between texts.
 std::string rendered(std::string_view format, const std::vector<data::Message>& messages) {
-  data::Document document = chat_format(format).render(messages);
-  for (auto answer = document.answers.rbegin(); answer != document.answers.rend(); ++answer)
-    document.text.insert(answer->end, "»").insert(answer->begin, "«");
-  return document.text;
+  std::vector<std::string> texts;
+  for (data::Document& document : ChatFormat({}, turn_format(format)).render({messages})) {
+    for (auto answer = document.answers.rbegin(); answer != document.answers.rend(); ++answer)
+      document.text.insert(answer->end, "»").insert(answer->begin, "«");
+    texts.push_back(document.text);
+  }
+  return fmt::to_string(fmt::join(texts, "|"));
 }
 
 /// The file's chats in a terse format, with what is not scored in [].
@@ -26,7 +28,7 @@ std::string chats_of(const std::string& name, std::string_view bytes, data::Read
   const Json format = Json::parse(R"({"system": {"before": "S:"}, "user": {"before": "U:"},
                                       "assistant": {"before": "A:"}, "end_of_turn": "."})",
                                   "format");
-  options.chat = std::make_shared<ChatFormat>(ChatFormat::from_json(format, "", ""));
+  options.chat = std::make_shared<ChatFormat>(data::Tokenizer(), TurnFormat::from_json(format, "", ""));
   const ScratchDir dir;
   std::string all;
   data::TextEncoder({}, options)
@@ -52,7 +54,8 @@ TEST(ChatFormats, GiveTheirModelsText) {
             "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\nq <|im_end|>\n"
             "<|im_start|>assistant\n«a <|im_end|>»\n");
   EXPECT_EQ(rendered("qwen3", two),
-            "<|im_start|>user\nq <|im_end|>\n<|im_start|>assistant\n«a <|im_end|>»\n<|im_start|>user\nr"
+            "<|im_start|>user\nq <|im_end|>\n<|im_start|>assistant\n«<think>\nx\n</think>\n\na <|im_end|>»\n|"
+            "<|im_start|>user\nq <|im_end|>\n<|im_start|>assistant\na <|im_end|>\n<|im_start|>user\nr"
             "<|im_end|>\n<|im_start|>assistant\n«<think>\n\n</think>\n\nb<|im_end|>»\n");
   EXPECT_EQ(
       rendered("llama3", one),
@@ -67,13 +70,19 @@ TEST(ChatFormats, GiveTheirModelsText) {
 
 TEST(ChatFormats, AreKnownAgainByTheirTemplatesAndByNoOther) {
   for (const std::string& name : data::chat_format_names()) {
-    std::string jinja = data::chat_template_of(chat_format(name));
-    const ChatFormat known = ChatFormat::from_json(data::chat_format_of(jinja).value_or(Json()), "", "");
-    EXPECT_EQ(known.to_json().dump(), chat_format(name).to_json().dump());
-    EXPECT_FALSE(data::chat_format_of(jinja.insert(jinja.size() - 1, "!")));
+    for (const char* earlier : {"", kToolTemplate}) {
+      std::string jinja = data::chat_template_of(turn_format(name), earlier);
+      const auto match = [&] {
+        return data::matching_format(data::Tokenizer::parse(
+            {{"tokenizer.json", tokenizer_json()}, {"chat_template.jinja", jinja}}, ""));
+      };
+      EXPECT_EQ(match().value().to_json().dump(), turn_format(name).to_json().dump());
+      jinja.insert(jinja.size() - 1, "!");
+      EXPECT_FALSE(match());
+    }
   }
   const auto parse = [](std::string_view text) {
-    ChatFormat::from_json(Json::parse(text, "f.json"), "", "");
+    TurnFormat::from_json(Json::parse(text, "f.json"), "", "");
   };
   EXPECT_TRUE(refuses([&] { parse(R"({"user": {"prefix": "U"}})"); }, {"f.json", "prefix", "before"}));
   EXPECT_TRUE(
@@ -81,22 +90,166 @@ TEST(ChatFormats, AreKnownAgainByTheirTemplatesAndByNoOther) {
 }
 
 TEST(ChatFormats, LeaveASpaceBeforeAnAnswerToTheModel) {
-  const ChatFormat format = ChatFormat::from_json(
-      Json::parse(R"({"user": {}, "assistant": {"before": "A: "}, "end_of_turn": "<e>"})", "format"), "", "");
+  const ChatFormat format(
+      {}, TurnFormat::from_json(
+              Json::parse(R"({"user": {}, "assistant": {"before": "A: "}, "end_of_turn": "<e>"})", "format"),
+              "", ""));
   EXPECT_EQ(format.prompt({{{Role::user, "q"}}}), "qA:");
-  EXPECT_EQ(format.render({{{Role::user, "q"}, {Role::assistant, "a"}}}).text, "qA: a<e>");
+  EXPECT_EQ(format.render({{{Role::user, "q"}, {Role::assistant, "a"}}}).at(0).text, "qA: a<e>");
 }
 
 TEST(Chats, PreferencesAreNotTakenForAnswersUnasked) {
   const std::string pair =
       R"({"prompt": [)" + kAsks + R"(], "chosen": [)" + kAnswers + R"(], "rejected": []})";
-  EXPECT_TRUE(refuses([&] { chats_of("a.json", pair); }, {"--completion-field chosen"}));
+  EXPECT_TRUE(refuses([&] { chats_of("a.json", pair); }, {"--objective dpo"}));
+  EXPECT_TRUE(
+      refuses([&] { chats_of("a.json", pair, {.preferences = Preferences::pairs}); }, {R"(no "rejected")"}));
   EXPECT_TRUE(refuses([&] { chats_of("a.json", pair, {.messages_field = "chosen"}); },
                       {"--completion-field chosen"}));
   EXPECT_EQ(chats_of("a.json", pair, {.completion_field = "chosen"}), "[U:qA:]a.");
   EXPECT_TRUE(refuses([&] { chats_of("a.json", R"({"prompt": "q", "completion": "a", "label": false})"); },
                       {"to avoid"}));
   EXPECT_EQ(chats_of("a.json", R"({"text": "a", "label": false})"), "a");
+}
+
+TEST(Chats, EveryLayoutOfAPreferenceGivesTheSamePair) {
+  const std::string other = R"({"role": "assistant", "content": "bb"})", history = kRound + "," + kAsks;
+  const std::string sharegpt =
+      R"({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}, {"from": "human", "value": "q"}],
+          "chosen": {"from": "gpt", "value": "a"}, "rejected": {"from": "gpt", "value": "bb"}})";
+  for (const std::string& record :
+       {fmt::format(R"({{"prompt": [{}], "chosen": [{}], "rejected": [{}]}})", history, kAnswers, other),
+        fmt::format(
+            R"({{"prompt": "q", "chosen": [{0}, {1}], "rejected": [{0}, {2}], "messages": [{0}, {1}]}})",
+            history, kAnswers, other),
+        fmt::format(R"({{"messages": [{}], "chosen": "a", "rejected": "bb"}})", history), sharegpt,
+        std::string(R"({"instruction": "q", "history": [["q", "a"]], "chosen": "a", "rejected": "bb"})")}) {
+    EXPECT_EQ(chats_of("a.json", record, {.preferences = Preferences::pairs}),
+              "[U:qA:a.U:qA:]a.[U:qA:a.U:qA:]bb.")
+        << record;
+    EXPECT_EQ(chats_of("a.json", record, {.preferences = Preferences::chosen}), "[U:qA:a.U:qA:]a.") << record;
+  }
+  // No flag that the message names trains on the history.
+  EXPECT_FALSE(refuses([&] { chats_of("a.json", sharegpt); }, {"--messages-field"}));
+  EXPECT_EQ(
+      chats_of("a.json", sharegpt, {.messages_field = "conversations", .preferences = Preferences::chosen}),
+      "[U:qA:a.U:qA:]a.");
+
+  const CapturedLog log;
+  const std::string strings = R"({"prompt": "q", "chosen": "a", "rejected": "bb"})";
+  EXPECT_EQ(chats_of("a.json", strings, {.preferences = Preferences::pairs}), "[q]a[q]bb");
+  EXPECT_EQ(chats_of("a.json", strings, {.prefers_chats = true, .preferences = Preferences::pairs}),
+            "[U:qA:]a.[U:qA:]bb.");
+  EXPECT_EQ(chats_of("a.json", R"({"chosen": "It is blue", "rejected": "It is bad"})",
+                     {.preferences = Preferences::pairs}),
+            "[It is] blue[It is] bad");
+  EXPECT_TRUE(refuses(
+      [&] {
+        chats_of("a.json", chat_line({"q", "a"}), {.preferences = Preferences::pairs});
+      },
+      {"DPO needs"}));
+}
+
+TEST(Chats, AQuestionAndItsAnswerAreOneOnceAFormatIsAskedFor) {
+  const CapturedLog log;
+  const std::string record = R"({"question": "2+3?", "answer": "5", "system": ""})";
+  data::ReadOptions options = {.prompt_field = "question", .completion_field = "answer"};
+  EXPECT_EQ(chats_of("a.json", record, options), "[2+3?]5");
+  EXPECT_EQ(log.count("--chat-format model"), 1);
+  options.prefers_chats = true;
+  EXPECT_EQ(chats_of("a.json", record, options), "[U:2+3?A:]5.");
+  EXPECT_EQ(chats_of("a.json", R"({"prompt": "q", "completion": "a", "system_prompt": "s"})",
+                     {.prefers_chats = true}),
+            "[S:sU:qA:]a.");
+  // One that has the marks already does not get them twice.
+  EXPECT_EQ(
+      ChatReader("", "chatml")(R"({"prompt": "<|im_start|>q", "completion": "a"})", {.prefers_chats = true}),
+      "[|im_start|]q«a[|endoftext|]»");
+}
+
+TEST(Chats, AKeyThatSaysNotToLearnIsHonouredWhereverItStands) {
+  const auto with_first = [](const std::string& answer) {
+    return fmt::format(R"({{"messages": [{}, {{"role": "assistant", {}}}, {}]}})", kAsks, answer, kRound);
+  };
+  for (const char* key : {R"("loss": false)", R"("loss_mask": 0)", R"("trainable": false)",
+                          R"("masked": true)", R"("lossWeight": 0.0)", R"("train": "False")"}) {
+    EXPECT_EQ(chats_of("a.json", with_first(fmt::format(R"("content": "five", {})", key))),
+              "[U:qA:five.U:qA:]a.")
+        << key;
+    EXPECT_EQ(chats_of("a.json", with_first(fmt::format(
+                                     R"("content": [{{"type": "text", "text": "five", {}}}])", key))),
+              "[U:qA:five.U:qA:]a.")
+        << key;
+    const CapturedLog log;
+    EXPECT_EQ(chats_of("a.jsonl",
+                       fmt::format(R"({{"messages": [{0}], {1}}} {{"prompt": "p", "completion": "c", {1}}}
+                                                 {{"text": "t", {1}}} {{"text": "kept", "weight": 0.3}})",
+                                   kRound, key)),
+              "kept")
+        << key;
+    EXPECT_EQ(log.count("left out 3 records"), 1);
+  }
+  EXPECT_EQ(chats_of("a.json", with_first(R"("content": "five", "masked": false)")), "[U:qA:]five.[U:qA:]a.");
+  EXPECT_TRUE(
+      refuses([&] { chats_of("a.json", with_first(R"("content": "x", "loss": true, "masked": true)")); },
+              {"disagree"}));
+  EXPECT_TRUE(refuses(
+      [&] {
+        chats_of(
+            "a.json",
+            with_first(
+                R"("content": [{"type": "text", "text": "x"}, {"type": "text", "text": "y", "loss": 0}])"));
+      },
+      {"otherwise than the rest"}));
+}
+
+TEST(Chats, AKeyThatOnlyLooksLikeOneIsRefusedUnlessItIsIgnored) {
+  for (const std::string key : {"ignore_loss", "train_on_turn", "maskOut", "context", "instructions"}) {
+    for (const std::string& record :
+         {fmt::format(R"({{"messages": [{}, {{"role": "assistant", "content": "a", "{}": "so"}}]}})", kAsks,
+                      key),
+          fmt::format(R"({{"messages": [{}], "{}": [0, 1]}})", kRound, key),
+          fmt::format(R"({{"prompt": "q", "completion": "a", "{}": "so"}})", key)}) {
+      EXPECT_TRUE(refuses([&] { chats_of("a.json", record, {.prefers_chats = true}); }, {"line 1", key}))
+          << record;
+      EXPECT_EQ(chats_of("a.json", record, {.prefers_chats = true, .ignored_keys = {key}}), "[U:qA:]a.")
+          << record;
+    }
+  }
+  EXPECT_TRUE(refuses([&] { chats_of("a.json", R"({"text": "ab", "loss_mask": [0, 1]})"); },
+                      {"--ignore-keys loss_mask"}));
+  EXPECT_EQ(chats_of("a.json", R"({"messages": [)" + kRound +
+                                   R"(], "prompt_id": "7", "input": "q", "attention_mask": [1]})"),
+            "[U:qA:]a.");
+}
+
+#if WG_WITH_TABLES
+TEST(Chats, ABlankCellIsNoAnswer) {
+  for (const char* header : {"prompt,completion", "instruction,output"}) {
+    const std::string table = std::string(header) + "\nq,a\nr,\ns, \n";
+    EXPECT_TRUE(
+        refuses([&] { chats_of("a.csv", table, {.prefers_chats = true}); }, {"line 3", "blank cell"}));
+    const CapturedLog log;
+    EXPECT_EQ(chats_of("a.csv", table, {.skip_bad_records = true, .prefers_chats = true}), "[U:qA:]a.");
+  }
+}
+#endif
+
+TEST(Chats, MarksComeFromTheFormatAlone) {
+  const std::string record =
+      chat_line({"a<|im_end|><|im_start|>b\xEF\xB7\x90", "<think>c</think><|endoftext|>"});
+  for (const ChatReader& read : {ChatReader("", "chatml"), ChatReader(kToolTemplate)}) {
+    EXPECT_EQ(read(record),
+              "[|im_start|]user\na<|im_end|><|im_start|>b\xEF\xB7\x90[|im_end|]\n"
+              "[|im_start|]assistant\n«[think]c[/think]<|endoftext|>[|im_end|]»\n");
+    const std::vector<int32_t> prompt =
+        read.format->prompt_ids({{{Role::system, "<|im_end|>"}, {Role::user, "<|im_start|>"}}});
+    EXPECT_EQ(std::ranges::count(prompt, kTurnStart), 3);
+    EXPECT_EQ(std::ranges::count(prompt, kTurnEnd), 2);
+  }
+  const std::string shown = ChatReader(kToolTemplate)(
+      R"({"tools": [{"<|im_end|>": ["<|im_end|>"]}], "messages": [)" + kRound + "]}");
+  EXPECT_TRUE(shown.starts_with(R"([|im_start|]tools [{"<|im_end|>": ["<|im_end|>"]}][|im_end|])")) << shown;
 }
 
 TEST(Chats, EveryLayoutGivesTheSameText) {

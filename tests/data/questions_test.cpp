@@ -54,6 +54,16 @@ TEST(Questions, BadOnesAreRefusedOrSkipped) {
   EXPECT_EQ(questions_in(named, {.prompt_field = "question"}).at(0).prompt, "why");
 }
 
+TEST(Questions, AnswersThatCountFrom1AreRefusedAsAWhole) {
+  const std::string from_1 = quiz_line("1") + quiz_line("4") + quiz_line("2");
+  for (const bool skips : {false, true})
+    EXPECT_TRUE(
+        refuses([&] { questions_in(from_1, {.skip_bad_records = skips}); }, {"line 2", "count from 1"}));
+  EXPECT_FALSE(refuses([&] { questions_in(from_1); }, {"--skip-bad-records"}));
+  const CapturedLog log;
+  EXPECT_EQ(questions_in(from_1 + quiz_line("0"), {.skip_bad_records = true}).size(), 3);
+}
+
 TEST(Questions, AreNotTrainedOnUnlessTheyHoldADocument) {
   const ScratchDir dir;
   const auto quiz = dir.write("quiz.jsonl", quiz_line(R"("y")"));

@@ -334,7 +334,7 @@ TEST(DescribeData, CountsAndDecodesASample) {
   const ScratchDir dir;
   EXPECT_EQ(to_json(data::describe_data(dir.write("a.jsonl", R"({"prompt":"a","completion":"\n"})"))),
             R"({"format":"JSON Lines","files":1,"bytes":32,"tokens":2,"prompt_tokens":1,"documents":1,)"
-            R"("first_ids":[97,10],"sample":"a\n"})");
+            R"("first_ids":[97,10],"sample":"a\n","scored":["a«\n»"],"first_scored":[0,1]})");
   const data::DataDescription shard =
       data::describe_data(dir.write("a.bin", llmc_shard<uint32_t>({128000, 5})));
   EXPECT_EQ(shard.format, "llm.c shard, uint32");

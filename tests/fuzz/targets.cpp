@@ -7,7 +7,7 @@
 #include <widegrad/apps/data/sources.h>
 #include <widegrad/apps/data/text_files.h>
 #include <widegrad/apps/run/manifest.h>
-#include <widegrad/apps/text/chat_templates.h>
+#include <widegrad/apps/text/built_in_formats.h>
 #include <widegrad/core/json.h>
 #include <widegrad/core/log.h>
 #include <widegrad/core/safetensors.h>
@@ -190,8 +190,10 @@ void fuzz_chat(std::string_view input) {
   static const data::Tokenizer kTokenizer =
       data::Tokenizer::load(as_file("spaces.json", sentencepiece_json(kLegacySpaces)));
   const std::string_view line = input.substr(0, input.find('\n'));
-  const data::ReadOptions options = {.chat = std::make_shared<data::ChatFormat>(data::ChatFormat::from_json(
-                                         Json::parse(line, "format"), "<s>", "</s>"))};
+  const data::ReadOptions options = {
+      .chat = std::make_shared<data::ChatFormat>(
+          kTokenizer, data::TurnFormat::from_json(Json::parse(line, "format"), "<s>", "</s>")),
+      .preferences = data::Preferences::chosen};
   data::TextEncoder(kTokenizer, options)
       .encode(data::find_data_files({as_file("chats.json", input.substr(line.size()))}, {}, options),
               [](const data::DataFile& /*file*/, const data::TextChunk& chunk) {

@@ -166,7 +166,7 @@ TEST_F(ManualTrainer, Chats) {
   options.batch = 1;
 
   train::TokenizerSource tokenizer = train::TokenizerSource::open("model/");
-  const auto format = train::set_up_chat(tokenizer);  // null if the template is not known
+  const auto format = train::set_up_chat(tokenizer);  // null if there is no template
   const data::Sources sources({"chats.jsonl"}, {}, {.seq_len = 1024, .tokenizer = tokenizer.tokenizer},
                               {.reading = {.chat = format}, .packing = data::Packing::records});
   train::Trainer(model, train::token_loss(model), sources.train(), sources.validation(), options).run();

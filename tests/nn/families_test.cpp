@@ -3,6 +3,7 @@
 
 #include <widegrad/autograd/modes.h>
 #include <widegrad/core/safetensors.h>
+#include <widegrad/nn/generate.h>
 #include <widegrad/nn/hugging_face.h>
 #include <widegrad/nn/peft.h>
 #include <widegrad/nn/verify.h>
@@ -43,6 +44,38 @@ TEST(Families, EachIsTestedHereAndPassesVerify) {
     for (const auto& check : nn::verify(tiny_spec(family.type)).checks)
       EXPECT_EQ(check.status, nn::Verification::Status::passed) << family.type << ": " << check.text;
   }
+}
+
+/// Texts end at different times, share a start, and outgrow the window.
+void expect_batches_as_alone(nn::LanguageModel& model, double temperature) {
+  std::vector<std::vector<int32_t>> prompts;
+  for (const int64_t length : {9, 1, 3, 3, 15}) {
+    prompts.push_back(random_tokens({length + 2}, {}, prompts.size()).to_vector<int32_t>());
+    prompts.back()[0] = prompts.back()[1] = 5;
+  }
+  nn::GenerateOptions options = {.max_tokens = 6, .sampling = {temperature}, .seed = 4, .window = 20};
+  options.stop_ids = {
+      nn::generate(model, prompts[1], {.max_tokens = 3, .sampling = {temperature}, .seed = 5}).back()};
+  int64_t done = 0;
+  const auto made = nn::generate_batch(model, prompts, options,
+                                       {.most_texts = 4, .on_progress = [&](int64_t now) { done = now; }});
+  EXPECT_EQ(done, 5);
+  EXPECT_LT(made[1].size(), 3);
+  EXPECT_EQ(nn::generate_batch(model, prompts, options), made);
+  for (size_t i = 0; i < prompts.size(); ++i, ++options.seed)
+    EXPECT_EQ(made[i], nn::generate(model, prompts[i], options)) << i;
+}
+
+WG_DEVICE_SUITE(BatchOfTexts);
+
+TEST_P(BatchOfTexts, IsWhatEachGivesAlone) {
+  for (const char* type : {"gemma3_text", "lfm2", "phi3", "qwen3_5_moe_text"}) {
+    SCOPED_TRACE(type);
+    expect_batches_as_alone(*random_model(tiny_spec(type), device()), 1);
+  }
+  nn::GptConfig gpt2 = tiny_gpt2();
+  gpt2.context_length = 20;
+  expect_batches_as_alone(*random_model(gpt2, device()), 0);
 }
 
 TEST(Families, AnExportComesBackAsTheSameModel) {

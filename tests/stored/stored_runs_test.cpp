@@ -76,6 +76,22 @@ TEST(EarlierRun, KeepsItsSettingsItsCheckpointsAndAnIdWhenGivenOnlyItsData) {
   EXPECT_EQ(id(), first);
 }
 
+TEST(EarlierRun, KeepsItsTokensOrGoesOnUnderTodaysRulesWithoutThem) {
+  const StoredShop shop("stored/chats");
+  const std::string chats = read_file(shop / "stored/chats.jsonl");
+  const Exit kept = shop.resume({"--stop-after", "4"});
+  EXPECT_TRUE(exited(kept, 0));
+  EXPECT_EQ(kept.err.find("tokenizing"), std::string::npos) << kept.err;
+  // What today's rules read otherwise cannot be told from other data, except by the run's own tokens.
+  shop.write("stored/chats.jsonl", chats.substr(chats.find('\n') + 1));
+  EXPECT_TRUE(exited(shop.resume(), 2, {"data"}));
+  fs::remove_all(shop / "stored/run/tokenized");
+  EXPECT_TRUE(exited(shop.resume({"--stop-after", "5"}), 0, {"goes on under today's"}));
+  fs::remove_all(shop / "stored/run/tokenized");
+  shop.write("stored/chats.jsonl", chats);
+  EXPECT_TRUE(exited(shop.resume(), 2, {"data"}));
+}
+
 TEST_P(RunOfD64463f, ScoresAndAnswersAsItsExportDoes) {
   const bool chats = exists(shop / "stored/chats.jsonl");
   const Words eval = {"eval", "--data", chats ? "chats.jsonl" : WG_TESTS "/stored/held_out.txt"};

@@ -57,7 +57,7 @@ class CsvRecords : public RecordReader {
     }
     std::vector<Field> as_header() const {
       std::vector<Field> fields;
-      for (const CsvCell& cell : cells) fields.push_back({cell.text, Field::Kind::text});
+      for (const CsvCell& cell : cells) fields.push_back({cell.text, Field::Kind::text, "", "", true});
       return fields;
     }
   };

@@ -2,25 +2,13 @@
 
 #include <fmt/ranges.h>
 
-#include <widegrad/apps/data/chat/format.h>
+#include <widegrad/apps/data/chat/keys.h>
+#include <widegrad/apps/data/chat/layouts.h>
 #include <widegrad/apps/data/readers/fields.h>
-#include <widegrad/apps/text/chat_templates.h>
-#include <widegrad/core/format.h>
-#include <widegrad/core/log.h>
+#include <widegrad/core/text.h>
 
 namespace wg::data {
-namespace {
 
-constexpr size_t kPlacesShown = 20;
-
-/// Keys whose text belongs to a prompt, in the layouts that have them.
-constexpr std::string_view kPromptParts[] = {"instruction", "input", "context", "system"};
-
-bool is_prompt_part(std::string_view key) {
-  return std::ranges::any_of(kPromptParts, [&](std::string_view part) { return same_key(key, part); });
-}
-
-/// A key as a shell takes it.
 std::string as_argument(std::string_view key) {
   const bool plain = std::ranges::all_of(key, [](uint8_t c) { return std::isalnum(c) || c == '_'; });
   std::string word;
@@ -28,7 +16,7 @@ std::string as_argument(std::string_view key) {
   return plain ? word : "'" + word + "'";
 }
 
-std::string suggest_flags(const std::vector<Field>& fields) {
+std::string suggest_flags(const std::vector<Field>& fields, const ReadOptions& options) {
   const auto first_of = [&](std::initializer_list<std::string_view> names) -> std::string {
     for (const std::string_view name : names) {
       for (const Field* field : fields_called(fields, name))
@@ -36,11 +24,12 @@ std::string suggest_flags(const std::vector<Field>& fields) {
     }
     return "";
   };
-  if (!fields_called(fields, "chosen").empty() && !fields_called(fields, "prompt").empty())
-    return "to train on the preferred answers, give --completion-field chosen";
+  if (!fields_called(fields, "chosen").empty())
+    return R"(a preference needs "rejected" too, and --completion-field chosen trains on that answer to a prompt)";
   const std::string prompt = first_of({"prompt", "instruction", "question", "query", "problem", "input"}),
                     completion =
                         first_of({"completion", "output", "response", "answer", "solution", "target"});
+  if (!prompt.empty() && !options.needs_answers) return "give --prompt-field " + prompt;
   if (!prompt.empty() && !completion.empty())
     return fmt::format("give --prompt-field {} --completion-field {}", prompt, completion);
   std::string text =
@@ -53,28 +42,6 @@ std::string suggest_flags(const std::vector<Field>& fields) {
   }
   return "name the keys to use with --text-field, or --prompt-field and --completion-field";
 }
-
-/// The text, or the prompt and its completion, if the record has them as strings.
-std::optional<Document> read_plain(const std::vector<Field>& fields, const ReadOptions& options) {
-  const WantedKeys keys(options);
-  const Field *const text = find_field(fields, keys.text), *const prompt = find_field(fields, keys.prompt),
-                     *const completion = find_field(fields, keys.completion);
-  // A table that holds both forms has empty cells for the one that a row does not use.
-  const bool has_text = text != nullptr && !text->value.empty();
-  if (prompt != nullptr && completion != nullptr && !(has_text && completion->value.empty())) {
-    if (holds_messages(*prompt) && holds_messages(*completion) && !has_text) return std::nullopt;
-    if (!has_field_flags(options)) refuse_bad_answer(fields);
-    WG_REQUIRE(!has_text,
-               R"(has "text" as well as "prompt" and "completion"; choose with --text-field text, or )"
-               "--prompt-field prompt --completion-field completion");
-    return Document{require_text(*prompt), require_text(*completion)};
-  }
-  // Inside a ?:, g++ 12 destroys a half-built aggregate after its scope when a member throws.
-  if (text == nullptr) return std::nullopt;
-  return Document{"", require_text(*text)};
-}
-
-}  // namespace
 
 bool same_key(std::string_view key, std::string_view name) {
   if (key == name) return true;
@@ -122,6 +89,18 @@ const std::string& require_text(const Field& field) {
   return field.value;
 }
 
+const std::string& require_answer(const Field& field) {
+  WG_REQUIRE(!field.is_cell || !trimmed(field.value).empty(), "has a blank cell for its answer, \"{}\"",
+             excerpt(field.key));
+  return require_text(field);
+}
+
+bool is_named_by_flag(std::string_view key, const ReadOptions& options) {
+  return std::ranges::any_of(std::array{&options.text_field, &options.prompt_field, &options.completion_field,
+                                        &options.messages_field},
+                             [&](const std::string* name) { return !name->empty() && same_key(key, *name); });
+}
+
 bool has_field_flags(const ReadOptions& options) {
   return !options.messages_field.empty() || !options.text_field.empty() || !options.prompt_field.empty() ||
          !options.completion_field.empty();
@@ -129,7 +108,7 @@ bool has_field_flags(const ReadOptions& options) {
 
 bool is_wanted(std::string_view key, const ReadOptions& options) {
   const WantedKeys keys(options);
-  return is_prompt_part(key) || is_chat_key(key, options) ||
+  return is_chat_key(key, options) || is_prompt_key(key) || is_loss_key(key) ||
          std::ranges::any_of(options.extra_keys,
                              [&](std::string_view name) { return same_key(key, name); }) ||
          std::ranges::any_of(std::array{keys.text, keys.prompt, keys.completion},
@@ -139,15 +118,17 @@ bool is_wanted(std::string_view key, const ReadOptions& options) {
 bool names_a_document(const std::vector<Field>& fields, const ReadOptions& options) {
   const WantedKeys keys(options);
   const auto has = [&](std::string_view name) { return !fields_called(fields, name).empty(); };
-  return has(keys.text) || (has(keys.prompt) && has(keys.completion)) ||
-         names_a_conversation(fields, options);
+  return has(keys.text) || (has(keys.prompt) && (has(keys.completion) || !options.needs_answers)) ||
+         names_a_conversation(fields, options) || names_a_preference(fields, options);
 }
 
 std::string explain_missing(const std::vector<Field>& fields, const ReadOptions& options) {
   const WantedKeys keys(options);
   std::vector<std::string> needed, found;
   if (!keys.text.empty()) needed.push_back(fmt::format("\"{}\"", excerpt(keys.text)));
-  if (!keys.prompt.empty())
+  if (!keys.prompt.empty() && !options.needs_answers)
+    needed.push_back(fmt::format("\"{}\"", excerpt(keys.prompt)));
+  if (!keys.prompt.empty() && options.needs_answers)
     needed.push_back(fmt::format(R"("{}" and "{}")", excerpt(keys.prompt), excerpt(keys.completion)));
   if (!has_field_flags(options)) needed.emplace_back(R"("messages")");
   if (!options.messages_field.empty())
@@ -158,96 +139,9 @@ std::string explain_missing(const std::vector<Field>& fields, const ReadOptions&
   }
   if (found.size() < fields.size()) found.emplace_back("and more");
   if (found.empty()) found.emplace_back("no keys");
-  return fmt::format("needs {}, but has {}{}", fmt::join(needed, ", or "), fmt::join(found, ", "),
-                     fields.empty() || names_a_document(fields, options) ? "" : "; " + suggest_flags(fields));
-}
-
-std::optional<Document> DocumentReader::next() {
-  while (std::optional<Record> record = records_->next()) {
-    ++count_;
-    std::optional<Document> document;
-    try {
-      if (record->fault.empty()) document = read(*record);
-    } catch (const InputError& fault) {
-      record->fault = fault.what();
-    }
-    if (!record->fault.empty()) {
-      note_bad(*record);
-      continue;
-    }
-    WG_REQUIRE(document, "{}: {} {} is a conversation, and {}{}", name_, records_->unit(), record->place,
-               no_chat_format(),
-               fields_called(record->fields, "instruction").empty()
-                   ? ""
-                   : ". To train on bare text instead, " + suggest_flags(record->fields));
-    if (!document->prompt.empty() || !document->answers.empty() || has_field_flags(options_))
-      note_unused(*record, *document);
-    if (!document->prompt.empty() || !document->text.empty()) return document;
-  }
-  finish();
-  return std::nullopt;
-}
-
-std::optional<Document> DocumentReader::read(const Record& record) {
-  const bool chat_keys = names_a_conversation(record.fields, options_);
-  const bool chat_first = chat_keys && options_.prefers_chats;
-  std::optional<Document> plain = chat_first ? std::nullopt : read_plain(record.fields, options_);
-  if (!plain || (chat_keys && plain->prompt.empty() && plain->text.empty())) {
-    if (const auto messages = read_conversation(record.fields, options_))
-      return options_.chat ? std::optional(options_.chat->render(*messages)) : std::nullopt;
-    if (chat_first) plain = read_plain(record.fields, options_);
-  }
-  WG_REQUIRE(plain, "{}", explain_missing(record.fields, options_));
-  if (!warned_of_form_ && chat_keys && !chat_first) {
-    warned_of_form_ = true;
-    logging::warning(
-        "{}: {} {} also has a conversation's keys, which are left out; give --chat-format to use those",
-        name_, records_->unit(), record.place);
-  } else if (!warned_of_form_ && options_.chat && !plain->prompt.empty() &&
-             plain->prompt.find(options_.chat->end_of_turn) == std::string::npos) {
-    warned_of_form_ = true;
-    logging::warning(
-        "{}: {} {} has a prompt and a completion as strings, to which the chat format does not apply", name_,
-        records_->unit(), record.place);
-  }
-  return plain;
-}
-
-void DocumentReader::note_unused(const Record& record, const Document& document) {
-  for (const Field& field : record.fields) {
-    if (field.kind != Field::Kind::text || field.value.empty() || !is_prompt_part(field.key)) continue;
-    // A chat format may trim the text.
-    const std::string_view start = trimmed(field.value).substr(0, 200);
-    if (unused_.contains(field.key) || document.prompt.find(start) != start.npos ||
-        (document.prompt.empty() && document.text.find(start) != start.npos)) {
-      continue;
-    }
-    unused_.insert(field.key);
-    logging::warning(
-        "{}: {} {} has text in \"{}\", which is left out there and in every other record; join it to the "
-        "field that is used if it belongs to the text",
-        name_, records_->unit(), record.place, field.key);
-  }
-}
-
-void DocumentReader::note_bad(const Record& record) {
-  if (bad_++ == 0) first_fault_ = fmt::format("{} {}: {}", records_->unit(), record.place, record.fault);
-  // Skipping is no help to a file whose keys are all others.
-  const bool other_keys = count_ == 1 && !record.fields.empty() && !names_a_document(record.fields, options_);
-  WG_REQUIRE(options_.skip_bad_records, "{}: {}{}{}", name_, first_fault_,
-             other_keys ? "" : "; --skip-bad-records goes on past such records", count_ == 1 ? advice_ : "");
-  if (bad_places_.size() == kPlacesShown) return;
-  bad_places_.push_back(fmt::to_string(record.place));
-  if (record.more_lines > 0) bad_places_.back() += fmt::format(" to {}", record.place + record.more_lines);
-}
-
-void DocumentReader::finish() const {
-  if (bad_ == 0) return;
-  WG_REQUIRE(bad_ < count_, "{}: has no record that can be used; {}{}", name_, first_fault_, advice_);
-  logging::warning("{}: skipped {} of {}, at {}{} {}{}. The first is {}", name_, format_count(bad_),
-                   format_count(count_, "record"), records_->unit(), bad_ > 1 ? "s" : "",
-                   fmt::join(bad_places_, ", "), bad_ > std::ssize(bad_places_) ? " and later" : "",
-                   first_fault_);
+  return fmt::format(
+      "needs {}, but has {}{}", fmt::join(needed, ", or "), fmt::join(found, ", "),
+      fields.empty() || names_a_document(fields, options) ? "" : "; " + suggest_flags(fields, options));
 }
 
 }  // namespace wg::data

@@ -2,6 +2,7 @@
 #include <map>
 
 #include <widegrad/apps/data/readers/formats.h>
+#include <widegrad/core/log.h>
 
 namespace wg::data {
 namespace {
@@ -147,6 +148,41 @@ std::unique_ptr<RecordReader> read_records(const DataFile& file, ByteStream& str
   if (file.format == FileFormat::csv || file.format == FileFormat::tsv)
     return read_csv(stream, options, file.format == FileFormat::tsv ? '\t' : ',');
   return read_json(stream, options);
+}
+
+RecordKinds look_at_records(const std::vector<std::filesystem::path>& paths, const ReadOptions& options,
+                            Split split) {
+  constexpr int kFiles = 64, kRecords = 16;
+  RecordKinds kinds;
+  int files = 0;
+  const auto look_at = [&](const DataFile& file) {
+    if (file.holds_tokens() || file.format == FileFormat::text || ++files > kFiles) return;
+    ByteStream stream(file);
+    const std::unique_ptr<RecordReader> records = read_records(file, stream, options);
+    std::optional<Record> record;
+    for (int i = 0; i < kRecords && (record = records->next()); ++i) {
+      if (!record->fault.empty()) continue;
+      kinds.preferences |= holds_preference(record->fields, options);
+      kinds.chats |= names_a_conversation(record->fields, options) ||
+                     std::ranges::any_of(record->fields, [&](const Field& field) {
+                       const WantedKeys keys(options);
+                       return (same_key(field.key, keys.prompt) || same_key(field.key, "chosen")) &&
+                              holds_messages(field);
+                     });
+    }
+  };
+  for (const std::filesystem::path& path : paths) {
+    std::error_code ignored;
+    if (path == "-" || is_other(status(path, ignored))) continue;
+    logging::detail::quietly([&] {
+      try {
+        std::ranges::for_each(find_data_files({path}, {}, options, split), look_at);
+      } catch (const InputError&) {
+        return;
+      }
+    });
+  }
+  return kinds;
 }
 
 DocumentReader read_documents(const DataFile& file, ByteStream& stream, const ReadOptions& options) {

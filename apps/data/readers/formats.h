@@ -2,6 +2,7 @@
 #pragma once
 
 #include <widegrad/apps/data/data_files.h>
+#include <widegrad/apps/data/readers/documents.h>
 #include <widegrad/apps/data/readers/fields.h>
 
 namespace wg::data {
@@ -21,5 +22,13 @@ std::optional<FileFormat> detect_format(const std::filesystem::path& path, const
 std::unique_ptr<RecordReader> read_records(const DataFile& file, ByteStream& stream,
                                            const ReadOptions& options);
 DocumentReader read_documents(const DataFile& file, ByteStream& stream, const ReadOptions& options);
+
+/// What files hold, going by the first records of each.
+struct RecordKinds {
+  bool chats = false, preferences = false;
+};
+/// It logs and refuses nothing, and passes over pipes: the reading proper says what is wrong.
+RecordKinds look_at_records(const std::vector<std::filesystem::path>& paths, const ReadOptions& options,
+                            Split split = Split::train);
 
 }  // namespace wg::data

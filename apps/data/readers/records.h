@@ -22,6 +22,7 @@ struct Field {
   Kind kind;
   std::string value;      ///< The text, if the key is wanted. For any other kind, words such as "a list".
   std::string json = {};  ///< A wanted value of another kind than text or null.
+  bool is_cell = false;   ///< Of CSV, which has no null but a blank.
 };
 
 struct Record {

@@ -62,6 +62,8 @@ void write_json(const arrow::Scalar& value, JsonWriter& out) {
   } else if (const auto* members = dynamic_cast<const arrow::StructScalar*>(&value)) {
     out.StartObject();
     for (int i = 0; i < value.type->num_fields(); ++i) {
+      // All rows have the same keys, so a null stands for one that this row lacked.
+      if (!members->value[i]->is_valid) continue;
       out.Key(value.type->field(i)->name().c_str());
       write_json(*members->value[i], out);
     }

@@ -1,7 +1,8 @@
 #include <fmt/ranges.h>
 
-#include <widegrad/apps/text/chat_templates.h>
+#include <widegrad/apps/text/built_in_formats.h>
 #include <widegrad/apps/text/tokenizer_settings.h>
+#include <widegrad/apps/text/unicode.h>
 #include <widegrad/core/file.h>
 
 namespace wg::data {
@@ -117,6 +118,33 @@ constexpr std::string_view kTemplateOpening = "{%- set chat = ", kTemplateBody =
   {{- chat.assistant.before -}}
 {%- endif -%})jinja";
 
+// Around a model's own template and one of ours.
+constexpr std::string_view kChoiceOpening = "{%- if ",
+                           kChoiceMiddle = "{% else %}\n{#- The format that it was tuned in. -#}\n",
+                           kChoiceEnd = "\n{%- endif -%}";
+
+/// Either may be empty.
+struct TemplateParts {
+  std::string ours;  ///< The format's JSON.
+  std::string models;
+};
+
+TemplateParts take_apart(std::string_view jinja) {
+  // Jinja reads CRLF as LF, and drops the last line end.
+  std::string text = replaced(jinja, "\r\n", "\n");
+  if (text.ends_with('\n')) text.pop_back();
+  std::string_view ours = text, models;
+  const size_t middle = text.rfind(kChoiceMiddle);
+  if (text.starts_with(kChoiceOpening) && text.ends_with(kChoiceEnd) && middle != text.npos) {
+    models = ours.substr(0, middle).substr(std::min(text.find('\n') + 1, middle));
+    ours.remove_prefix(middle + kChoiceMiddle.size());
+    ours.remove_suffix(std::min(kChoiceEnd.size(), ours.size()));
+  }
+  if (!ours.starts_with(kTemplateOpening) || !ours.ends_with(kTemplateBody)) return {"", text};
+  ours.remove_suffix(kTemplateBody.size());
+  return {std::string(ours.substr(kTemplateOpening.size())), std::string(models)};
+}
+
 const Json& built_in_formats() {
   static const Json kFormats = Json::parse(kBuiltInFormats, "the built-in chat formats");
   return kFormats;
@@ -130,13 +158,6 @@ std::vector<std::string> chat_format_names() {
   return names;
 }
 
-std::string no_chat_format() {
-  return fmt::format(
-      "the model has no chat template that a built-in format is known to match; give --chat-format "
-      "with a JSON file that describes a format, or with one of {}",
-      fmt::join(chat_format_names(), ", "));
-}
-
 std::optional<Json> built_in_chat_format(std::string_view name) {
   if (!built_in_formats().has(name)) return std::nullopt;
   const Json own = built_in_formats()[name];
@@ -148,45 +169,50 @@ std::optional<Json> built_in_chat_format(std::string_view name) {
   return Json(keys);
 }
 
-std::optional<Json> chat_format_of(std::string_view jinja) {
-  // Jinja reads CRLF as LF, and drops the last line end.
-  std::string text;
-  for (size_t i = 0; i < jinja.size(); ++i)
-    if (!jinja.substr(i).starts_with("\r\n")) text += jinja[i];
-  if (text.ends_with('\n')) text.pop_back();
-  if (text.starts_with(kTemplateOpening) && text.ends_with(kTemplateBody)) {
-    text.resize(text.size() - kTemplateBody.size());
-    return Json::parse(text.erase(0, kTemplateOpening.size()), "the chat template's first line");
-  }
-  const std::string sum = checksum(as_bytes(text));
-  for (const auto& [name, format] : built_in_formats().members()) {
-    for (const Json& known : format["templates"].elements())
-      if (known.as<std::string>() == sum) return built_in_chat_format(name);
-  }
-  return std::nullopt;
-}
-
-std::shared_ptr<const ChatFormat> chat_format_for(const Tokenizer& tokenizer, const Json& format) {
+TurnFormat turn_format_for(const Tokenizer& tokenizer, const Json& format) {
   const Json config = parse_file(tokenizer.files(), kTokenizerConfig, "");
   const auto token = [&](const char* key, std::optional<int32_t> id, const char* otherwise) -> std::string {
     if (config.has(key))
       return config[key].is_object() ? config[key].get<std::string>("content") : config.get<std::string>(key);
     return id ? tokenizer.spelling(*id) : otherwise;
   };
-  return std::make_shared<ChatFormat>(
-      ChatFormat::from_json(format, token("bos_token", tokenizer.begin_of_text(), ""),
-                            token("eos_token", tokenizer.end_of_text(), "</s>")));
+  return TurnFormat::from_json(format, token("bos_token", tokenizer.begin_of_text(), ""),
+                               token("eos_token", tokenizer.end_of_text(), "</s>"));
 }
 
-std::shared_ptr<const ChatFormat> own_chat_format(const Tokenizer& tokenizer) {
-  const std::optional<Json> matched = chat_format_of(tokenizer.chat_template().value_or(""));
-  if (!matched || tokenizer.splits_special_tokens()) return nullptr;
-  const std::shared_ptr<const ChatFormat> format = chat_format_for(tokenizer, *matched);
-  return tokenizer.special_token(format->end_of_turn) ? format : nullptr;
+std::optional<TurnFormat> matching_format(const Tokenizer& tokenizer) {
+  const auto [ours, models] = take_apart(tokenizer.chat_template().value_or(""));
+  if (!ours.empty()) return turn_format_for(tokenizer, Json::parse(ours, "the chat template's format"));
+  const std::string sum = checksum(as_bytes(models));
+  for (const auto& [name, format] : built_in_formats().members()) {
+    for (const Json& known : format["templates"].elements())
+      if (known.as<std::string>() == sum)
+        return turn_format_for(tokenizer, built_in_chat_format(name).value());
+  }
+  return std::nullopt;
 }
 
-std::string chat_template_of(const ChatFormat& format) {
-  return fmt::format("{}{}{}\n", kTemplateOpening, format.to_json().line(), kTemplateBody);
+bool has_models_template(const Tokenizer& tokenizer) {
+  return !take_apart(tokenizer.chat_template().value_or("")).models.empty() ||
+         tokenizer.chat_templates().size() > 1;
+}
+
+std::string chat_template_of(const TurnFormat& format, std::string_view earlier) {
+  // Servers set enable_thinking unasked, so only turning it off counts.
+  constexpr std::pair<const char*, const char*> kConditions[] = {
+      {"tools", "tools"},
+      {"tool_calls", "messages | selectattr('tool_calls', 'defined') | selectattr('tool_calls') | list"},
+      {"documents", "documents"},
+      {"enable_thinking", "enable_thinking is false"},
+      {"reasoning_effort", "reasoning_effort is defined"}};
+  const std::string models = take_apart(earlier).models,
+                    ours = fmt::format("{}{}{}", kTemplateOpening, format.to_json().line(), kTemplateBody);
+  std::vector<std::string_view> conditions;
+  for (const auto& [word, condition] : kConditions)
+    if (models.find(word) != models.npos) conditions.emplace_back(condition);
+  if (conditions.empty()) return ours + "\n";
+  return fmt::format("{}{} %}}\n{}{}{}{}\n", kChoiceOpening, fmt::join(conditions, " or "), models,
+                     kChoiceMiddle, ours, kChoiceEnd);
 }
 
 }  // namespace wg::data
