@@ -1,4 +1,4 @@
-// The rows that a trained model has for its tokens: adding some, and finding those that it never learned.
+// Adding tokens to a trained model of any architecture.
 #pragma once
 
 #include <widegrad/nn/architecture.h>
@@ -13,10 +13,6 @@ std::vector<std::string> token_tables(const ModelSpec& spec);
 /// old ones.
 void load_with_new_tokens(LanguageModel& model, const ModelSpec& stored,
                           const std::function<void(LanguageModel&)>& load);
-
-/// Those of `ids` that training never told from other tokens. Tokens that no text had all get the same
-/// gradient, so their rows of the head end up in one clump. It reads lazy weights a piece at a time.
-std::vector<int32_t> unlearned_tokens(const LanguageModel& model, const std::vector<int32_t>& ids);
 
 /// Has token `to` start as token `from` is, wherever its rows train. `spec` is the model's.
 void copy_token(const LanguageModel& model, const ModelSpec& spec, int32_t from, int32_t to);

@@ -6,6 +6,8 @@
 #include <widegrad/apps/cli/command.h>
 #include <widegrad/apps/cli/job_flags.h>
 #include <widegrad/apps/data/describe.h>
+#include <widegrad/apps/data/readers/formats.h>
+#include <widegrad/apps/jobs/hub_cache.h>
 #include <widegrad/apps/jobs/open_job.h>
 #include <widegrad/apps/run/run_folder.h>
 #include <widegrad/core/format.h>
@@ -153,6 +155,9 @@ int run_inspect(Flags& flags) {
   flags.add("--json", json, "Print the description as JSON");
   shared.parse({"widegrad inspect runs/book", "widegrad inspect train_000001.bin --tokenizer gpt2/"});
 
+  // A name with an extension is most likely a slip in that of a file.
+  if (!data::format_by_name(path) && path.extension() != ".txt" && path.extension() != ".bin")
+    path = train::find_in_hub_cache(path);
   std::error_code ignored;
   if (train::is_run_folder(path) || train::is_checkpoint_folder(path)) {
     print_run(path, json);

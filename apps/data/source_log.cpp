@@ -36,9 +36,11 @@ std::string describe_rows(const RecordCounts& counts, const SourceOptions& optio
       options.shares_rows || pairs ? "" : ", one to a row since the model cannot keep them apart");
 }
 
-std::vector<std::string> lost_records(std::string_view name, const RecordCounts& counts, int64_t seq_len) {
+std::vector<std::string> lost_records(std::string_view name, const RecordCounts& counts, int64_t seq_len,
+                                      const SourceOptions& options) {
   std::vector<std::string> warnings;
-  const std::string all = format_count(counts.records, "record");
+  const std::string all =
+      format_count(counts.records, options.reading.preferences == Preferences::pairs ? "side" : "record");
   if (counts.cut > 0) {
     warnings.push_back(fmt::format("{}: cut {} of {} at the end, to fit --seq-len {}, which loses {}", name,
                                    format_count(counts.cut), all, seq_len,

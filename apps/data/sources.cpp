@@ -167,7 +167,8 @@ std::vector<Rows> Sources::pack_records(const std::string& name, const SplitCorp
 
   Rows held = rows_of(split, split.held_out, seq_len, options);
   counts += held.counts();
-  for (const std::string& warning : lost_records(name, counts, seq_len)) logging::warning("{}", warning);
+  for (const std::string& warning : lost_records(name, counts, seq_len, options))
+    logging::warning("{}", warning);
   if (held.size() > 0) {
     validation_.records = held.counts();
     validation_.data = std::make_shared<TokenDataset>(std::move(held));
@@ -202,7 +203,7 @@ EvaluationSet Sources::read_for_evaluation(const std::string& name, const std::v
   set.data = std::make_shared<TokenDataset>(std::move(rows));
   set.tokens_left_out = counts.lost_targets;
   set.records = counts;
-  set.warnings = lost_records(name, counts, tokens.seq_len);
+  set.warnings = lost_records(name, counts, tokens.seq_len, options);
   set.notes.push_back("packed " + describe_rows(counts, options));
   return set;
 }

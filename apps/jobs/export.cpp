@@ -50,6 +50,7 @@ TokenizerSource ending_turns(const TokenizerSource& files, const ModelSource& so
   if (!source.checkpoint || !source.checkpoint->manifest.job.contains(kEndOfTurnFact)) return files;
   const std::string& token = source.checkpoint->manifest.job.at(kEndOfTurnFact);
   if (!token.empty()) return files.ending_with(token);
+  // A run of 0.1.0 did not record it, and had a built-in format.
   const std::optional<data::TurnFormat> turns = data::matching_format(files.tokenizer);
   return turns ? files.ending_with(turns->end_of_turn) : files;
 }

@@ -275,6 +275,7 @@ void recall_settings(Job& job, const Recall& recall) {
   visit_other_settings(job, recall);
   recall_reading(job, recall.facts);
   if (job.epochs) job.steps = asked.steps;
+  if (job.objective_kind != ObjectiveKind::dpo) job.dpo_beta = asked.dpo_beta;
   if (job.dataset) job.data = job.val = {};
   if (job.mix.size() != job.data.size()) job.mix = asked.mix;
   if (dist::launched() || job.machine.communicator) job.machine.ranks = asked.machine.ranks;

@@ -42,7 +42,7 @@ double default_rate(const OpenJob& open) {
   const ModelSource& model = open.model;
   if (model.lora) return open.is_dpo() ? 3e-5 : 3e-4;
   if (model.has_weights()) return open.is_dpo() ? 5e-6 : 5e-5;
-  return std::min(3e-3, 0.4 / double(model.spec.outline()->head().weight().size(1)));
+  return rate_for_new_weights(model.spec);
 }
 
 optim::Schedule schedule_of(const Job& job) {
@@ -117,6 +117,10 @@ void require_dropout(const OpenJob& open) {
 }
 
 }  // namespace
+
+double rate_for_new_weights(const nn::ModelSpec& spec) {
+  return std::min(3e-3, 0.4 / double(spec.outline()->head().weight().size(1)));
+}
 
 void require_trainable(const OpenJob& open) {
   require_settings(open.job);

@@ -5,6 +5,9 @@
 
 namespace wg::train {
 
+/// The default for a model that starts from random weights.
+double rate_for_new_weights(const nn::ModelSpec& spec);
+
 /// Refuses settings that contradict each other.
 void require_trainable(const OpenJob& open);
 

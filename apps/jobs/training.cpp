@@ -95,7 +95,7 @@ void log_new_tokens(const OpenJob& open, const NewTokens& tokens) {
   if (open.end_of_turn == "")
     logging::warning(
         "the chat template ends an answer with no token of this tokenizer, so the model does not "
-        "learn to stop; for a base model, give --chat-format");
+        "learn to stop; for a base model, give a built-in format, as in --chat-format chatml");
 }
 
 /// Of the weights that the run needs and does not hold.
@@ -140,7 +140,7 @@ class Training::State {
   void with_memory_advice(const std::function<void()>& work) const;
   void start();
   void require_step_for_changes() const;
-  void build_models();
+  void build_models(const NewTokens& tokens);
   RunRecord record() const;
   void log_start(const NewTokens& tokens) const;
 
@@ -219,8 +219,8 @@ void Training::State::start() {
   if (open_.job.recompute == Recompute::blocks) claims.push_back(nn::Claim::recompute);
   if (options_.micro_batch < options_.batch) claims.push_back(nn::Claim::micro_batch);
   require_claims(open_, data.train(), claims, *communicator_);
-  const NewTokens tokens = train_new_tokens(open_, data, *communicator_);
-  build_models();
+  const NewTokens tokens = train_new_tokens(open_, data, communicator_);
+  build_models(tokens);
   write_record(record(), options_.model_facts, options_.settings, options_.layout);
   // After the record, which knows the model by the weights that it came with.
   if (tokens.ends) nn::copy_token(model(), open_.model.spec, tokens.ends->first, tokens.ends->second);
@@ -253,7 +253,7 @@ void Training::State::require_step_for_changes() const {
              (open_.branches ? job.from : job.out).string(), step, changes);
 }
 
-void Training::State::build_models() {
+void Training::State::build_models(const NewTokens& tokens) {
   const Job& job = open_.job;
   const DType dtype = options_.optimizer.recipe.param_dtype;
   const RandomScope first_weights({.seed = job.seed});
@@ -265,7 +265,13 @@ void Training::State::build_models() {
   const nn::ModelOptions how = model_options(
       job, open_.model.lora && !trains_wider_tables ? dtype : DType::fp32, communicator_->device());
   models_.emplace(job, open_.model.build(how), open_.companions, dtype, how.device);
-  options_.optimizer.groups = apply_groups(job, model());
+  Job grouped = job;
+  if (tokens.lr_scale != 1) {
+    grouped.groups.insert(grouped.groups.begin(),
+                          {nn::TokenRows::parameter_for("*."), false, tokens.lr_scale});
+    options_.job[kRowRateFact] = fmt::to_string(tokens.lr_scale);
+  }
+  options_.optimizer.groups = apply_groups(grouped, model());
   if (trains_wider_tables && job.zero < 3) model().to(dtype);
 }
 

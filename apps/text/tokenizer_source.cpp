@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <regex>
 
 #include <fmt/ranges.h>
 
@@ -88,6 +89,12 @@ void write_templates(data::TokenizerFiles& files, const std::map<std::string, st
   if (templates.size() > 1) config["chat_template"] = list;
   if (templates.size() == 1) files[data::kChatTemplateFile] = templates.begin()->second;
   files[data::kTokenizerConfig] = Json(config).dump(2) + "\n";
+}
+
+/// Such as <|im_end|> and <end_of_turn>.
+std::vector<std::string> marks_spelled_by(const std::string& jinja) {
+  static const std::regex kMark(R"(<\|\w{1,40}\|>|<(start|end)_of_\w{1,40}>)");
+  return {std::sregex_token_iterator(jinja.begin(), jinja.end(), kMark), std::sregex_token_iterator()};
 }
 
 /// Gives `source` the format's template and tokens, where it has others.
@@ -220,6 +227,8 @@ std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, con
     const std::string text = read_text(choice, kMaxJsonBytes);
     WG_REQUIRE(!text.empty(), "--chat-format {}: is empty", choice);
     source = source.with_chat({.chat_template = text});
+    if (data::own_chat_format(source.tokenizer)->end_of_turn().empty())
+      source = source.with_chat({.special_tokens = marks_spelled_by(text)});
   } else if (!choice.empty() && choice != data::kModelsFormat) {
     const data::TurnFormat turns = data::turn_format_for(source.tokenizer, chosen_chat_format(choice));
     fit_to_turns(source, turns, choice);

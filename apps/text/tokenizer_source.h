@@ -52,8 +52,8 @@ bool names_chat_file(const std::string& choice);
 
 /// `choice` is as --chat-format. If it is empty, the format is that of the tokenizer's template, or null.
 ///
-/// `source` gets the template of any other format. For a built-in or a JSON format, it also gets the special
-/// tokens that it lacks, and stops at the end of a turn. No template is run yet.
+/// `source` gets the template of any other format, and the special tokens that it lacks for that. For a
+/// built-in or a JSON format, it also stops at the end of a turn.
 std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice = "");
 
 }  // namespace wg::train

@@ -5,7 +5,6 @@
 
 #include <widegrad/apps/text/built_in_formats.h>
 #include <widegrad/core/file.h>
-#include <widegrad/kernels/copy.h>
 #include <widegrad/nn/hugging_face.h>
 
 #include "tests/cli/program.h"
@@ -19,19 +18,14 @@ namespace fs = std::filesystem;
 
 constexpr auto kOverwrite = fs::copy_options::recursive | fs::copy_options::overwrite_existing;
 
-/// With "base", a small model with a template, and "chats.jsonl". The rows of its marks lie in a clump, as
-/// those of tokens do that were never trained.
+/// With "base", a small model with random weights and a template, and files of chats and of pairs.
 class TuningShop : public Workshop {
  public:
   explicit TuningShop(const std::string& chat_template = kToolTemplate, Device device = {})
       : Workshop(device) {
     const nn::GptConfig config = {
         .vocab_size = kChatVocabulary, .context_length = 48, .layers = 1, .width = 32, .heads = 2};
-    const nn::Gpt model = random_gpt(config);
-    const Tensor table = model.head().base_weight().value();
-    for (const int32_t id : {kTurnStart, kTurnEnd, kThink})
-      kernels::copy_into(table.select(0, id), table.select(0, 1));
-    nn::export_hf_model(model, config, path() / "base");
+    nn::export_hf_model(random_gpt(config), config, path() / "base");
     write_chat_tokenizer(*this, "base", chat_template);
     write("chats.jsonl", chat_line({"x", "ok"}) + chat_line({"yy", "no"}));
     write("pairs.jsonl",
@@ -43,6 +37,13 @@ class TuningShop : public Workshop {
     Words words = training(out);
     *std::ranges::find(words, "text.txt") = data;
     return run(words + Words{"--val", data, "--model", "base", "--batch", "2", "--precision", "fp32"} + more);
+  }
+  /// Trains "base" on text that has none of its marks.
+  void pretrain() const {
+    EXPECT_TRUE(
+        exited(train("pre", {"--model", "base", "--steps", "60", "--seq-len", "8", "--batch", "4"}), 0));
+    fs::remove_all(path() / "base");
+    EXPECT_TRUE(exited(run({"export", "pre", "--out", "base"}), 0));
   }
   Exit on_cpu(const Words& command, const ProcessOptions& options = {}) const {
     return run(command + Words{"--device", "cpu", "--threads", "1"}, options);
@@ -64,7 +65,8 @@ std::vector<Json> json_lines(const Exit& exit) {
 
 TEST(Tuning, ABaseLearnsToStopWithLoraAndItsExportsSaySo) {
   const TuningShop shop;
-  const Words flags = {"--lora-rank", "8", "--steps", "60", "--lr", "0.03"};
+  shop.pretrain();
+  const Words flags = {"--lora-rank", "8", "--steps", "150", "--lr", "0.02"};
   ASSERT_TRUE(exited(shop.tune("chats.jsonl", "run", flags + Words{"--stop-after", "30"}), 0,
                      {"never learned: <|im_start|> <|im_end|>\n", "<|im_end|> starts as <|endoftext|>"}));
   const Exit resumed = shop.tune("chats.jsonl", "run", flags);
@@ -111,6 +113,25 @@ TEST(Tuning, ABaseLearnsToStopWithLoraAndItsExportsSaySo) {
     EXPECT_DOUBLE_EQ(json_output(shop.on_cpu(eval + Words{"test.jsonl"} + ranks)).get<double>("exact_match"),
                      2.0 / 3);
   EXPECT_TRUE(exited(shop.on_cpu(eval + Words{"text.txt"}), 2, {"no answers"}));
+}
+
+TEST(Tuning, OnlyAnUnlearnedEndOfTurnGetsRowsAndThoseAtTheRateOfNewWeights) {
+  const TuningShop shop(chat_template_without_jinja());
+  shop.pretrain();
+  const auto rate_of_rows = [&](const std::string& run) {
+    for (const Json& tensor : json_output(shop.run({"inspect", run, "--json"}))["tensors"].elements())
+      if (tensor.get<std::string>("name") == "token_embedding.token_rows.weight")
+        return tensor.get<double>("lr_scale");
+    return 0.0;
+  };
+  const Words lora = {"--lora-rank", "2", "--steps", "2", "--lr", "3e-4"};
+  ASSERT_TRUE(exited(
+      shop.tune("chats.jsonl", "run", lora + Words{"--stop-after", "1", "--ranks", "2", "--zero", "3"}), 0));
+  ASSERT_TRUE(exited(shop.run({"train", "--out", "run"}), 0));
+  EXPECT_NEAR(rate_of_rows("run"), 10, 1e-5);
+  ASSERT_TRUE(exited(shop.tune("chats.jsonl", "tuned", {"--steps", "20"}), 0));
+  ASSERT_TRUE(exited(shop.tune("chats.jsonl", "again", lora + Words{"--model", "tuned"}), 0));
+  EXPECT_EQ(rate_of_rows("again"), 0);
 }
 
 TEST(Tuning, ANewEndOfTurnStartsAsTheEndOfText) {

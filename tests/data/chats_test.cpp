@@ -150,6 +150,39 @@ TEST(Chats, EveryLayoutOfAPreferenceGivesTheSamePair) {
       {"DPO needs"}));
 }
 
+TEST(Chats, NothingOfAPreferenceIsLostInSilence) {
+  const data::ReadOptions pairs = {.preferences = Preferences::pairs};
+  const std::string sides = R"("chosen": "It is a", "rejected": "It is b"})";
+  EXPECT_TRUE(refuses([&] { chats_of("a.json", R"({"question": "q", )" + sides, pairs); },
+                      {"--prompt-field question"}));
+  EXPECT_TRUE(
+      refuses([&] { chats_of("a.json", R"({"chosen": "a", "rejected": "b"})", pairs); }, {"--prompt-field"}));
+  EXPECT_TRUE(refuses([&] { chats_of("a.json", R"({"system": "zz", "prompt": "q", )" + sides, pairs); },
+                      {"--chat-format"}));
+  const std::string wholes = fmt::format(
+      R"("chosen": [{0}], "rejected": [{1}, {{"role": "assistant", "content": "b"}}]}})", kRound, kAsks);
+  EXPECT_TRUE(refuses(
+      [&] { chats_of("a.json", R"({"prompt": [{"role": "system", "content": "s"}], )" + wholes, pairs); },
+      {"do not begin with"}));
+
+  const CapturedLog log;
+  EXPECT_EQ(chats_of("a.json", R"({"messages": [)" + kRound + "], " + wholes, {.messages_field = "messages"}),
+            "[U:qA:]a.");
+  EXPECT_EQ(chats_of("a.json", R"({"text": "t", )" + sides), "t");
+  EXPECT_EQ(log.count("--objective dpo"), 1);
+}
+
+TEST(Chats, AnAnswerMayBeJson) {
+  const std::string answer = R"([{"from": "a", "to": "b"}])", quoted = Json(answer).dump();
+  const CapturedLog log;
+  EXPECT_EQ(chats_of("a.json", R"({"prompt": "q", "completion": )" + quoted + "}"), "[q]" + answer);
+  EXPECT_EQ(chats_of("a.json", R"({"prompt": "q", "completion": )" + quoted + "}", {.prefers_chats = true}),
+            "[U:qA:]" + answer + ".");
+  EXPECT_EQ(chats_of("a.json", R"({"prompt": "q", "rejected": "[]", "chosen": )" + quoted + "}",
+                     {.preferences = Preferences::pairs}),
+            "[q]" + answer + "[q][]");
+}
+
 TEST(Chats, AQuestionAndItsAnswerAreOneOnceAFormatIsAskedFor) {
   const CapturedLog log;
   const std::string record = R"({"question": "2+3?", "answer": "5", "system": ""})";
@@ -189,6 +222,8 @@ TEST(Chats, AKeyThatSaysNotToLearnIsHonouredWhereverItStands) {
         << key;
     EXPECT_EQ(log.count("left out 3 records"), 1);
   }
+  EXPECT_EQ(chats_of("a.json", with_first(R"("content": "five", "label": false, "train_id": 17)")),
+            "[U:qA:five.U:qA:]a.");
   EXPECT_EQ(chats_of("a.json", with_first(R"("content": "five", "masked": false)")), "[U:qA:]five.[U:qA:]a.");
   EXPECT_TRUE(
       refuses([&] { chats_of("a.json", with_first(R"("content": "x", "loss": true, "masked": true)")); },

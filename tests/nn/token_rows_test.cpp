@@ -78,21 +78,5 @@ TEST(TokenRowsInFiles, ComeBackFromPeftsFolderWithAnyNewIds) {
     EXPECT_EQ(read.adapter.weights.at(name).to_vector(), values.to_vector());
 }
 
-TEST(UnlearnedTokens, AreThoseInAClumpAndNotThoseTunedOutOfIt) {
-  const nn::Gpt model = random_gpt(tiny_gpt2());
-  const Tensor table = model.head().base_weight().value();
-  const auto put_near_first = [&](int64_t id, float distance) {
-    kernels::copy_into(table.select(0, id),
-                       (Variable(table.select(0, 0)) + Variable(table.select(0, id)) * distance).value());
-  };
-  EXPECT_EQ(nn::unlearned_tokens(model, {1, 20, 30}), std::vector<int32_t>());
-  for (int64_t id = 1; id < 10; ++id) put_near_first(id, 0.01F);
-  put_near_first(20, 0.25F);
-  EXPECT_EQ(nn::unlearned_tokens(model, {1, 20, 30}), std::vector{1});
-  for (int64_t id = 21; id < 30; ++id) put_near_first(id, 0.25F);
-  for (int64_t id = 1; id < 10; ++id) kernels::fill_normal(table.select(0, id), RandomKey(id), 0, 1);
-  EXPECT_EQ(nn::unlearned_tokens(model, {1, 20, 30}), std::vector{20});
-}
-
 }  // namespace
 }  // namespace wg::testing

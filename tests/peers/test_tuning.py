@@ -94,7 +94,8 @@ def hundred_chats(path):
 
 
 def greedy(model, tokenizer, **settings):
-    inputs = tokenizer.apply_chat_template(chat("Tell me about lamps."), add_generation_prompt=True, return_tensors="pt")
+    question = chat("Tell me about lamps.")
+    inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     ids = model.generate(**inputs, max_new_tokens=30, do_sample=False, **settings)
     return ids[0, inputs.input_ids.shape[1]:].tolist()
 

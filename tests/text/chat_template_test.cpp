@@ -141,6 +141,15 @@ TEST(ChatTemplate, ServesManyRecordsAndSeveralThreads) {
   EXPECT_TRUE(read(file) == expected);
 }
 
+TEST(ChatTemplate, InAFileBringsItsMarksToATokenizerThatHasNone) {
+  const ScratchDir dir;
+  train::TokenizerSource bytes;
+  const auto format = train::set_up_chat(bytes, dir.write("own.jinja", turns_by("{{ m.content }}")));
+  EXPECT_EQ(format->end_of_turn(), "<|im_end|>");
+  EXPECT_EQ(format->prompt_ids({{{data::Role::user, "q"}}}),
+            (std::vector{256, int{'q'}, 257, int{'.'}, 256}));
+}
+
 TEST(ChatTemplate, KeepsTheDayOfItsRun) {
   const ChatReader read("{{ strftime_now('%Y-%m-%d') }}" + turns_by("{{ m.content }}"));
   const data::ReadOptions resumed = data::resumed_with({.chat = read.format}, {{"chat-date", "03 Feb 2001"}});

@@ -61,7 +61,11 @@ std::optional<bool> verdict_of(std::string_view key, const Json& value) {
 
 bool is_loss_key(std::string_view key) {
   const std::vector<std::string> words = words_of_key(key);
-  return words[0] != "attention" && std::ranges::find_first_of(words, kLossWords) != words.end();
+  // Such as "train_id".
+  constexpr std::string_view kNames[] = {"id",    "idx", "index", "name",   "source",
+                                         "split", "set", "date",  "version"};
+  return words[0] != "attention" && std::ranges::count(kNames, words.back()) == 0 &&
+         std::ranges::find_first_of(words, kLossWords) != words.end();
 }
 
 bool is_prompt_key(std::string_view key) { return std::ranges::count(kPromptKeys, squeezed(key)) > 0; }

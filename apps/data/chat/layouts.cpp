@@ -24,9 +24,11 @@ Json value_of(const Field& field) {
   const bool cell = field.kind == Field::Kind::text;
   const std::string& text = cell ? field.value : field.json;
   require_unicode(field.key, text);
-  WG_REQUIRE(!cell || (text.find_first_of("[{") == 0 && text.find('\'') > 2),
-             "\"{}\" must be a list, or a string that holds one as JSON and not as Python prints it",
-             excerpt(field.key));
+  const bool is_python = text.starts_with("[{'") || text.starts_with("[['") || text.starts_with("{'");
+  WG_REQUIRE(
+      !cell || (text.find_first_of("[{") == 0 && !is_python),
+      "\"{}\" must be a list or an object, or a string that holds one as JSON and not as Python prints it",
+      excerpt(field.key));
   return Json::parse(text, fmt::format("\"{}\"", excerpt(field.key)), Json::Keys::as_written);
 }
 
@@ -44,6 +46,21 @@ bool holds_turns(const Field& field) {
           field.value.find("\"from\"") != std::string::npos);
 }
 
+/// Unlike a list of tools, an answer may well be the text "[]".
+bool is_no_answer(const Field* field) {
+  return field != nullptr && field->kind == Field::Kind::text ? field->value.empty() : is_blank(field);
+}
+
+/// A string is taken for a list only where the field beside it holds one too, since an answer may be JSON.
+bool holds_turns(const Field& field, const Field* beside) {
+  return holds_turns(field) && (field.kind != Field::Kind::text || beside == nullptr || holds_turns(*beside));
+}
+
+bool is_same_message(const Message& a, const Message& b) {
+  return a.role == b.role && a.content == b.content && a.reasoning == b.reasoning &&
+         Json::object(a.more).dump() == Json::object(b.more).dump();
+}
+
 class ChatRecord {
  public:
   ChatRecord(const std::vector<Field>& fields, const ReadOptions& options)
@@ -56,27 +73,29 @@ class ChatRecord {
   }
 
   std::array<Content, 2> read_sides() {
-    std::array<const Field*, 2> sides = {find(kSideKeys[0]), find(kSideKeys[1])};
-    for (size_t i = 0; i < 2; ++i) WG_REQUIRE(!is_blank(sides[i]), "has no \"{}\" answer", kSideKeys[i]);
-    std::array<std::vector<Message>, 2> turns = {turns_of(*sides[0], Role::assistant),
-                                                 turns_of(*sides[1], Role::assistant)};
-    // Each side may have the whole conversation, whatever else the record says of its prompt.
-    const bool whole = turns[0][0].role != Role::assistant;
+    const std::array<const Field*, 2> sides = {find(kSideKeys[0]), find(kSideKeys[1])};
+    for (size_t i = 0; i < 2; ++i) WG_REQUIRE(!is_no_answer(sides[i]), "has no \"{}\" answer", kSideKeys[i]);
+    const std::array<std::vector<Message>, 2> turns = {turns_of(*sides[0], Role::assistant, sides[1]),
+                                                       turns_of(*sides[1], Role::assistant, sides[0])};
     const Field* const prompt = find(keys_.prompt);
-    const bool is_chat = whole || read_list() || read_instruction();
-    if (!is_chat && !holds_turns(*sides[0]) && !holds_turns(*sides[1]) &&
-        (prompt == nullptr || (!holds_messages(*prompt) && !options_.prefers_chats)))
-      return plain_sides(text_of(keys_.prompt), turns[0][0].content, turns[1][0].content);
-    if (!is_chat) {
-      WG_REQUIRE(prompt != nullptr, "has answers, and no \"{}\"; name its key with --prompt-field",
-                 keys_.prompt);
+    if (turns[0][0].role != Role::assistant) {
+      // Each side has the whole conversation.
+      const std::vector<Message> start =
+          prompt != nullptr && holds_turns(*prompt) ? turns_of(*prompt, Role::user) : std::vector<Message>();
+      WG_REQUIRE(
+          std::ranges::mismatch(start, turns[0], is_same_message).in1 == start.end(),
+          R"(has whole conversations as its sides, which do not begin with its "{}"; keep one of the two)",
+          keys_.prompt);
+    } else if (!read_list() && !read_instruction()) {
+      const bool are_strings = !holds_turns(*sides[0], sides[1]) && !holds_turns(*sides[1], sides[0]);
+      if (are_strings && prompt == nullptr) return implicit_sides(turns[0][0].content, turns[1][0].content);
+      WG_REQUIRE(prompt != nullptr, "{}", lacks_prompt());
+      if (are_strings && !holds_messages(*prompt) && !options_.prefers_chats)
+        return {Document{require_text(*prompt), turns[0][0].content},
+                Document{prompt->value, turns[1][0].content}};
       messages_ = turns_of(*prompt, Role::user);
     }
-    const auto same = [](const Message& a, const Message& b) {
-      return a.role == b.role && a.content == b.content && a.reasoning == b.reasoning &&
-             Json::object(a.more).dump() == Json::object(b.more).dump();
-    };
-    const auto differs = std::ranges::mismatch(turns[0], turns[1], same).in1 - turns[0].begin();
+    const auto differs = std::ranges::mismatch(turns[0], turns[1], is_same_message).in1 - turns[0].begin();
     const int64_t shared = std::min({differs, std::ssize(turns[0]) - 1, std::ssize(turns[1]) - 1});
     messages_.insert(messages_.end(), turns[0].begin(), turns[0].begin() + shared);
     for (Message& message : messages_) message.scored = false;
@@ -104,16 +123,21 @@ class ChatRecord {
     return field == nullptr || field->json == "null" ? "" : require_text(*field);
   }
 
-  /// Without a prompt, that is what the two begin with.
-  static std::array<Content, 2> plain_sides(const std::string& prompt, std::string_view chosen,
-                                            std::string_view rejected) {
-    size_t shared = prompt.empty() ? std::ranges::mismatch(chosen, rejected).in1 - chosen.begin() : 0;
+  std::string lacks_prompt() const {
+    const std::string key = likely_prompt_key(fields_);
+    return fmt::format("has two answers, and no \"{}\"; {}", keys_.prompt,
+                       key.empty() ? "name its key with --prompt-field" : "give --prompt-field " + key);
+  }
+
+  /// The prompt is the words that the two begin with.
+  std::array<Content, 2> implicit_sides(const std::string& chosen, const std::string& rejected) const {
+    size_t shared = std::ranges::mismatch(chosen, rejected).in1 - chosen.begin();
     while (shared > 0 && (shared >= std::min(chosen.size(), rejected.size()) || chosen[shared] != ' '))
       --shared;
-    const auto side = [&](std::string_view text) {
-      return Document{prompt + std::string(text.substr(0, shared)), std::string(text.substr(shared))};
-    };
-    return {side(chosen), side(rejected)};
+    WG_REQUIRE(shared > 0 && likely_prompt_key(fields_).empty() && options_.prompt_field.empty(), "{}",
+               lacks_prompt());
+    return {Document{chosen.substr(0, shared), chosen.substr(shared)},
+            Document{chosen.substr(0, shared), rejected.substr(shared)}};
   }
 
   void append(const Json& list, std::vector<Message>& messages) {
@@ -124,8 +148,8 @@ class ChatRecord {
   }
 
   /// A string is one message of that role.
-  std::vector<Message> turns_of(const Field& field, Role role) {
-    if (!holds_turns(field))
+  std::vector<Message> turns_of(const Field& field, Role role, const Field* beside = nullptr) {
+    if (!holds_turns(field, beside))
       return {{role, role == Role::assistant ? require_answer(field) : require_text(field)}};
     std::vector<Message> turns;
     append(value_of(field), turns);
@@ -156,13 +180,14 @@ class ChatRecord {
   bool read_prompt_and_completion() {
     const Field *const prompt = find(keys_.prompt), *const completion = find(keys_.completion);
     if (prompt == nullptr || (completion == nullptr && options_.needs_answers)) return false;
-    const bool has_turns = holds_messages(*prompt) || (completion != nullptr && holds_messages(*completion));
+    const bool has_turns =
+        holds_messages(*prompt) || (completion != nullptr && holds_turns(*completion, prompt));
     if (!has_turns && (!options_.prefers_chats || prompt->value.empty())) return false;
     messages_ = holds_messages(*prompt) ? turns_of(*prompt, Role::user)
                                         : std::vector<Message>{{Role::user, require_text(*prompt)}};
     for (Message& message : messages_) message.scored = false;
-    if (completion != nullptr && (options_.needs_answers || !is_blank(completion)))
-      std::ranges::move(turns_of(*completion, Role::assistant), std::back_inserter(messages_));
+    if (completion != nullptr && (options_.needs_answers || !is_no_answer(completion)))
+      std::ranges::move(turns_of(*completion, Role::assistant, prompt), std::back_inserter(messages_));
     return true;
   }
 
@@ -245,6 +270,16 @@ class ChatRecord {
   bool is_sharegpt_ = false, has_history_ = false;
 };
 
+bool has_own_answer(const std::vector<Field>& fields, const ReadOptions& options) {
+  const WantedKeys keys(options);
+  if (!is_no_answer(find_field(fields, keys.text)) || !is_no_answer(find_field(fields, keys.completion)))
+    return true;
+  const Field* const named = find_field(fields, options.messages_field);
+  if (is_blank(named)) return false;
+  const std::vector<Json> turns = value_of(*named).elements();
+  return !turns.empty() && message_of(turns.back(), options).role == Role::assistant;
+}
+
 }  // namespace
 
 bool holds_messages(const Field& field) {
@@ -295,9 +330,11 @@ std::optional<Conversation> read_conversation(const std::vector<Field>& fields, 
 
 bool holds_preference(const std::vector<Field>& fields, const ReadOptions& options) {
   if (!names_a_preference(fields, options)) return false;
+  // Unless an objective asks for the pair, a record that has what to train on is read by that.
+  if (options.preferences == Preferences::refused && has_own_answer(fields, options)) return false;
   return std::ranges::any_of(kSideKeys, [&](std::string_view key) {
     const Field* const side = find_field(fields, key);
-    return !is_blank(side) && (side->kind == Field::Kind::text || holds_turns(*side));
+    return !is_no_answer(side) && (side->kind == Field::Kind::text || holds_turns(*side));
   });
 }
 

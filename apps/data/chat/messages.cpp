@@ -116,7 +116,13 @@ Message message_of(const Json& entry, const ReadOptions& options) {
   const char* const role_key = entry.has("from") && !entry.has("role") ? "from" : "role";
   const char* const content_key = entry.has("value") && !entry.has("content") ? "value" : "content";
   Message message = {role_of(entry[role_key])};
-  const Json::Members members = entry.members();
+  Json::Members members = entry.members();
+  // On a record these name a class or an answer. On a message, a truth under one says whether to learn it.
+  for (auto& [key, value] : members) {
+    const bool is_verdict = key == "label" || key == "target" || key == "is_target";
+    if (is_verdict && !is_ignored(key, options) && (value.dump() == "true" || value.dump() == "false"))
+      key = "learn";
+  }
   std::optional<bool> learned = is_learned(members, options);
   std::optional<Json> calls;
   for (const auto& [key, value] : members) {

@@ -24,8 +24,9 @@ std::optional<Document> read_plain(const std::vector<Field>& fields, const ReadO
   const bool has_text = text != nullptr && !text->value.empty();
   const bool answered = completion != nullptr && !completion->value.empty();
   if (prompt != nullptr && (completion != nullptr || !options.needs_answers) && (answered || !has_text)) {
-    if (!has_text && (holds_messages(*prompt) || (answered && holds_messages(*completion))))
-      return std::nullopt;
+    const bool answers_in_turns =
+        answered && completion->kind != Field::Kind::text && holds_messages(*completion);
+    if (!has_text && (holds_messages(*prompt) || answers_in_turns)) return std::nullopt;
     if (!has_field_flags(options)) refuse_bad_answer(fields);
     WG_REQUIRE(!has_text,
                R"(has "text" as well as "prompt" and "completion"; choose with --text-field text, or )"
@@ -155,14 +156,18 @@ std::vector<Content> DocumentReader::read(const Record& record) {
   if (holds_preference(record.fields, options_)) {
     WG_REQUIRE(
         options_.preferences != Preferences::refused,
-        R"(has "chosen" and "rejected", unlike the records that the data begins with; give --objective dpo )"
-        "for such pairs alone, or --objective lm to train on their chosen answers");
+        R"(has "chosen" and "rejected", and the run or the data before it has no pairs; --objective lm trains on the )"
+        "chosen answers, and --objective dpo takes pairs alone, in a new run with --model");
     std::ranges::move(read_preference(record.fields, options_), std::back_inserter(contents));
     if (options_.preferences == Preferences::chosen) contents.pop_back();
   } else {
     WG_REQUIRE(options_.preferences != Preferences::pairs,
                R"(has no "chosen" and "rejected" answers, which DPO needs)");
     contents.push_back(read_one(record));
+    if (!has_field_flags(options_) && names_a_preference(record.fields, options_) &&
+        holds_preference(record.fields, {.preferences = Preferences::pairs}))
+      warn_once("pair", record,
+                R"(also has "chosen" and "rejected", which are left out; give --objective dpo to use those)");
   }
   const Content& first = contents[0];
   if (is_empty(first)) return {};
@@ -216,8 +221,11 @@ void DocumentReader::require_prompt_keys_used(const Record& record, const Conten
                 : !is_list)
       continue;
     WG_REQUIRE(has_field_flags(options_),
-               "has \"{}\", which looks like part of its prompt and is not in it; join the two{}",
-               excerpt(field.key), advise_ignoring(field.key));
+               "has \"{}\", which looks like part of its prompt and is not in it; {}{}", excerpt(field.key),
+               !is_chat && (for_chats || field.key.starts_with("system"))
+                   ? "give --chat-format to make it a chat"
+                   : "join the two",
+               advise_ignoring(field.key));
     warn_once(
         "key " + field.key, record,
         fmt::format("has text in \"{}\", which is left out there and in every other record; join it to the "

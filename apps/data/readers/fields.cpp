@@ -16,25 +16,35 @@ std::string as_argument(std::string_view key) {
   return plain ? word : "'" + word + "'";
 }
 
+namespace {
+
+/// As a shell takes it. Empty if none of these holds a string.
+std::string first_text_key(const std::vector<Field>& fields, std::initializer_list<std::string_view> names) {
+  for (const std::string_view name : names) {
+    for (const Field* field : fields_called(fields, name))
+      if (field->kind == Field::Kind::text) return as_argument(field->key);
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string likely_prompt_key(const std::vector<Field>& fields) {
+  return first_text_key(fields, {"prompt", "instruction", "question", "query", "problem", "input"});
+}
+
 std::string suggest_flags(const std::vector<Field>& fields, const ReadOptions& options) {
-  const auto first_of = [&](std::initializer_list<std::string_view> names) -> std::string {
-    for (const std::string_view name : names) {
-      for (const Field* field : fields_called(fields, name))
-        if (field->kind == Field::Kind::text) return as_argument(field->key);
-    }
-    return "";
-  };
   if (!fields_called(fields, "chosen").empty())
     return R"(a preference needs "rejected" too, and --completion-field chosen trains on that answer to a prompt)";
-  const std::string prompt = first_of({"prompt", "instruction", "question", "query", "problem", "input"}),
-                    completion =
-                        first_of({"completion", "output", "response", "answer", "solution", "target"});
+  const std::string prompt = likely_prompt_key(fields),
+                    completion = first_text_key(
+                        fields, {"completion", "output", "response", "answer", "solution", "target"});
   if (!prompt.empty() && !options.needs_answers) return "give --prompt-field " + prompt;
   if (!prompt.empty() && !completion.empty())
     return fmt::format("give --prompt-field {} --completion-field {}", prompt, completion);
   std::string text =
-      first_of({"text", "content", "body", "document", "article", "story", "code", "sentence"});
-  if (text.empty() && fields.size() == 1) text = first_of({fields[0].key});
+      first_text_key(fields, {"text", "content", "body", "document", "article", "story", "code", "sentence"});
+  if (text.empty() && fields.size() == 1) text = first_text_key(fields, {fields[0].key});
   if (!text.empty()) return "give --text-field " + text;
   for (const Field& field : fields) {
     if (field.value == "a list")

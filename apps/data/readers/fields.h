@@ -33,6 +33,8 @@ bool is_wanted(std::string_view key, const ReadOptions& options);
 bool names_a_document(const std::vector<Field>& fields, const ReadOptions& options);
 /// For fields that are not: "needs ..., but has ...", and the flags that would use them.
 std::string explain_missing(const std::vector<Field>& fields, const ReadOptions& options);
+/// As a shell takes it, or empty.
+std::string likely_prompt_key(const std::vector<Field>& fields);
 /// The flags that would use such fields.
 std::string suggest_flags(const std::vector<Field>& fields, const ReadOptions& options);
 /// A key as a shell takes it.
