@@ -38,7 +38,8 @@ void read_prompt_lines(ByteStream& stream, const Tokenizer& tokenizer, const Rea
              stream.name());
   RecordText text(stream);
   while (const size_t size = text.end_of_line()) {
-    const std::string line(text.rest().substr(0, text.rest().substr(0, size).find_first_of("\r\n")));
+    std::string line(text.rest().substr(0, size));
+    line.erase(line.find_last_not_of(" \t\r\n") + 1);
     require_utf8(line, stream.name(), text.line());
     text.skip(size);
     if (trimmed(line).empty()) continue;

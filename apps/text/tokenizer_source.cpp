@@ -223,7 +223,7 @@ bool names_chat_file(const std::string& choice) {
 }
 
 std::shared_ptr<const data::ChatFormat> set_up_chat(TokenizerSource& source, const std::string& choice) {
-  if (choice.ends_with(".jinja")) {
+  if (std::regex_search(choice, std::regex(R"(\.jinja$)", std::regex::icase))) {
     const std::string text = read_text(choice, kMaxJsonBytes);
     WG_REQUIRE(!text.empty(), "--chat-format {}: is empty", choice);
     source = source.with_chat({.chat_template = text});

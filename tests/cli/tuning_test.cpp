@@ -102,7 +102,7 @@ TEST(Tuning, ABaseLearnsToStopWithLoraAndItsExportsSaySo) {
   EXPECT_EQ(
       replies[1].dump(),
       R"({"expected":"no","ids":[111,107],"prompt":"<|im_start|>user\nx<|im_end|>\n<|im_start|>assistant\n","stopped":true,"text":"ok"})");
-  shop.write("asked.txt", "\xEF\xBB\xBFyy\r\n\r\nx");
+  shop.write("asked.txt", "\xEF\xBB\xBFyy \r\n\t\r\nx");
   shop.write("asked.jsonl", R"({"prompt": "yy"} {"messages": [{"role": "user", "content": "x"}]})");
   for (const char* file : {"asked.txt", "asked.jsonl"}) {
     const std::vector<Json> answers = json_lines(shop.on_cpu(sample + Words{file, "--chat-format", "model"}));

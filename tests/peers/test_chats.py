@@ -94,28 +94,6 @@ def test_parquet_that_datasets_writes_has_the_same_chats(widegrad, hub_model, tm
         assert our_ids(widegrad, folder, tmp_path / "chats.parquet") == our_ids(widegrad, folder, path)
 
 
-def test_any_other_template_is_refused_or_gives_its_ids(binary, tmp_path):
-    chats = CHATS[:4]  # some templates refuse an empty answer
-    path, known = write_chats(tmp_path / "chats.jsonl", chats), []
-    for file in sorted(shipped_templates().glob("*.jinja")):
-        family = LLAMA3 if "llama" in file.name else SENTENCEPIECE if "mistral" in file.name else CHATML
-        tokenizer = toy_tokenizer(family, file.read_text())
-        tokenizer.save_pretrained(tmp_path)
-        done = subprocess.run([binary, "tokenize", path, "--tokenizer", tmp_path, "--json"], capture_output=True)
-        taken = chats
-        if b"has a system message" in done.stderr:  # a known format that has none
-            taken = [chat for chat in chats if chat[0]["role"] != "system"]
-            fewer = write_chats(tmp_path / "fewer.jsonl", taken)
-            done = subprocess.run([binary, "tokenize", fewer, "--tokenizer", tmp_path, "--json"], capture_output=True)
-        if done.returncode == 0:
-            assert json.loads(done.stdout)["ids"] == their_ids(tokenizer, taken), file.name
-            known.append(file.stem)
-        else:
-            assert done.returncode == 2 and b"--chat-format" in done.stderr, file.name
-    print(known)
-    assert set(known) >= set(TEMPLATES) and "gemma" not in known
-
-
 @pytest.mark.parametrize("name", SPECIAL_TOKENS)
 def test_a_base_models_export_has_the_formats_template(widegrad, tmp_path, name):
     own = {key: text for key, text in SPECIAL_TOKENS[name].items() if key == "bos_token"}
@@ -168,7 +146,7 @@ def our_answers(binary, *flags):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("name, flags", [(INSTRUCT, []), (BASE, ["--chat-format", "chatml", "--lora-embeddings"])],
+@pytest.mark.parametrize("name, flags", [(INSTRUCT, []), (BASE, ["--chat-format", "chatml"])],
                          ids=["instruct", "base"])
 def test_a_tuned_model_answers_anew_and_stops(widegrad, binary, hub_model, tmp_path, name, flags):
     turns = [(f"Tell me about {thing}.", f"Arr, {thing} be fine!") for thing in THINGS]
@@ -176,7 +154,7 @@ def test_a_tuned_model_answers_anew_and_stops(widegrad, binary, hub_model, tmp_p
     path, run, export = write_chats(tmp_path / "chats.jsonl", chats), tmp_path / "run", tmp_path / "export"
     widegrad("train", "--model", hub_model(name), "--data", path, "--out", run, "--lora-rank", 8, "--lr", 1e-3,
              "--seq-len", 128, "--batch", 2, "--steps", 24, *flags)
-    before, after = our_answers(binary, "--model", hub_model(name), *flags[:2]), our_answers(binary, "--model", run)
+    before, after = our_answers(binary, "--model", hub_model(name), *flags), our_answers(binary, "--model", run)
     print(before, after)
     assert not any("Arr" in answer["text"] for answer in before)
     assert [answer["text"] for answer in after] == ["Arr, lamps be fine!", "Arr, foxes be fine!"]

@@ -144,7 +144,7 @@ TEST(ChatTemplate, ServesManyRecordsAndSeveralThreads) {
 TEST(ChatTemplate, InAFileBringsItsMarksToATokenizerThatHasNone) {
   const ScratchDir dir;
   train::TokenizerSource bytes;
-  const auto format = train::set_up_chat(bytes, dir.write("own.jinja", turns_by("{{ m.content }}")));
+  const auto format = train::set_up_chat(bytes, dir.write("own.JINJA", turns_by("{{ m.content }}")));
   EXPECT_EQ(format->end_of_turn(), "<|im_end|>");
   EXPECT_EQ(format->prompt_ids({{{data::Role::user, "q"}}}),
             (std::vector{256, int{'q'}, 257, int{'.'}, 256}));
