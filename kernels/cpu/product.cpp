@@ -4,6 +4,21 @@ namespace wg::kernels::cpu {
 namespace {
 
 constexpr int64_t kFewRows = 4;
+/// Up to here, as in a batch of texts being generated, waiting for b would take as long as using it.
+constexpr int64_t kSomeRows = 128;
+
+/// Widens run `index` of `count`, which lie `stride` elements apart. The processor does not fetch short runs
+/// with gaps between them ahead of time, and a head's keys and values are such.
+void widen_run(const Simd& v, float* run, const Matrix& x, int64_t stride, int64_t length, int64_t index,
+               int64_t count) {
+  constexpr int64_t kAhead = 12, kLine = 64, kShortBytes = 1024;
+  const int64_t size = size_of(x.dtype);
+  if (stride > length && length * size <= kShortBytes && index + kAhead < count) {
+    for (int64_t at = 0; at < length * size; at += kLine)
+      __builtin_prefetch(x.data + (index + kAhead) * stride * size + at);
+  }
+  v.widen(run, x.data + index * stride * size, x.dtype, length);
+}
 
 /// With a few rows, as in generation, reading b once is the whole cost, and packing it would double that.
 void multiply_few_rows(const Product& p) {
@@ -16,16 +31,23 @@ void multiply_few_rows(const Product& p) {
   }
   if (p.b.row_stride == 1) {
     for (int64_t j = 0; j < p.n; ++j) {
-      v.widen(line, p.b.from(0, j).data, p.b.dtype, p.k);
+      widen_run(v, line, p.b, p.b.column_stride, p.k, j, p.n);
       for (int64_t i = 0; i < p.m; ++i) p.c[i * p.c_stride + j] += v.dot(a + i * p.k, line, p.k);
     }
   } else {
     for (int64_t l = 0; l < p.k; ++l) {
-      v.widen(line, p.b.from(l, 0).data, p.b.dtype, p.n);
+      widen_run(v, line, p.b, p.b.row_stride, p.n, l, p.k);
       for (int64_t i = 0; i < p.m; ++i) v.add_scaled(p.c + i * p.c_stride, line, a[i * p.k + l], p.n);
     }
   }
   if (p.out.data != nullptr) v.deliver(p.out, p.c, p.c_stride, p.m, p.n);
+}
+
+/// The block of b that multiply() packs after the one at row `l` and column `j`.
+Upcoming block_after(const Product& p, int64_t l, int64_t j, int64_t depth) {
+  const int64_t row = l + depth < p.k ? l + depth : 0, column = row > 0 ? j : j + kBlockColumns;
+  if (p.m > kSomeRows || column >= p.n) return {};
+  return {p.b.from(row, column), std::min(depth, p.k - row), std::min(kBlockColumns, p.n - column)};
 }
 
 int64_t packed_words(const PackedLoops* loops, int64_t k, int64_t n) {
@@ -51,7 +73,7 @@ void multiply(const Product& p) {
                              std::min(depth, p.k - l),
                              l + depth >= p.k ? p.out.from(0, j) : Destination()};
       loops->pack(panels, block.b, block.k, block.n);
-      loops->multiply(block, panels, block.k);
+      loops->multiply(block, panels, block.k, block_after(p, l, j, depth));
     }
   }
 }
@@ -71,7 +93,7 @@ void RightOperand::multiply(float* c, int64_t c_stride, const Matrix& a, int64_t
                             int64_t row, int64_t column) const {
   const Product product = {c, c_stride, false, a, b_.from(row, column), m, n, k};
   if (loops_ == nullptr) return cpu::multiply(product);
-  loops_->multiply(product, panels_ + packed_words(loops_, k_, column) + row * simd().panel_width, k_);
+  loops_->multiply(product, panels_ + packed_words(loops_, k_, column) + row * simd().panel_width, k_, {});
 }
 
 }  // namespace wg::kernels::cpu

@@ -27,6 +27,12 @@ inline Matrix row_major(const float* data, int64_t row_stride) {
   return {reinterpret_cast<const std::byte*>(data), DType::fp32, row_stride, 1};
 }
 
+/// The part of a matrix that is read next, and so is worth fetching into the cache.
+struct Upcoming {
+  Matrix x = {};
+  int64_t rows = 0, columns = 0;
+};
+
 /// Where a product's finished sums go: rows (+)= sums + bias, rounded once. No data means nowhere.
 struct Destination {
   std::byte* data = nullptr;
@@ -64,7 +70,7 @@ struct PackedLoops {
   void (*pack)(float* panels, const Matrix& b, int64_t k, int64_t n);
   /// Works out `product` with b taken from panels, which may have been packed with a larger n, or with a
   /// larger k if the product's own fills whole words.
-  void (*multiply)(const Product& product, const float* panels, int64_t packed_k);
+  void (*multiply)(const Product& product, const float* panels, int64_t packed_k, const Upcoming& next_b);
 };
 
 /// The most groups of moments that one call encodes.

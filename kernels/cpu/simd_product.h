@@ -144,15 +144,20 @@ void pack(float* panels, const Matrix& b, int64_t k, int64_t n) {
       }
       return;
     }
-    for (int64_t j = 0; j < n; j += 4) {
-      if (j + 12 <= n) Prefetcher(b.from(0, j + 8), k, 4, 1).step();
-      each(words, [=](int64_t word, int64_t c) WG_LANES {
+    // Sixteen columns at a time, which fill whole cache lines of a panel.
+    for (int64_t first = 0; first < n; first += 16) {
+      Prefetcher next(b.from(0, first + 16 < n ? first + 16 : 0), k,
+                      std::clamp<int64_t>(n - first - 16, 0, 16), (words + kLanes - 1) / kLanes);
+      each(words, [&](int64_t word, int64_t c) WG_LANES {
         const int64_t l = word * kPer;
-        float rows[4][kLanes];
-        // Past the last column, the panel's padding repeats it.
-        for (int i = 0; i < 4; ++i)
-          store(rows[i], kLanes, Word::along(x + std::min(j + i, n - 1) * column_stride + l, k - l));
-        transpose_four(at(word, j), rows, c);
+        next.step();
+        for (int64_t j = first; j < std::min(n, first + 16); j += 4) {
+          float rows[4][kLanes];
+          // Past the last column, the panel's padding repeats it.
+          for (int i = 0; i < 4; ++i)
+            store(rows[i], kLanes, Word::along(x + std::min(j + i, n - 1) * column_stride + l, k - l));
+          transpose_four(at(word, j), rows, c);
+        }
       });
     }
   });
@@ -246,7 +251,7 @@ void deliver(const Destination& out, const float* sums, int64_t stride, int64_t 
 /// The product of at most kTileRows rows, which `strip` holds, with every panel.
 template <class Word>
 void multiply_strip(const Product& p, const float* strip, const float* panels, int64_t packed_words,
-                    Prefetcher& next) {
+                    Prefetcher& next, Prefetcher& next_b) {
   const auto tile =
       p.a.column_stride == 1 ? multiply_tile<Word, kStripRowStride, 1> : multiply_tile<Word, 1, kTileRows>;
   const int64_t words = (p.k + Word::kPerWord - 1) / Word::kPerWord;
@@ -255,6 +260,7 @@ void multiply_strip(const Product& p, const float* strip, const float* panels, i
                          std::max<int64_t>(p.n / kPanelWidth, 1));
   for (int64_t j = 0; j < p.n; j += kPanelWidth) {
     next.step();
+    next_b.step();
     destination.step();
     const int64_t columns = std::min(kPanelWidth, p.n - j);
     if (p.m == kTileRows && columns == kPanelWidth) {
@@ -275,13 +281,15 @@ void multiply_strip(const Product& p, const float* strip, const float* panels, i
 }
 
 template <class Word>
-void multiply_packed(const Product& p, const float* panels, int64_t packed_k) {
+void multiply_packed(const Product& p, const float* panels, int64_t packed_k, const Upcoming& upcoming) {
   constexpr int64_t kPer = Word::kPerWord, kDepth = kPanelDepth * kPer;
   alignas(64) float strips[kBandRows / kTileRows * kStripSize];
   const int64_t band = p.a.column_stride == 1 ? kTileRows : kBandRows;
   // Sums that are delivered as soon as they are made can all use the same rows of c, which stay in the cache.
   const bool transient = p.out.data != nullptr && p.out.data != reinterpret_cast<std::byte*>(p.c) &&
                          !p.accumulate && p.k <= kDepth;
+  Prefetcher next_b(upcoming.x, upcoming.rows, upcoming.columns,
+                    std::max<int64_t>((p.m / kTileRows) * (p.n / kPanelWidth), 1));
   Product part = p;
   for (int64_t l = 0; l < p.k; l += kDepth) {
     part.k = std::min(kDepth, p.k - l);
@@ -296,7 +304,7 @@ void multiply_packed(const Product& p, const float* panels, int64_t packed_k) {
         part.c = transient ? p.c : p.c + (first + i) * p.c_stride;
         part.out = l + part.k == p.k ? p.out.from(first + i, 0) : Destination();
         multiply_strip<Word>(part, strips + i / kTileRows * kStripSize, panels + l / kPer * kPanelWidth,
-                             (packed_k + kPer - 1) / kPer, next);
+                             (packed_k + kPer - 1) / kPer, next, next_b);
       }
     }
   }

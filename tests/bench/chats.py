@@ -71,11 +71,14 @@ def time_templates(folder, scratch, count, names):
 
 
 def time_answers(folder, scratch):
+    """Each side's fastest run counts, since a virtual machine is slow to hand out memory that has lain idle."""
     draw, path = random.Random(1), scratch / "prompts.jsonl"
     path.write_text("".join(json.dumps(dict(messages=[dict(role="user", content="Explain: " + words(draw, 5, 25))]))
                             + "\n" for _ in range(64)))
-    together, alone = (timed("sample", "--model", folder, "--data", path, "--temperature", 0, "--tokens", 32,
-                             "--batch", batch)[0] for batch in (64, 1))
+    rounds = [[timed("sample", "--model", folder, "--data", path, "--temperature", 0, "--tokens", 32,
+                     "--batch", batch)[0] for batch in (64, 64, 1)] for _ in range(2)]
+    print("seconds for a batch, a batch and one at a time:", [[round(each, 1) for each in row] for row in rounds])
+    together, alone = min(min(row[:2]) for row in rounds), min(row[2] for row in rounds)
     print(f"64 answers of up to 32 tokens: {together:.1f} s, {together / alone:.2f} of {alone:.1f} s one at a time")
 
 
