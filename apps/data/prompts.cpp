@@ -1,3 +1,5 @@
+#include <utility>
+
 #include <widegrad/apps/data/prompts.h>
 #include <widegrad/apps/data/readers/formats.h>
 #include <widegrad/core/text.h>
@@ -71,7 +73,7 @@ void read_prompts(const DataFile& file, const Tokenizer& tokenizer, const ReadOp
                              : prompt_of(std::get<Document>(contents[0]), tokenizer);
     WG_REQUIRE(prompt.expected || !options.needs_answers, "does not end in an answer to compare with");
   };
-  while (reader.next(use)) take(std::move(prompt));
+  while (reader.next(use)) take(std::exchange(prompt, {}));
 }
 
 }  // namespace wg::data

@@ -62,7 +62,9 @@ def chats_for(name):
     return [messages for messages in CHATS if name != "mistral-v0.3" or messages[0]["role"] != "system"]
 
 
-def their_ids(tokenizer, chats):
+def their_ids(tokenizer, chats, name=""):
+    if name == "qwen3":  # it rewrites earlier answers, so each is trained as the last of a chat
+        chats = [messages[:i + 1] for messages in chats for i, said in enumerate(messages) if said["role"] == "assistant"]
     return [i for messages in chats for i in tokenizer.apply_chat_template(messages, return_dict=False)]
 
 
@@ -79,7 +81,7 @@ def test_a_published_template_is_recognised_and_gives_its_ids(widegrad, tmp_path
     tokenizer = toy_tokenizer(SPECIAL_TOKENS[name], (shipped_templates() / f"{file}.jinja").read_text())
     tokenizer.save_pretrained(tmp_path)
     path = write_chats(tmp_path / "chats.jsonl", CHATS)
-    expected = their_ids(tokenizer, CHATS)
+    expected = their_ids(tokenizer, CHATS, name)
     assert our_ids(widegrad, tmp_path, path) == expected
     assert our_ids(widegrad, tmp_path, path, "--chat-format", name) == expected
 
@@ -103,7 +105,8 @@ def test_a_base_models_export_has_the_formats_template(widegrad, tmp_path, name)
              "--data", path, "--out", tmp_path / "run", "--seq-len", 256, "--steps", 1)
     widegrad("export", tmp_path / "run", "--out", tmp_path / "export")
     expected = our_ids(widegrad, tmp_path / "base", path, "--chat-format", name)
-    assert their_ids(transformers.AutoTokenizer.from_pretrained(tmp_path / "export"), chats_for(name)) == expected
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert their_ids(exported, chats_for(name), name) == expected
     assert our_ids(widegrad, tmp_path / "export", path) == expected
 
 
