@@ -64,7 +64,7 @@ def chats_for(name):
 
 def their_ids(tokenizer, chats, name=""):
     if name == "qwen3":  # it rewrites earlier answers, so each is trained as the last of a chat
-        chats = [messages[:i + 1] for messages in chats for i, said in enumerate(messages) if said["role"] == "assistant"]
+        chats = [whole[:i + 1] for whole in chats for i, said in enumerate(whole) if said["role"] == "assistant"]
     return [i for messages in chats for i in tokenizer.apply_chat_template(messages, return_dict=False)]
 
 
