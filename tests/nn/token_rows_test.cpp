@@ -22,6 +22,18 @@ nn::Adapter add_random_rows(nn::Module& model, const nn::ModelSpec& spec) {
   return adapter;
 }
 
+/// Gives `model` the adapter's pairs as they are, and its rows inside tables that train in full. Merged pairs
+/// would round in another order, which the backward pass magnifies.
+void add_rows_to_tables(nn::Module& model, nn::Adapter adapter, const nn::ModelSpec& spec) {
+  for (const auto& [table, ids] : adapter.config.rows) {
+    const Tensor rows = adapter.weights.extract(nn::TokenRows::parameter_for(table)).mapped();
+    for (int64_t i = 0; i < std::ssize(ids); ++i)
+      kernels::copy_into(model.parameter(table).value().select(0, ids[i]), rows.select(0, i));
+  }
+  nn::add_lora(model, {.rank = adapter.config.rank, .trained = nn::token_tables(spec)}, nn::peft_sites(spec));
+  nn::load_adapter(model, adapter);
+}
+
 WG_DEVICE_SUITE(TokenRows);
 
 TEST_P(TokenRows, ComputeAndLearnAsThoseOfTheWholeTablesDo) {
@@ -32,18 +44,21 @@ TEST_P(TokenRows, ComputeAndLearnAsThoseOfTheWholeTablesDo) {
   untied.tie_embeddings = false;
   for (const nn::GptConfig& config : {tiny_gpt2(), untied}) {
     nn::Gpt model = random_gpt(config, {.device = device()}),
-            merged = random_gpt(config, {.device = device()});
+            merged = random_gpt(config, {.device = device()}),
+            whole = random_gpt(config, {.device = device()});
     const Tensor of_base = model(tokens).value();
-    nn::merge_adapter(merged, add_random_rows(model, config), nn::peft_sites(config));
+    const nn::Adapter adapter = add_random_rows(model, config);
+    nn::merge_adapter(merged, adapter, nn::peft_sites(config));
+    add_rows_to_tables(whole, adapter, config);
     EXPECT_LE(relative_error(model(tokens).value(), merged(tokens).value()), 1e-5);
     EXPECT_LE(relative_error(model.next_logits(tokens), merged.next_logits(tokens)), 1e-5);
     EXPECT_LE(relative_error(model.head().weight().value(), merged.head().weight().value()), 1e-6);
-    for (nn::Gpt* each : {&model, &merged}) each->loss(tokens, targets).backward();
+    for (nn::Gpt* each : {&model, &whole}) each->loss(tokens, targets).backward();
     const Tensor ids = Tensor::from_vector(kRowIds).to(device());
     for (const std::string& table : nn::token_tables(config)) {
       EXPECT_FALSE(model.parameter(table).grad().defined());
       EXPECT_LE(relative_error(model.parameter(nn::TokenRows::parameter_for(table)).grad(),
-                               index_select(merged.parameter(table).grad(), 0, ids).value()),
+                               index_select(whole.parameter(table).grad(), 0, ids).value()),
                 1e-5)
           << table;
     }
