@@ -3,6 +3,7 @@ project(widegrad VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "A small C++20/CUDA framework for training GPT-style models")
 
 set(WIDEGRAD_CUDA AUTO CACHE STRING "Build the CUDA backend: AUTO, ON or OFF")
+option(WIDEGRAD_CUTLASS "Build the gated products for Hopper, with CUTLASS from pip" ON)
 option(WIDEGRAD_APPS "Build widegrad::widegrad, and not only widegrad::engine" ON)
 option(WIDEGRAD_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(WIDEGRAD_PROGRAM "Build the widegrad command, and install it with the library" ${PROJECT_IS_TOP_LEVEL})
@@ -148,9 +149,10 @@ if(WG_WITH_CUDA)
   if(WG_CUDA_CODE_FLAGS)
     set_target_properties(widegrad_device PROPERTIES CUDA_ARCHITECTURES OFF)
     set_source_files_properties(${WG_DEVICE_SOURCES} PROPERTIES COMPILE_OPTIONS "${WG_CUDA_CODE_FLAGS}")
-    set_source_files_properties(kernels/cuda/fp8.cu PROPERTIES COMPILE_OPTIONS "${WG_CUDA_FP8_CODE_FLAGS}")
+    set_source_files_properties(kernels/cuda/fp8.cu kernels/cuda/norm.cu
+                                PROPERTIES COMPILE_OPTIONS "${WG_CUDA_FP8_CODE_FLAGS}")
   endif()
-  target_sources(widegrad_engine PRIVATE $<TARGET_OBJECTS:widegrad_device>)
+  target_sources(widegrad_engine PRIVATE $<TARGET_OBJECTS:widegrad_device> $<TARGET_OBJECTS:widegrad_cutlass>)
   # Last, so that the linker prefers everyone else's optimised copies of shared templates.
   target_sources(widegrad_engine PRIVATE $<TARGET_OBJECTS:widegrad_cudnn>)
   target_link_libraries(widegrad_engine PRIVATE ${WG_CUDA_LIBRARIES})

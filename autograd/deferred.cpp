@@ -32,7 +32,7 @@ void Deferred::resolve() {
   for (const auto& term : std::vector(terms_)) term->resolve();
   if (!write_) return;
   WG_REQUIRE(!inputs_changed(),
-             "{}: an input changed before the loss was read; read it or call backward first", op_);
+             "{}: an input changed before the result was read; read it or call backward first", op_);
   write_();
   // A graph's launches do not repeat a write that is outside it, so each read has to.
   if (!across_capture()) finish();
@@ -60,6 +60,12 @@ Variable with_deferred(Variable result, std::shared_ptr<Deferred> deferred) {
   return result;
 }
 
+Variable stand_in(const Variable& x) {
+  if (!Deferred::owed_to(x)) return x;
+  return as_mean(VariableAccess::make(VariableAccess::state(x).value, VariableAccess::node(x)),
+                 holds_mean(x));
+}
+
 bool can_defer(const Variable& a, const Variable& b) {
   int64_t ops = 0;
   for (const Variable* operand : {&a, &b}) {
@@ -73,14 +79,8 @@ bool can_defer(const Variable& a, const Variable& b) {
 }
 
 Variable defer(const Arithmetic& f, const Variable& a, const Variable& b) {
-  // The op runs on stand-ins, which have the operands' memory and place in the graph but resolve nothing.
-  // That checks the operands and records the backward function; only the value means nothing yet.
-  const auto stand_in = [](const Variable& x) {
-    return Deferred::owed_to(x)
-               ? as_mean(VariableAccess::make(VariableAccess::state(x).value, VariableAccess::node(x)),
-                         holds_mean(x))
-               : x;
-  };
+  // On stand-ins the op checks its operands and records its backward function; only the value means nothing
+  // yet.
   const Variable result = f(stand_in(a), stand_in(b));
 
   std::vector<std::shared_ptr<Deferred>> terms;

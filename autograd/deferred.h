@@ -1,5 +1,5 @@
-// A deferred value: an op's result that is written by the op's backward pass, which gets it for nothing, or
-// else when it is first read. Linear arithmetic on deferred scalars is deferred too. Internal.
+// A deferred value: an op's result that is written when it is first read, unless the op's backward pass,
+// which gets it for nothing, comes first. Linear arithmetic on deferred scalars is deferred too. Internal.
 #pragma once
 
 #include <functional>
@@ -28,6 +28,7 @@ class Deferred : Scoped {
   void finish();
 
  private:
+  friend Variable stand_in(const Variable& x);
   friend bool can_defer(const Variable& a, const Variable& b);
   friend Variable defer(const Arithmetic& f, const Variable& a, const Variable& b);
 
@@ -49,6 +50,10 @@ class Deferred : Scoped {
 
 /// Makes each read of `result` resolve `deferred` first.
 Variable with_deferred(Variable result, std::shared_ptr<Deferred> deferred);
+
+/// x's memory and its place in the graph, for an op that does not read its value. Reading it resolves
+/// nothing.
+Variable stand_in(const Variable& x);
 
 /// Whether these are scalars, one of them is deferred, and nothing needs the result of an op on them now.
 bool can_defer(const Variable& a, const Variable& b = {});

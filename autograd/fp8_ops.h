@@ -11,15 +11,24 @@
 
 namespace wg {
 
-/// Keeps a weight's fp8 forms for as long as the weight stays the same, so that a step makes them once.
+/// What is known of a weight for as long as it stays the same, so that a step works it out once.
 class Fp8Weight {
  public:
-  /// Undefined forms for a sharded weight, of which no copy may stay.
-  kernels::Quantized forms(const Tensor& weight);
+  struct Known {
+    Tensor peak;
+    kernels::Quantized forms;
+  };
+
+  /// For a product with so many rows. The forms take 2 bytes per element, and are undefined unless that many
+  /// rows save as much by keeping 8 bits of their activations. A sharded weight keeps nothing.
+  Known of(const Tensor& weight, int64_t rows);
+
+  /// The other operands of its products take a pass to find their own peaks too.
+  bool exact_peaks = false;
 
  private:
   std::mutex mutex_;
-  kernels::Quantized forms_;
+  Known known_;
   Tensor source_;
   std::optional<WriteWatch> watch_;
   uint64_t epoch_ = 0;  // of CUDA graphs
@@ -27,7 +36,7 @@ class Fp8Weight {
 
 Variable fp8_linear(const Variable& x, const Variable& weight, const Variable& bias, Fp8Weight& kept);
 
-/// activate(kind, fp8_linear(...)), in which the activation finds the peaks that the products around it need.
+/// activate(kind, fp8_linear(...)), with the bias gradient made in the activation's backward pass.
 Variable fp8_linear_activate(Activation kind, const Variable& x, const Variable& weight, const Variable& bias,
                              Fp8Weight& kept);
 

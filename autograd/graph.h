@@ -8,6 +8,7 @@
 
 #include <widegrad/autograd/leaves.h>
 #include <widegrad/autograd/record.h>
+#include <widegrad/kernels/fp8.h>
 
 namespace wg::detail {
 
@@ -41,7 +42,7 @@ struct Node : Scoped {
   // Ops. `backward` is empty once it has run.
   Backward backward;
   std::vector<WriteWatch> watches;
-  std::optional<size_t> bias;  ///< The input that the op added to each row of its result.
+  std::optional<size_t> bias;  ///< The input that the op added to its result, or to each row of that.
 
   // Views.
   ViewMap map;
@@ -77,7 +78,7 @@ class BiasClaims {
  public:
   explicit BiasClaims(const Nodes& pass);
 
-  /// For an op whose input 0 is a sum, and which completes that sum's gradient: the sink of a bias within the
+  /// If the op's input 0 is a sum, and the op completes that sum's gradient: the sink of a bias within the
   /// second term, which is then this op's to write. Empty unless that is the sum's gradient, summed over
   /// rows.
   static Sink claim(Sinks& grad);
@@ -86,6 +87,7 @@ class BiasClaims {
  private:
   struct Term {
     int readers = 0;
+    const Node* oldest_reader = nullptr;
     bool claimed = false;
   };
   std::unordered_map<const Node*, Term> terms_;  ///< The ops of the pass that have a bias.
@@ -98,12 +100,12 @@ struct VariableState {
   std::shared_ptr<Node> node;  ///< Null for a constant.
   std::function<void()> before_read;
   std::shared_ptr<Deferred> deferred;  ///< Set if `value` is, or was, written late.
-  /// For kernels::quantize(), if the kernel that made `value` found them.
-  struct Peaks {
-    Tensor values;
+  /// `value` in e4m3 as it was when the watch began, if the kernel that made it wrote that.
+  struct Codes {
+    kernels::Fp8Matrix matrix;
     WriteWatch watch;
   };
-  std::optional<Peaks> peaks;
+  std::optional<Codes> codes;
   /// For SavedInput: makes `value` as it was when the watch began.
   struct Remake {
     std::function<Tensor()> function;

@@ -1,6 +1,8 @@
+#include <widegrad/autograd/deferred.h>
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/modes.h>
+#include <widegrad/autograd/projection.h>
 #include <widegrad/autograd/saved.h>
 #include <widegrad/core/lender.h>
 #include <widegrad/kernels/dispatch.h>
@@ -11,64 +13,8 @@
 #include <widegrad/kernels/staged_sink.h>
 
 namespace wg {
-namespace {
 
-Tensor value_or_none(const Variable& x) { return x.defined() ? x.value() : Tensor(); }
-
-/// A single row gets the second dimension that matmul needs.
-Tensor as_matrices(const Tensor& x) { return x.rank() == 1 ? x.unsqueeze(0) : x; }
-
-Shape linear_shape(const Variable& x, const Variable& weight) {
-  detail::require_defined("linear", {{"x", x}, {"the weight", weight}});
-  WG_REQUIRE(x.rank() >= 1 && weight.rank() == 2 && x.size(-1) == weight.size(1),
-             "linear: needs x [..., in] and weight [out, in], got {} and {}", x.shape(), weight.shape());
-  return x.shape().with(-1, weight.size(0));
-}
-
-/// Only the weight's gradient reads x, so a frozen weight does not keep it.
-SavedInput saved_input(const Variable& x, const Variable& weight) {
-  return weight.requires_grad() ? SavedInput(x) : SavedInput();
-}
-
-/// The gradients of inputs 0 and 1, which are x and the weight.
-void linear_backward(const Tensor& dy, const SavedInput& x, const Tensor& weight, Sinks& grad) {
-  if (grad[0])
-    kernels::matmul_into({as_matrices(grad[0].tensor), grad[0].accumulate}, as_matrices(dy), weight);
-  // fp32 += bf16 x bf16
-  if (grad[1]) kernels::matmul_into(grad[1], as_matrices(dy).t(), as_matrices(x.value()));
-}
-
-Tensor unrounded_product(const Variable& x, const Variable& weight, const Variable& bias) {
-  const Tensor rows = as_matrices(x.value());
-  Tensor y = Tensor::empty(rows.shape().with(-1, weight.size(0)), DType::fp32, x.device());
-  kernels::matmul_into(y, rows, weight.value().t(), value_or_none(bias));
-  return y;
-}
-
-/// The backward pass gets a rounded product, which takes half the memory.
-kernels::ActivatedProduct activate_unrounded(Activation kind, const Tensor& product, DType dtype) {
-  return {kernels::cast(product, dtype), kernels::activate(kind, product, dtype)};
-}
-
-}  // namespace
-
-Variable linear(const Variable& x, const Variable& weight, const Variable& bias, Sums sums) {
-  const Shape shape = linear_shape(x, weight);
-  const Tensor y = sums == Sums::unrounded
-                       ? unrounded_product(x, weight, bias)
-                       : kernels::matmul(as_matrices(x.value()), weight.value().t(), value_or_none(bias));
-  Variable result =
-      record("linear", y.view(shape), {x, weight, bias},
-             [x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
-               linear_backward(dy, x, weight, grad);
-               if (grad[2]) kernels::sum_into(grad[2], dy);
-             });
-  detail::as_projection(detail::with_bias(result, 2), x);
-  // The gradient is an operand of the backward pass's products.
-  if (const auto node = detail::VariableAccess::node(result); node && !node->of_parameters)
-    node->grad_dtype = promote(x.dtype(), weight.dtype());
-  return result;
-}
+using detail::value_or_none;
 
 Variable detail::add_terms(const Variable& product, const std::vector<LowRankTerm>& terms) {
   struct Factors {
@@ -108,27 +54,6 @@ Variable activate(Activation kind, const Variable& x) {
   return remakeable(y, [kind, x = x.value()] { return kernels::activate(kind, x); });
 }
 
-Variable linear_activate(Activation kind, const Variable& x, const Variable& weight, const Variable& bias,
-                         Sums sums) {
-  const Shape shape = linear_shape(x, weight);
-  const auto [product, y] =
-      sums == Sums::unrounded
-          ? activate_unrounded(kind, unrounded_product(x, weight, bias), promote(x.dtype(), weight.dtype()))
-          : kernels::matmul_activate(kind, as_matrices(x.value()), weight.value().t(), value_or_none(bias));
-  const Tensor hidden = product.view(shape);
-  const Variable result = record(
-      "linear_activate", y.view(shape.with(-1, y.size(-1))), {x, weight, bias},
-      [kind, hidden, x = saved_input(x, weight), weight = weight.value()](const Tensor& dy, Sinks& grad) {
-        const Tensor dhidden = Tensor::empty_like(hidden);
-        kernels::activate_backward(kind, dhidden, grad[2], dy, hidden);
-        linear_backward(dhidden, x, weight, grad);
-      });
-  // From the rounded product, it would not be made again as it was.
-  if (sums == Sums::unrounded) return detail::as_projection(result, x);
-  return remakeable(detail::as_projection(result, x),
-                    [kind, hidden] { return kernels::activate(kind, hidden); });
-}
-
 Variable embedding(const Variable& table, const Tensor& ids, const Variable& positions) {
   detail::require_defined("embedding", {{"the table", table}});
   return record("embedding", kernels::embedding(table.value(), ids, value_or_none(positions)),
@@ -139,28 +64,41 @@ Variable embedding(const Variable& table, const Tensor& ids, const Variable& pos
 }
 
 AddNormResult add_norm(NormKind kind, const Variable& x, const Variable& branch, const Variable& gain,
-                       const Variable& bias, float epsilon, std::optional<DType> dtype) {
+                       const Variable& bias, float epsilon, std::optional<DType> dtype, bool for_fp8) {
   const char* const op = kind == NormKind::layer ? "layer_norm" : "rms_norm";
   detail::require_defined(op, {{"x", x}});
   kernels::NormForward args = {
-      kind, epsilon, x.value(), value_or_none(branch), value_or_none(gain), value_or_none(bias), dtype};
-  const kernels::NormResult out = kernels::norm(args);
-  // Two nodes, one kernel each way: the norm's backward adds into the sum's gradient, which the add then
-  // hands to both of its inputs without a copy. The norm is the sum's oldest reader and so completes that
-  // gradient, whose sum over rows is the gradient of a bias in the branch.
-  const Variable sum = branch.defined() ? detail::record_add(out.input, x, branch) : x;
-  const Variable y = record(op, out.y, {sum, gain, bias},
-                            [kind, added = branch.defined(), input = out.input, stats = out.stats,
-                             gain = args.gain](const Tensor& dy, Sinks& grad) {
-                              kernels::norm_backward({kind, dy, input, gain, stats, grad[0], grad[1], grad[2],
-                                                      added ? detail::BiasClaims::claim(grad) : Sink()});
-                            });
+      kind,  epsilon, x.value(), value_or_none(branch), value_or_none(gain), value_or_none(bias),
+      dtype, for_fp8};
+  kernels::NormResult out = kernels::norm(args);
   args.x = out.input;
   args.branch = {};
-  return {sum, remakeable(y, [args] {
-            for (const Tensor& weight : {args.gain, args.bias}) detail::before_op(weight);
-            return kernels::norm(args).y;
-          })};
+  args.in_fp8 = false;
+  const auto remake = [args] {
+    for (const Tensor& weight : {args.gain, args.bias}) detail::before_op(weight);
+    return kernels::norm(args).y;
+  };
+  const bool owed = for_fp8 && !detail::modes().anomaly;
+  if (for_fp8) out.y = owed ? Tensor::empty(x.shape(), dtype.value_or(x.dtype()), x.device()) : remake();
+
+  // Two nodes, one kernel each way: the norm's backward adds into the sum's gradient, which the add then
+  // hands to both of its inputs without a copy.
+  const Variable sum = branch.defined() ? detail::record_add(out.input, x, branch) : x;
+  Variable y =
+      record(op, out.y, {sum, gain, bias},
+             [kind, input = out.input, stats = out.stats, gain = args.gain](const Tensor& dy, Sinks& grad) {
+               kernels::norm_backward({kind, dy, input, gain, stats, grad[0], grad[1], grad[2],
+                                       detail::BiasClaims::claim(grad)});
+             });
+  if (!for_fp8) return {sum, remakeable(y, remake)};
+  detail::VariableAccess::state(y).codes = {out.codes, WriteWatch(out.y)};
+  if (!owed) return {sum, y};
+  std::vector<Tensor> read = {args.x, args.gain, args.bias};
+  std::erase_if(read, [](const Tensor& each) { return !each.defined(); });
+  const auto write = [remake, to = detail::Deferred::destination(out.y)] {
+    kernels::copy_into(to, remake());
+  };
+  return {sum, detail::with_deferred(y, std::make_shared<detail::Deferred>(op, read, write))};
 }
 
 Variable layer_norm(const Variable& x, const Variable& gain, const Variable& bias, float epsilon) {

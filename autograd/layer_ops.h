@@ -56,9 +56,11 @@ struct AddNormResult {
 };
 
 /// A residual add and the norm after it, in one pass. Without a branch, `sum` is x. It has x's dtype, and so
-/// has the norm unless `dtype` is given.
+/// has the norm unless `dtype` is given. `for_fp8`, the norm is written in 8 bits for a projection in fp8,
+/// and in its dtype only if something else reads it.
 AddNormResult add_norm(NormKind kind, const Variable& x, const Variable& branch, const Variable& gain,
-                       const Variable& bias, float epsilon, std::optional<DType> dtype = {});
+                       const Variable& bias, float epsilon, std::optional<DType> dtype = {},
+                       bool for_fp8 = false);
 
 /// Zeroes each element with `probability` and scales the rest up. Dimension 0 is the batch: see RandomState.
 Variable dropout(const Variable& x, float probability);

@@ -84,10 +84,11 @@ void detail::require_defined(const char* op,
 }
 
 Variable detail::record_add(const Tensor& value, const Variable& a, const Variable& b) {
-  return record("add", value, {a, b}, [](const Tensor& dy, Sinks& grad) {
+  const auto backward = [](const Tensor& dy, Sinks& grad) {
     grad.pass(0, dy);
     grad.pass(1, dy);
-  });
+  };
+  return with_bias(record("add", value, {a, b}, backward), 1);
 }
 
 Variable detail::with_bias(Variable result, size_t bias) {

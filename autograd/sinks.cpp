@@ -67,22 +67,30 @@ BiasClaims::BiasClaims(const Nodes& pass) {
   for (auto node = pass.rbegin(); node != pass.rend(); ++node) {
     if ((*node)->bias) terms_[node->get()] = {};
     for (const auto& input : (*node)->inputs) {
-      if (const auto term = terms_.find(input.get()); term != terms_.end()) ++term->second.readers;
+      const auto term = terms_.find(input.get());
+      if (term != terms_.end() && term->second.readers++ == 0) term->second.oldest_reader = node->get();
     }
   }
 }
 
 Sink BiasClaims::claim(Sinks& grad) {
-  const Node* const sum = grad.node_.inputs[0].get();
-  const auto found = grad.biases_.terms_.find(sum != nullptr ? sum->inputs[1].get() : nullptr);
-  if (found == grad.biases_.terms_.end()) return {};
+  auto& terms = grad.biases_.terms_;
+  const Nodes& inputs = grad.node_.inputs;
+  const Node* const sum = inputs[0].get();
+  if (!terms.contains(sum) || terms[sum].oldest_reader != &grad.node_ ||
+      std::ranges::count(inputs, inputs[0]) > 1)
+    return {};
+  const auto found = terms.find(sum->inputs[sum->bias.value_or(0)].get());
+  if (found == terms.end() || found->first->shape != sum->shape) return {};
   auto& [term, use] = *found;
   // A hook may change a gradient on its way, and another reader would add to it.
   if (use.readers != 1 || !sum->hooks.empty() || !term->hooks.empty() || term->grad_dtype != sum->grad_dtype)
     return {};
   Node* const leaf = term->bias ? term->inputs[*term->bias].get() : nullptr;
   // A gradient that is lent would take its memory sooner than planned.
-  if (leaf == nullptr || leaf->kind != Node::Kind::leaf || Loan::of(leaf->grad).lender != nullptr) return {};
+  if (leaf == nullptr || leaf->kind != Node::Kind::leaf || leaf->shape != Shape{sum->shape[-1]} ||
+      Loan::of(leaf->grad).lender != nullptr)
+    return {};
   use.claimed = true;
   return leaf->claim(false);
 }

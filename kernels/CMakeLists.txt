@@ -13,3 +13,17 @@ if(WG_WITH_CUDA)
   target_compile_options(widegrad_cudnn PRIVATE ${WG_CUDA_INCLUDE_FLAGS} -O0 -g0 -fno-sanitize=all
                                                 -fvisibility-inlines-hidden)
 endif()
+
+# So is the one file that uses CUTLASS, whose instructions only sm_90a has.
+if(WG_WITH_CUTLASS)
+  add_library(widegrad_cutlass OBJECT cutlass/gated_product.cu)
+  target_include_directories(widegrad_cutlass SYSTEM PRIVATE ${WG_CUTLASS_INCLUDE})
+  target_compile_definitions(widegrad_cutlass PRIVATE NDEBUG)  # an assertion's call would stall the tensor cores
+  target_compile_options(widegrad_cutlass PRIVATE -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills)
+  set_target_properties(widegrad_cutlass PROPERTIES CUDA_ARCHITECTURES OFF)
+elseif(WG_WITH_CUDA)
+  add_library(widegrad_cutlass OBJECT cutlass/absent.cpp)
+endif()
+if(WG_WITH_CUDA)
+  target_link_libraries(widegrad_cutlass PRIVATE widegrad_options)
+endif()

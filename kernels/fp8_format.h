@@ -54,6 +54,11 @@ struct Fp8Scaling {
   float factor, scale;
 };
 
+/// A finite peak stays finite.
+WG_HOST_DEVICE inline float with_headroom(float peak, float headroom) {
+  return peak < 1e36F ? peak * headroom : peak;
+}
+
 /// Ordered as magnitudes are, with NaNs above infinity.
 WG_HOST_DEVICE inline uint32_t magnitude_bits(float value) { return float_to_bits(value) & 0x7fffffffU; }
 

@@ -16,9 +16,17 @@ NormResult norm(const NormForward& args) {
   check_shape(op, "the branch", args.branch, x.shape());
 
   const int64_t rows = rows_shape(x.shape())[0];
-  NormResult out{Tensor::empty(x.shape(), require_float("norm", args.dtype.value_or(x.dtype())), device),
+  WG_REQUIRE(!args.in_fp8 || x.size(-1) % kFp8Multiple == 0,
+             "{}: in fp8 the width has to be a multiple of {}, got {}", op, kFp8Multiple, x.size(-1));
+  const DType dtype = require_float("norm", args.dtype.value_or(x.dtype()));
+  NormResult out{args.in_fp8 ? Tensor() : Tensor::empty(x.shape(), dtype, device),
                  args.branch.defined() ? Tensor::empty_like(x) : x,
                  Tensor::empty({rows, 2}, DType::fp32, device)};
+  if (args.in_fp8) {
+    out.codes = {Fp8::e4m3, Tensor::empty(rows_shape(x.shape()), DType::uint8, device),
+                 Tensor::empty({}, DType::fp32, device)};
+    if (rows == 0) fill(out.codes.scale, 1);
+  }
   if (rows == 0) return out;
   const NormForward dense{args.kind,
                           args.epsilon,
@@ -27,7 +35,7 @@ NormResult norm(const NormForward& args) {
                           contiguous(args.gain),
                           contiguous(args.bias)};
   const NormResult dense_out{dense_rows(out.y), args.branch.defined() ? dense_rows(out.input) : dense.x,
-                             out.stats};
+                             out.stats, out.codes};
   WG_ON_DEVICE(device, norm, dense, dense_out);
   return out;
 }

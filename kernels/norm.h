@@ -4,6 +4,7 @@
 #include <optional>
 
 #include <widegrad/kernels/backend.h>
+#include <widegrad/kernels/fp8.h>
 #include <widegrad/kernels/sink.h>
 
 namespace wg::kernels {
@@ -18,12 +19,17 @@ struct NormForward {
   Tensor gain;    ///< Optional [width]
   Tensor bias;    ///< Optional [width]
   std::optional<DType> dtype = {};  ///< Of y. By default x's.
+  /// Makes `codes` in place of y. The width has to be a multiple of kFp8Multiple.
+  bool in_fp8 = false;
 };
 
 struct NormResult {
   Tensor y;      ///< Shaped like x.
   Tensor input;  ///< What was normalised: x + branch, or x itself.
   Tensor stats;  ///< fp32 [rows, 2]: the mean (0 for rms) and the reciprocal standard deviation.
+  /// y [rows, width] in e4m3. Its scale is for the largest of sqrt(width) * |gain| + |bias|, which no element
+  /// of a norm can exceed.
+  Fp8Matrix codes = {};
 };
 
 NormResult norm(const NormForward& args);

@@ -11,6 +11,7 @@ namespace wg::kernels {
 namespace {
 
 std::atomic<bool> autotune_on = false, plan_checks_on = true;
+std::atomic<int> every_fusion_scopes = 0;
 
 std::mutex tuning_mutex;  // guards the two below
 std::map<std::string, int> tuned_choices;
@@ -59,6 +60,10 @@ std::vector<std::string> plan_fallbacks() {
 detail::FleetingShapes::FleetingShapes() { ++fleeting_scopes; }
 detail::FleetingShapes::~FleetingShapes() { --fleeting_scopes; }
 bool detail::FleetingShapes::active() { return fleeting_scopes > 0; }
+
+detail::EveryFusion::EveryFusion() { ++every_fusion_scopes; }
+detail::EveryFusion::~EveryFusion() { --every_fusion_scopes; }
+bool detail::EveryFusion::active() { return every_fusion_scopes > 0; }
 
 void detail::note_fallback(const std::string& line) {
   logging::warning("{}", line);

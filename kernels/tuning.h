@@ -10,8 +10,8 @@
 
 namespace wg::kernels {
 
-/// With this on, the first use of each GEMM shape times cuBLASLt's candidates, and the first use of each
-/// linear layer with GELU times the fused epilogue against two kernels. Timings vary, and with them the order
+/// With this on, the first use of each GEMM shape times cuBLASLt's algorithms, and any kernel that has an
+/// activation in the product's epilogue against the two apart. Timings vary, and with them the order
 /// of sums: a run repeats bit for bit only with the same choices. Off by default.
 void set_autotune(bool on);
 bool autotune();
@@ -37,6 +37,15 @@ class [[nodiscard]] FleetingShapes : wg::detail::Scoped {
  public:
   FleetingShapes();
   ~FleetingShapes();
+
+  static bool active();
+};
+
+/// While one exists, every fused kernel that passes its check is taken, however slow. It is for testing them.
+class [[nodiscard]] EveryFusion : wg::detail::Scoped {
+ public:
+  EveryFusion();
+  ~EveryFusion();
 
   static bool active();
 };

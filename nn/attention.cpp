@@ -46,9 +46,22 @@ CausalSelfAttention::CausalSelfAttention(const AttentionOptions& o, int64_t rows
              "CausalSelfAttention: its qk_norm is an RMSNorm with a gain, and needs `rotary`");
 }
 
-Variable CausalSelfAttention::forward(const Variable& x, const AttentionContext& context) {
+Variable CausalSelfAttention::attended(const Variable& x, const AttentionContext& context) {
   WG_REQUIRE(x.rank() == 3, "CausalSelfAttention: needs [batch, T, width], got {}", x.shape());
-  return out_(mix(qkv_(x), context));
+  return mix(qkv_(x), context);
+}
+
+Variable CausalSelfAttention::forward(const Variable& x, const AttentionContext& context) {
+  return out_(attended(x, context));
+}
+
+void CausalSelfAttention::add_to_stream(Residual& stream, Norm& norm, const AttentionContext& context) {
+  const Variable mixed = attended(norm(stream, qkv_), context);
+  if (const auto out = out_.projection()) {
+    stream.add_product([&](const Variable& residual) { return wg::detail::project(mixed, *out, residual); });
+  } else {
+    stream += out_(mixed);
+  }
 }
 
 Variable CausalSelfAttention::mix(Variable qkv, const AttentionContext& context) {

@@ -58,6 +58,8 @@ class CausalSelfAttention : public AttentionLayer {
   explicit CausalSelfAttention(const AttentionOptions& options) : CausalSelfAttention(options, 1) {}
 
   Variable forward(const Variable& x, const AttentionContext& context) override;
+  /// stream += CausalSelfAttention::forward(norm(stream), context), in fewer passes through memory.
+  void add_to_stream(Residual& stream, Norm& norm, const AttentionContext& context);
   bool supports_cache() const override { return true; }
   /// False for a subclass, whose forward() may mix positions in ways of its own, unless it overrides this.
   bool supports_documents() const override;
@@ -73,6 +75,9 @@ class CausalSelfAttention : public AttentionLayer {
   const AttentionOptions& options() const { return options_; }
 
  private:
+  /// All but "out".
+  Variable attended(const Variable& x, const AttentionContext& context);
+
   AttentionOptions options_;
   Linear& qkv_;
   Norm *q_norm_, *k_norm_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <typeinfo>
 
 #include <widegrad/autograd/ops.h>
 #include <widegrad/nn/decoder.h>
@@ -26,8 +27,17 @@ Block::Block(const BlockOptions& o)
       rope_(o.rope) {}
 
 Residual Block::forward(Residual x, const AttentionContext& context) {
-  x += dropout_(attention_(attention_norm_(x), context));
-  x += dropout_(mlp_(mlp_norm_(x)));
+  // A standard layer does the same with the norm before it and the add after it, and fuses them.
+  if (dropout_.is_identity() && typeid(attention_) == typeid(CausalSelfAttention)) {
+    static_cast<CausalSelfAttention&>(attention_).add_to_stream(x, attention_norm_, context);
+  } else {
+    x += dropout_(attention_(attention_norm_(x), context));
+  }
+  if (dropout_.is_identity() && typeid(mlp_) == typeid(Mlp)) {
+    static_cast<Mlp&>(mlp_).add_to_stream(x, mlp_norm_);
+  } else {
+    x += dropout_(mlp_(mlp_norm_(x)));
+  }
   return x;
 }
 

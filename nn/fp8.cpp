@@ -11,7 +11,10 @@ namespace {
 
 class ProductInFp8 final : public Product {
  public:
-  explicit ProductInFp8(const Linear& layer) : kept_(layer.is_stack() ? layer.base_weight().size(0) : 1) {}
+  ProductInFp8(const Linear& layer, bool exact_peaks)
+      : kept_(layer.is_stack() ? layer.base_weight().size(0) : 1) {
+    for (Fp8Weight& each : kept_) each.exact_peaks = exact_peaks;
+  }
 
   Variable forward(const Linear& layer, const Variable& x) override {
     return layer.is_training() ? fp8_linear(x, layer.base_weight(), layer.bias(), kept_[0])
@@ -24,6 +27,11 @@ class ProductInFp8 final : public Product {
   Variable forward_grouped(const Linear& layer, const Variable& x, const Groups& groups) override {
     return layer.is_training() ? fp8_grouped_linear(x, layer.base_weight(), groups, kept_)
                                : Product::forward_grouped(layer, x, groups);
+  }
+  std::optional<wg::detail::Projection> projection(const Linear& layer) override {
+    if (!layer.is_training()) return Product::projection(layer);
+    if (kept_[0].exact_peaks) return {};  // the fused ops have no pass in which to find them
+    return {{layer.base_weight(), layer.bias(), kept_.data()}};
   }
   bool is_fp8() const override { return true; }
 
@@ -57,10 +65,16 @@ std::vector<std::string> use_fp8(Module& model, bool on) {
     for (const NamedParameter& each : linear->parameters())
       fp8_use(each.variable) = on ? Fp8Use::on : Fp8Use::off;
     if (on != linear->product().is_fp8())
-      linear->set_product(on ? std::make_unique<ProductInFp8>(*linear) : std::make_unique<Product>());
+      linear->set_product(on ? std::make_unique<ProductInFp8>(*linear, false) : std::make_unique<Product>());
   }
   for (const NamedParameter& each : detail::bare_matrices(model)) left.push_back(each.name);
   return left;
+}
+
+void detail::use_exact_peaks(Module& model) {
+  for (const auto& [name, linear] : linears_of(model)) {
+    if (linear->product().is_fp8()) linear->set_product(std::make_unique<ProductInFp8>(*linear, true));
+  }
 }
 
 bool uses_fp8(const Module& model) {

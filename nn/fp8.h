@@ -13,6 +13,11 @@ std::vector<std::string> use_fp8(Module& model, bool on = true);
 /// Whether it is on in any projection.
 bool uses_fp8(const Module& model);
 
+namespace detail {
+/// Scales every operand of the products that are in fp8 by its own peak, and not by a bound or a guess.
+void use_exact_peaks(Module& model);
+}  // namespace detail
+
 /// One sentence on those names, for a log. Empty if there are none.
 std::string describe_left_out_of_fp8(const std::vector<std::string>& names);
 

@@ -2,6 +2,7 @@
 
 #include <widegrad/autograd/leaves.h>
 #include <widegrad/autograd/ops.h>
+#include <widegrad/core/shapes_only.h>
 #include <widegrad/nn/layers.h>
 
 namespace wg::nn {
@@ -22,6 +23,15 @@ Residual& Residual::operator+=(const Variable& branch) {
   whole_sum();
   pending_ = branch;
   return *this;
+}
+
+void Residual::add_product(const std::function<Variable(const Variable&)>& branch) {
+  // On the CPU it would save nothing. A wider stream's gradient has to be rounded for the product's.
+  if (planned_device(sum_.device()).is_cuda() && sum_.dtype() == dtype_) {
+    sum_ = branch(whole_sum());
+  } else {
+    *this += branch({});
+  }
 }
 
 const Variable& Residual::whole_sum() {
@@ -62,14 +72,21 @@ Variable Norm::forward(const Variable& x) {
   return normalize(stream);
 }
 
-Variable Norm::operator()(Residual& stream) {
+Residual& Norm::widened(Residual& stream) const {
   if (weight_.defined() && wg::detail::wide_stream(weight_)) stream.widen();
-  return normalize(stream);
+  return stream;
 }
 
-Variable Norm::normalize(Residual& stream) const {
+Variable Norm::operator()(Residual& stream) { return normalize(widened(stream)); }
+
+Variable Norm::operator()(Residual& stream, const Linear& reader) {
+  const auto projection = reader.projection();
+  return normalize(widened(stream), projection && projection->fp8 != nullptr);
+}
+
+Variable Norm::normalize(Residual& stream, bool for_fp8) const {
   const AddNormResult result =
-      add_norm(options_.kind, stream.sum_, stream.pending_, gain(), bias_, epsilon(), stream.dtype_);
+      add_norm(options_.kind, stream.sum_, stream.pending_, gain(), bias_, epsilon(), stream.dtype_, for_fp8);
   stream.sum_ = result.sum;
   stream.pending_ = {};
   return result.normalized;
@@ -90,8 +107,28 @@ Mlp::Mlp(const MlpOptions& o, int64_t stack)
            stack})),
       down_(add_module<Linear>("down", o.hidden, o.width, {o.bias, o.down_init, {}, stack})) {}
 
+std::optional<std::array<wg::detail::Projection, 2>> Mlp::projections() const {
+  const auto up = up_.projection(), down = down_.projection();
+  if (!up || !down || (up->fp8 == nullptr) != (down->fp8 == nullptr) ||
+      up->weight.dtype() != down->weight.dtype())
+    return {};
+  return {{*up, *down}};
+}
+
 Variable Mlp::forward(const Variable& x) {
+  if (const auto both = projections()) return wg::detail::mlp(activation_, x, both->front(), both->back());
   return down_.forward_to_stream(up_.forward_activate(activation_, x));
+}
+
+void Mlp::add_to_stream(Residual& stream, Norm& norm) {
+  const Variable x = norm(stream, up_);
+  if (const auto both = projections()) {
+    stream.add_product([&](const Variable& residual) {
+      return wg::detail::mlp(activation_, x, both->front(), both->back(), residual);
+    });
+  } else {
+    stream += Mlp::forward(x);
+  }
 }
 
 Variable Mlp::forward_grouped(const Variable& x, const Groups& groups) {
@@ -107,9 +144,7 @@ Dropout::Dropout(float probability) : probability_(probability) {
              probability);
 }
 
-Variable Dropout::forward(const Variable& x) {
-  return is_training() && probability_ > 0 ? dropout(x, probability_) : x;
-}
+Variable Dropout::forward(const Variable& x) { return is_identity() ? x : dropout(x, probability_); }
 
 std::string Dropout::details() const { return fmt::format("probability {}", probability_); }
 

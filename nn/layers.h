@@ -1,6 +1,8 @@
 // The basic layers, and the residual stream that joins them.
 #pragma once
 
+#include <array>
+
 #include <widegrad/nn/linear.h>
 
 namespace wg::nn {
@@ -33,6 +35,9 @@ class Residual {
   explicit Residual(Variable x) : dtype_(x.defined() ? x.dtype() : DType::fp32), sum_(std::move(x)) {}
 
   Residual& operator+=(const Variable& branch);
+  /// Internal: `+= branch({})`, or where a product can add the stream itself, the stream becomes
+  /// branch(the sum so far).
+  void add_product(const std::function<Variable(const Variable& residual)>& branch);
   /// The sum so far.
   const Variable& value();
   /// From here on, the sum and its gradient are in fp32. Under a recipe that asks for that, a Norm and a Pass
@@ -72,6 +77,8 @@ class Norm : public Layer {
   using Layer::operator();
   /// The norm of stream.value().
   Variable operator()(Residual& stream);
+  /// The same for one projection to read. If that is in fp8, the norm writes 8 bits.
+  Variable operator()(Residual& stream, const Linear& reader);
 
   const Variable& weight() const { return weight_; }
   const Variable& bias() const { return bias_; }
@@ -81,7 +88,9 @@ class Norm : public Layer {
   std::string details() const override;
 
  private:
-  Variable normalize(Residual& stream) const;
+  Variable normalize(Residual& stream, bool for_fp8 = false) const;
+  /// As wide as the recipe keeps it.
+  Residual& widened(Residual& stream) const;
 
   NormOptions options_;
   Variable weight_, bias_;
@@ -121,9 +130,14 @@ class Mlp : public Layer {
 
   Variable forward(const Variable& x) override;
   Variable forward_grouped(const Variable& x, const Groups& groups);
+  /// stream += Mlp::forward(norm(stream)), in fewer passes through memory.
+  void add_to_stream(Residual& stream, Norm& norm);
   std::string details() const override;
 
  private:
+  /// Both projections, if they can be one op.
+  std::optional<std::array<wg::detail::Projection, 2>> projections() const;
+
   Activation activation_;
   Linear &up_, &down_;
 };
@@ -134,6 +148,7 @@ class Dropout : public Layer {
   explicit Dropout(float probability);
 
   Variable forward(const Variable& x) override;
+  bool is_identity() const { return !is_training() || probability_ == 0; }
   std::string details() const override;
 
  private:

@@ -30,6 +30,7 @@ class Replacement final : public Product {
     return other_.forward_cross_entropy(x, targets, reduction, options);
   }
   Tensor forward_fp32(const Linear& /*layer*/, const Tensor& x) override { return other_.forward_fp32(x); }
+  std::optional<wg::detail::Projection> projection(const Linear& /*layer*/) override { return {}; }
   const Linear& worker(const Linear& /*layer*/) const override { return other_; }
 
  private:
@@ -79,6 +80,11 @@ Variable Product::forward(const Linear& layer, const Variable& x) {
 
 Variable Product::forward_activate(const Linear& layer, Activation kind, const Variable& x) {
   return linear_activate(kind, x, layer.base_weight(), layer.bias(), sums_of(layer));
+}
+
+std::optional<wg::detail::Projection> Product::projection(const Linear& layer) {
+  if (sums_of(layer) == Sums::unrounded) return {};
+  return {{layer.base_weight(), layer.bias()}};
 }
 
 Variable Product::forward_cross_entropy(const Linear& layer, const Variable& x, const Tensor& targets,
@@ -134,6 +140,12 @@ bool Linear::is_subclass() const { return typeid(*this) != typeid(Linear); }
 bool Linear::suits_fp8() const {
   return !is_subclass() && weight_.size(-2) % kernels::kFp8Multiple == 0 &&
          weight_.size(-1) % kernels::kFp8Multiple == 0;
+}
+
+std::optional<wg::detail::Projection> Linear::projection() const {
+  // A fusion rounds in other places, so it is left out while an adapter is off too: DPO compares the two.
+  if (!is_plain() || rows_ != nullptr || weight_.kept_dtype()) return {};
+  return product_->projection(*this);
 }
 
 void Linear::set_product(std::unique_ptr<Product> product) {

@@ -6,8 +6,8 @@
 #include <span>
 
 #include <widegrad/autograd/group_ops.h>
-#include <widegrad/autograd/layer_ops.h>
 #include <widegrad/autograd/losses.h>
+#include <widegrad/autograd/projection.h>
 #include <widegrad/nn/token_rows.h>
 
 namespace wg::nn {
@@ -39,6 +39,8 @@ class Product {
                                          Reduction reduction, const LogitOptions& options);
   virtual Tensor forward_fp32(const Linear& layer, const Tensor& x);
   virtual Variable forward_grouped(const Linear& layer, const Variable& x, const Groups& groups);
+  /// forward() as the ops of a block take it, if they can.
+  virtual std::optional<wg::detail::Projection> projection(const Linear& layer);
   /// The layer that does the work.
   virtual const Linear& worker(const Linear& layer) const { return layer; }
   virtual bool is_fp8() const { return false; }
@@ -99,6 +101,8 @@ class Linear : public Layer {
   /// While this is off, the layer runs as it did before it had any terms or rows.
   void use_adapter(bool on) { adapted_ = on; }
 
+  /// For the ops that fuse it with its neighbours. Nothing unless it is one rounded product and no more.
+  std::optional<wg::detail::Projection> projection() const;
   bool is_subclass() const;
   /// Whether its product is all there is to it.
   bool is_plain() const { return !has_terms() && !is_subclass(); }

@@ -125,7 +125,8 @@ int run_train(Flags& flags) {
   shared.add_memory();
   flags.add("--deterministic", job.deterministic, "Repeat bit for bit on a GPU too, at a cost in memory");
   flags.add("--cuda-graph", job.cuda_graph, "Capture the step as a CUDA graph");
-  flags.add("--autotune", job.autotune, "Time the GPU's GEMM algorithms, and keep the choices with the run");
+  flags.add("--autotune", job.autotune,
+            "Time the GPU's GEMM algorithms and fused kernels, and keep the choices with the run");
   add_record_flags(flags, job);
   flags.add("--json", json, "Print the last step's metrics as JSON");
   shared.parse(

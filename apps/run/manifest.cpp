@@ -45,6 +45,7 @@ std::string to_json(const Manifest& manifest) {
   for (const auto& [name, section] : kOtherSections) {
     if (!(manifest.*section).empty()) members.emplace_back(name, manifest.*section);
   }
+  if (manifest.fp8_bounds) members.emplace_back("fp8_bounds", true);
   members.emplace_back("tuning", manifest.tuning);
   members.emplace_back("checksum", manifest_checksum(members));
   return Json::object(members).dump(2) + "\n";
@@ -74,7 +75,8 @@ Manifest parse_manifest(std::string_view text, const std::string& source) {
 
   Manifest manifest{.step = json["step"].as_integer(1, INT64_MAX / 2),
                     .position = json["position"].as_integer(0, INT64_MAX / 2),
-                    .tuning = json.get<std::string>("tuning", "")};
+                    .tuning = json.get<std::string>("tuning", ""),
+                    .fp8_bounds = json.get<bool>("fp8_bounds", false)};
   for (const Json& file : json["files"].elements()) {
     const auto rank = static_cast<int>(manifest.files.size());
     manifest.files.push_back(parse_file_entry(file, optim::state_file_name(rank)));

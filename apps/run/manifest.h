@@ -51,6 +51,8 @@ struct Manifest {
 
   Facts job = {};         ///< What a job needs to go on with nothing else given.
   Facts loss_watch = {};  ///< See LossWatch.
+  /// False for a run in fp8 that began with each operand's exact peak, and so goes on with that.
+  bool fp8_bounds = false;
 };
 
 inline constexpr std::pair<const char*, Facts Manifest::*> kManifestSections[] = {

@@ -152,6 +152,7 @@ Trainer::Loop::Loop(nn::Module& model, Objective objective, const data::Dataset&
   nn::use_wide_residual(model_, options_.optimizer.recipe.residual == optim::ResidualDtype::fp32);
   take_in_companions();
   if (fp8) {
+    manifest_.fp8_bounds = !checkpoint || checkpoint->manifest.fp8_bounds;
     const std::string left_out = nn::describe_left_out_of_fp8(nn::use_fp8(model_));
     if (communicator_->rank() == 0 && !left_out.empty()) logging::info("{}", left_out);
   }
@@ -241,6 +242,7 @@ std::optional<StepMetrics> Trainer::Loop::run() {
   if (folder_ && folder_->origin() != nullptr) save();  // a branch then needs nothing of its parent
   if (!model_.is_training()) model_.train();
   if (lends_fp8_ && !nn::uses_fp8(model_)) nn::use_fp8(model_);
+  if (!manifest_.fp8_bounds) nn::detail::use_exact_peaks(model_);
   const wg::detail::ScopeExit as_it_came([&] {
     if (lends_fp8_) nn::use_fp8(model_, false);
   });

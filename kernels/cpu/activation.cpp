@@ -3,7 +3,7 @@
 
 namespace wg::kernels::cpu {
 
-void activate(Activation kind, const Tensor& y, const Tensor& x, Tensor* /*peaks*/) {
+void activate(Activation kind, const Tensor& y, const Tensor& x) {
   const int64_t in_width = x.size(1), width = y.size(1);
   const auto function = kind == Activation::gelu    ? simd().gelu
                         : kind == Activation::geglu ? simd().geglu
@@ -19,8 +19,8 @@ void activate(Activation kind, const Tensor& y, const Tensor& x, Tensor* /*peaks
   });
 }
 
-void activate_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy, const Tensor& x,
-                       Tensor* /*peaks*/) {
+void activate_backward(Activation kind, const Sink& dx, const Sink& dbias, const Tensor& dy,
+                       const Tensor& x) {
   const int64_t in_width = x.size(1), width = dy.size(1), bias_width = dbias ? in_width : 0;
   const auto function = kind == Activation::gelu    ? simd().gelu_backward
                         : kind == Activation::geglu ? simd().geglu_backward

@@ -5,32 +5,37 @@
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/cpu/rows.h>
 #include <widegrad/kernels/fp8.h>
+#include <widegrad/kernels/reduce.h>
 
 namespace wg::kernels::cpu {
 
-void find_peak(const Tensor& peak, const Tensor& x) {
-  constexpr int64_t kRun = 4096;
-  const Reader in(x);
-  const int64_t count = x.numel();
+void raise_to_peak(const Tensor& peak, const Fp8Source& source, int64_t row_step) {
+  const Reader in(source.x);
+  const int64_t columns = source.x.size(1);
+  float* const largest = peak.mutable_data<float>();
   std::mutex mutex;
-  uint32_t largest = 0;
-  parallel_for(ceil_div(count, kRun), grain_for(kRun), [&](int64_t begin, int64_t end) {
-    const Scratch scratch(kRun);
+  parallel_for(ceil_div(source.x.size(0), row_step), grain_for(columns), [&](int64_t begin, int64_t end) {
+    const Scratch scratch(columns);
     uint32_t own = 0;
-    for (int64_t at = begin * kRun; at < end * kRun; at += kRun) {
-      const int64_t n = std::min(kRun, count - at);
-      const float* values = in.view(at, n, scratch);
-      for (int64_t i = 0; i < n; ++i) own = std::max(own, magnitude_bits(values[i]));
+    for (int64_t row = begin; row < end; ++row) {
+      const float* values = in.view(row * row_step * columns, columns, scratch);
+      for (int64_t i = 0; i < columns; ++i) own = std::max(own, magnitude_bits(values[i]));
     }
     const std::lock_guard lock(mutex);
-    largest = std::max(largest, own);
+    *largest = float_from_bits(std::max(magnitude_bits(*largest), own));
   });
-  *peak.mutable_data<float>() = float_from_bits(largest);
 }
 
-void quantize(const Quantized& out, const Tensor& x, const Tensor& peak) {
+void quantize(const Quantized& out, const Fp8Source& source, const Fp8Peak& peak, const Sink& sums) {
+  const Tensor& x = source.x;
+  if (sums) sum_into(sums, x);
+  uint32_t bound = magnitude_bits(with_headroom(*peak.value.data<float>(), peak.headroom));
+  if (peak.excess.defined()) {
+    raise_to_peak(peak.excess, source, 1);
+    bound = std::max(bound, magnitude_bits(*peak.excess.data<float>()));
+  }
   const Fp8 format = out.plain.format;
-  const Fp8Scaling scaling(format, *peak.data<float>());
+  const Fp8Scaling scaling(format, float_from_bits(bound));
   *out.plain.scale.mutable_data<float>() = scaling.scale;
   const auto memory = [](const Tensor& codes) {
     return codes.defined() ? codes.mutable_data<uint8_t>() : nullptr;
@@ -54,6 +59,20 @@ void quantize(const Quantized& out, const Tensor& x, const Tensor& peak) {
       for (int64_t column = 0; transposed != nullptr && column < columns; ++column) {
         uint8_t* const to = transposed + column * bands * kFp8Multiple + first;
         for (int64_t row = 0; row < kFp8Multiple; ++row) to[row] = codes[row * pitch + column];
+      }
+    }
+  });
+}
+
+void transpose_codes(const Tensor& out, const Tensor& codes) {
+  const int64_t rows = codes.size(0), columns = codes.size(1), pitch = out.size(1);
+  const auto* const from = codes.data<uint8_t>();
+  auto* const to = out.mutable_data<uint8_t>();
+  parallel_for(columns, grain_for(pitch), [&](int64_t begin, int64_t end) {
+    for (int64_t first = 0; first < pitch; first += kFp8Multiple) {
+      for (int64_t column = begin; column < end; ++column) {
+        for (int64_t row = first; row < first + kFp8Multiple; ++row)
+          to[column * pitch + row] = row < rows ? from[row * columns + column] : 0;
       }
     }
   });

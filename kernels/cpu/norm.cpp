@@ -1,8 +1,23 @@
+#include <cmath>
+
 #include <widegrad/kernels/cpu/rows.h>
 #include <widegrad/kernels/norm.h>
 #include <widegrad/kernels/reduce.h>
 
 namespace wg::kernels::cpu {
+namespace {
+
+/// Either may be empty.
+float norm_bound(const std::vector<float>& gain, const std::vector<float>& bias, int64_t width) {
+  const float longest = std::sqrt(static_cast<float>(width));
+  float bound = 0;
+  for (int64_t i = 0; i < width; ++i)
+    bound = std::fmax(
+        bound, longest * (gain.empty() ? 1 : std::abs(gain[i])) + (bias.empty() ? 0 : std::abs(bias[i])));
+  return bound;
+}
+
+}  // namespace
 
 void norm(const NormForward& args, const NormResult& out) {
   const int64_t width = args.x.size(1);
@@ -10,6 +25,9 @@ void norm(const NormForward& args, const NormResult& out) {
   const Reader x(args.x), branch(args.branch), input(branch ? out.input : args.x);
   const Writer y(out.y), sum(branch ? out.input : Tensor());
   auto* const stats = out.stats.mutable_data<float>();
+  auto* const codes = y ? nullptr : out.codes.codes.mutable_data<uint8_t>();
+  const Fp8Scaling scaling(Fp8::e4m3, y ? 1 : norm_bound(gain, bias, width));
+  if (!y) *out.codes.scale.mutable_data<float>() = scaling.scale;
   parallel_for(args.x.size(0), grain_for(width), [&](int64_t begin, int64_t end) {
     const Simd& v = simd();
     const Scratch values(width), scratch(width);
@@ -26,7 +44,12 @@ void norm(const NormForward& args, const NormResult& out) {
       stats[2 * row + 1] = rstd;
       v.multiply(values, values, gain.data(), std::ssize(gain));
       v.add_scaled(values, bias.data(), 1, std::ssize(bias));
-      y.store(at, width, values);
+      if (y) {
+        y.store(at, width, values);
+      } else {
+        std::transform(&values[0], values + width, codes + at,
+                       [&](float value) { return fp8_encode(Fp8::e4m3, value * scaling.factor); });
+      }
     }
   });
 }

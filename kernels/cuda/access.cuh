@@ -218,6 +218,22 @@ __device__ __forceinline__ Pack sum_packs(const Reader& x, int64_t n, F place) {
   return sums;
 }
 
+/// One instruction rounds both, at several times the rate of two single conversions.
+template <class Half>
+__device__ __forceinline__ uint32_t round_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+  uint32_t pair;
+  if constexpr (std::is_same_v<Half, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return uint32_t{Half(high).bits} << 16 | Half(low).bits;
+#endif
+}
+
 /// Writes fp32 values to a sink's memory: adds if the sink says so, and rounds once. Offsets and counts are
 /// as for Reader. An empty sink gives an empty writer, which stores nothing.
 class Writer {
@@ -287,22 +303,6 @@ class Writer {
  private:
   __device__ std::byte* address(int64_t offset) const {
     return const_cast<std::byte*>(memory_.address(offset));
-  }
-
-  /// One instruction rounds both, at several times the rate of two single conversions.
-  template <class Half>
-  __device__ __forceinline__ static uint32_t round_pair(float low, float high) {
-#ifdef __CUDA_ARCH__
-    uint32_t pair;
-    if constexpr (std::is_same_v<Half, BFloat16>) {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    }
-    return pair;
-#else
-    return uint32_t{Half(high).bits} << 16 | Half(low).bits;
-#endif
   }
 
   __device__ __forceinline__ RawPack narrow(const Pack& pack) const {

@@ -75,9 +75,16 @@ GemmForm::GemmForm(const Product& product)
       out(matrix_form(product.out.tensor)),
       batch(product.a.size(0)),
       accumulate(product.out.accumulate),
-      epilogue(product.before_gelu.defined() ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
-               : product.bias.defined()      ? CUBLASLT_EPILOGUE_BIAS
-                                             : CUBLASLT_EPILOGUE_DEFAULT) {}
+      has_addend(product.addend.defined()),
+      epilogue(product.epilogue == Epilogue::gelu            ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS
+               : product.epilogue == Epilogue::gelu_backward ? CUBLASLT_EPILOGUE_DGELU
+               : product.bias.defined()                      ? CUBLASLT_EPILOGUE_BIAS
+                                                             : CUBLASLT_EPILOGUE_DEFAULT) {
+  // The three share a layout.
+  for (const Tensor& x : {product.addend, product.before_gelu}) {
+    if (x.defined()) out.alignment = std::min(out.alignment, matrix_form(x).alignment);
+  }
+}
 
 std::string to_string(const GemmForm& form) {
   const auto matrix = [](const GemmForm::Matrix& m) {
@@ -85,10 +92,13 @@ std::string to_string(const GemmForm& form) {
     return fmt::format("{}[{}, {}]{} (strides {}, {}; aligned {})", type, m.columns, m.rows,
                        m.transposed ? ".t" : "", m.batch_stride, m.leading, m.alignment);
   };
-  return fmt::format("{} x {} {} {} @ {}{}{}", form.batch, matrix(form.out), form.accumulate ? "+=" : "=",
+  return fmt::format("{} x {} {} {} @ {}{}{}{}", form.batch, matrix(form.out), form.accumulate ? "+=" : "=",
                      matrix(form.a), matrix(form.b),
-                     form.epilogue != CUBLASLT_EPILOGUE_DEFAULT ? " + bias" : "",
-                     form.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS ? ", then GELU" : "");
+                     (form.epilogue & CUBLASLT_EPILOGUE_BIAS) != 0 ? " + bias" : "",
+                     form.has_addend ? " + addend" : "",
+                     form.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS ? ", then GELU"
+                     : form.epilogue == CUBLASLT_EPILOGUE_DGELU       ? ", then the gradient of GELU"
+                                                                      : "");
 }
 
 LtPlan::Layout LtPlan::describe(const GemmForm::Matrix& matrix, int64_t batch) {
@@ -136,9 +146,9 @@ void LtPlan::point_at(const Product& product) const {
   if (product.bias.defined()) {
     set_attribute<const void*>(operation_.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.bytes());
   }
-  if (product.before_gelu.defined()) {
-    set_attribute<void*>(operation_.get(), CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
-                         product.before_gelu.mutable_bytes());
+  if (const Tensor& aux = product.before_gelu; aux.defined()) {
+    set_attribute<const void*>(operation_.get(), CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
+                               product.epilogue == Epilogue::gelu ? aux.mutable_bytes() : aux.bytes());
   }
 }
 
@@ -179,12 +189,13 @@ void LtPlan::run(const Product& product, int algorithm) const {
   const Tensor workspace =
       workspace_bytes > 0 ? Tensor::empty({workspace_bytes}, DType::uint8, device) : Tensor();
   point_at(product);
-  const float beta = product.out.accumulate ? 1 : 0;
+  const float beta = form_.accumulate || form_.has_addend ? 1 : 0;
   std::byte* out = product.out.tensor.mutable_bytes();
+  const std::byte* addend = form_.has_addend ? product.addend.bytes() : out;
   WG_CUBLAS(cublasLtMatmul(cublas_handle(), operation_.get(), &product.alpha, product.b.bytes(), b_.get(),
-                           product.a.bytes(), a_.get(), &beta, out, out_.get(), out, out_.get(), &chosen.algo,
-                           workspace.defined() ? workspace.mutable_bytes() : nullptr, chosen.workspaceSize,
-                           Stream::current(device).native()));
+                           product.a.bytes(), a_.get(), &beta, addend, out_.get(), out, out_.get(),
+                           &chosen.algo, workspace.defined() ? workspace.mutable_bytes() : nullptr,
+                           chosen.workspaceSize, Stream::current(device).native()));
 }
 
 }  // namespace wg::kernels::cuda

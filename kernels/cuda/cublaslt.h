@@ -29,7 +29,7 @@ struct GemmForm {
 
   Matrix a, b, out;
   int64_t batch;
-  bool accumulate;
+  bool accumulate, has_addend;
   cublasLtEpilogue_t epilogue;
 };
 

@@ -1,12 +1,11 @@
 // Keeps one cuBLASLt plan for each form of product, tunes and checks it at first use, and falls back without
 // it.
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <map>
 #include <numeric>
-#include <optional>
 
-#include <widegrad/kernels/activation.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/cuda/cublaslt.h>
 #include <widegrad/kernels/cuda/planning.h>
@@ -31,7 +30,9 @@ class GemmPlan {
       : plan_(product), name_(to_string(GemmForm(product))), usable_(plan_.algorithms()) {
     std::iota(usable_.begin(), usable_.end(), 0);
     // Without an epilogue there is still a fast way to the result.
-    if (usable_.empty() && (!product.bias.defined() || product.is_fp8())) {
+    const bool has_epilogue = product.addend.defined() || product.epilogue != Epilogue::none ||
+                              (product.bias.defined() && !product.is_fp8());
+    if (usable_.empty() && !has_epilogue) {
       detail::note_fallback(fmt::format("cuBLASLt has no algorithm for {}; using a slow kernel", name_));
     }
   }
@@ -47,9 +48,6 @@ class GemmPlan {
   }
 
   void run(const Product& product) const { plan_.run(product, usable_.front()); }
-
-  /// For a GELU epilogue: whether it beats a separate kernel.
-  std::optional<bool> pays;
 
  private:
   void tune(const Product& product) {
@@ -69,6 +67,12 @@ class GemmPlan {
       } else {
         copy(product.bias, product.b.select(0, 0).select(0, 0));
       }
+    }
+    uint64_t seed = 3;
+    for (Tensor* read : {&product.addend, &product.before_gelu}) {
+      if (!read->defined() || product.epilogue == Epilogue::gelu) continue;
+      *read = Tensor::empty_like(*read);
+      fill_normal(*read, RandomKey(++seed), 0, 1);
     }
     for (; !usable_.empty(); usable_.erase(usable_.begin())) {
       const std::string fault = fault_of(product);
@@ -111,6 +115,11 @@ bool has_misaligned_bias(const Gemm& args) {
 
 }  // namespace
 
+bool has_plan(const Product& product) {
+  const auto lock = lock_plans();
+  return gemm_plan(product).prepare(product);
+}
+
 void multiply(const Product& product) {
   const int64_t batch = product.a.size(0);
   if (batch > LtPlan::kMaxBatch) {
@@ -136,48 +145,28 @@ void multiply(const Product& product) {
 
 void gemm(const Gemm& args) { multiply({args}); }
 
-bool gemm_fp8(const Sink& out, const Fp8Matrix& a, const Fp8Matrix& b, const Tensor& bias) {
+bool gemm_fp8(const Sink& out, const Fp8Matrix& a, const Fp8Matrix& b, const Tensor& bias,
+              const Tensor& addend) {
   const Tensor& target = out.tensor;
-  const auto aligned = [](const Tensor& x) { return reinterpret_cast<uintptr_t>(x.bytes()) % 16 == 0; };
-  if (!target.is_contiguous() || target.size(1) % kFp8Multiple != 0 || !aligned(target) ||
-      !aligned(a.codes) || !aligned(b.codes)) {
+  const auto plain = [](const Tensor& x) {
+    return !x.defined() || (x.is_contiguous() && reinterpret_cast<uintptr_t>(x.bytes()) % 16 == 0);
+  };
+  if (target.size(1) % kFp8Multiple != 0 ||
+      !std::ranges::all_of(std::array{target, a.codes, b.codes, addend}, plain))
     return false;
-  }
   // Beside an fp32 result cuBLASLt would take a bf16 bias.
   if (bias.defined() && (target.dtype() == DType::fp32 || bias.dtype() != target.dtype())) return false;
-  const Tensor addend = bias.defined() && !(bias.is_contiguous() && aligned(bias)) ? clone(bias) : bias;
-  const Product product = {{{target.view(target.shape().inserted(0, 1)), out.accumulate},
-                            a.codes.unsqueeze(0),
-                            b.codes.unsqueeze(0).t(),
-                            addend},
-                           1,
-                           {},
-                           a,
-                           b};
-  const auto lock = lock_plans();
-  GemmPlan& plan = gemm_plan(product);
-  if (!plan.prepare(product)) return false;
-  plan.run(product);
+  const Shape shape = target.shape().inserted(0, 1);
+  Product product = {{{target.view(shape), out.accumulate},
+                      a.codes.unsqueeze(0),
+                      b.codes.unsqueeze(0).t(),
+                      plain(bias) ? bias : clone(bias)}};
+  if (addend.defined()) product.addend = addend.view(shape);
+  product.fp8_a = a;
+  product.fp8_b = b;
+  if (!has_plan(product)) return false;
+  multiply(product);
   return true;
-}
-
-void gemm_gelu(const Tensor& y, const Gemm& args) {
-  const auto separately = [&] {
-    gemm(args);
-    activate(Activation::gelu, y.select(0, 0), args.out.tensor.select(0, 0));
-  };
-  // That is where the epilogue has been measured to win.
-  const bool by_default = device_info(y.device()).compute_capability == 90 && y.dtype() != DType::fp32;
-  if (has_misaligned_bias(args) || !(autotune() || by_default)) return separately();
-  const Product fused = {{y, args.a, args.b, args.bias}, 1, args.out.tensor};
-  const auto lock = lock_plans();
-  GemmPlan& plan = gemm_plan(fused);
-  if (!plan.prepare(fused)) return separately();
-  if (autotune() && !plan.pays && may_wait(y.device())) {
-    plan.pays = fastest(y.device(), "whether to fuse " + to_string(GemmForm(fused)), 2,
-                        [&](int fuse) { fuse == 1 ? plan.run(fused) : separately(); }) == 1;
-  }
-  plan.pays.value_or(by_default) ? plan.run(fused) : separately();
 }
 
 }  // namespace wg::kernels::cuda

@@ -1,5 +1,6 @@
 #include <widegrad/kernels/cuda/block.cuh>
 #include <widegrad/kernels/cuda/columns.cuh>
+#include <widegrad/kernels/cuda/fp8.cuh>
 #include <widegrad/kernels/norm.h>
 
 namespace wg::kernels::cuda {
@@ -10,6 +11,8 @@ struct NormOperands {
   Reader x, branch, gain, bias;
   Reader input;  ///< `sum` or `x`, for rows that have to be read again.
   float* stats;
+  uint8_t* codes;  ///< With their scale, in place of y.
+  float* scale;
   int64_t rows, width;
   float epsilon;
   bool centered;
@@ -26,7 +29,7 @@ constexpr int held_packs(bool bf16_packs) { return bf16_packs ? 4 : 2; }
 
 // The threads that share threadIdx.y take one row. It stays in registers if it fits, as it does with
 // kBf16Packs.
-template <bool kBf16Packs>
+template <bool kBf16Packs, bool kCodes>
 __global__ void __launch_bounds__(kThreads) norm_kernel(NormOperands p) {
   constexpr int kHeld = held_packs(kBf16Packs);
   const Writer y = p.y.specialized<kBf16Packs>(), sum = p.sum.specialized<kBf16Packs>();
@@ -81,11 +84,33 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(NormOperands p) {
     p.stats[2 * row] = mean;
     p.stats[2 * row + 1] = rstd;
   }
-  sweep([&](int64_t column, const Pack& v) {
+  const auto affine = [&](int64_t column, auto combine) {
     const RawPack gains = gain.fetch(column, width - column), biases = bias.fetch(column, width - column);
     const Pack g = widen_gain(gain, gains), b = bias.widen(biases);
-    y.overwrite(first + column, width - column,
-                make_pack([&](int i) { return (v[i] - mean) * rstd * g[i] + b[i]; }));
+    return make_pack([&](int i) { return combine(i, g[i], b[i]); });
+  };
+  // Every row works out the same bound, from gains that it reads anyway.
+  float bound = 0;
+  if (kCodes) {
+    const float longest = sqrtf(static_cast<float>(p.width));
+#pragma unroll 1
+    for (int64_t column = mine; column < width; column += step) {
+      const Pack most =
+          affine(column, [&](int /*i*/, float g, float b) { return longest * fabsf(g) + fabsf(b); });
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) bound = fmaxf(bound, most[i]);
+    }
+    bound = block_max(bound);
+  }
+  const Fp8Scaling scaling(Fp8::e4m3, bound);
+  if (kCodes && threadIdx.x == 0 && row == 0) *p.scale = scaling.scale;
+  sweep([&](int64_t column, const Pack& v) {
+    const Pack result = affine(column, [&](int i, float g, float b) { return (v[i] - mean) * rstd * g + b; });
+    if (kCodes) {
+      *reinterpret_cast<uint2*>(p.codes + first + column) = encode_pack(Fp8::e4m3, result, scaling.factor);
+    } else {
+      y.overwrite(first + column, width - column, result);
+    }
   });
 }
 
@@ -225,7 +250,9 @@ void norm(const NormForward& args, const NormResult& out) {
   const bool packs = width <= kThreads * held_packs(true) * kPack &&
                      all_bf16_packs(width, {out.y, sum, args.x, args.branch, args.gain, args.bias});
   const dim3 threads = row_block(threads_for(ceil_div(width, held_packs(packs) * kPack)), rows);
-  launch("norm", packs ? norm_kernel<true> : norm_kernel<false>,
+  const auto to_floats = packs ? norm_kernel<true, false> : norm_kernel<false, false>;
+  const auto to_codes = packs ? norm_kernel<true, true> : norm_kernel<false, true>;
+  launch("norm", out.y.defined() ? to_floats : to_codes,
          {args.x.device(), blocks_for(rows, threads.y), threads},
          NormOperands{.y = Writer(out.y),
                       .sum = Writer(sum),
@@ -235,6 +262,8 @@ void norm(const NormForward& args, const NormResult& out) {
                       .bias = Reader(args.bias),
                       .input = Reader(sum.defined() ? sum : args.x, 0),
                       .stats = output<float>(out.stats),
+                      .codes = output<uint8_t>(out.codes.codes),
+                      .scale = output<float>(out.codes.scale),
                       .rows = rows,
                       .width = width,
                       .epsilon = args.epsilon,

@@ -3,6 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include <fmt/ranges.h>
+
 #include <widegrad/core/cuda/check.h>
 #include <widegrad/core/log.h>
 #include <widegrad/kernels/cuda/cublaslt_loader.h>
@@ -61,8 +63,7 @@ int fastest(Device device, const std::string& what, int count, const std::functi
     }
   }
   const auto best = static_cast<int>(std::min_element(times.begin(), times.end()) - times.begin());
-  logging::debug("{}: choice {} takes {:.3f} ms, and the default {:.3f} ms", what, best, times[best],
-                 times[0]);
+  logging::debug("{}: choice {}, of times {:.3f} ms", what, best, fmt::join(times, ", "));
   detail::set_tuned_choice(key, best);
   return best;
 }

@@ -8,19 +8,29 @@
 
 namespace wg::kernels::cuda {
 
-/// out (+)= alpha * a @ b + bias
+enum class Epilogue : uint8_t {
+  none,
+  gelu,           ///< `before_gelu` gets the product, and `out` its GELU. Needs a bias.
+  gelu_backward,  ///< `out` gets the product times GELU's slope at `before_gelu`. Takes no bias.
+};
+
+/// out (+)= alpha * a @ b + bias + addend, and then the epilogue.
 struct Product : Gemm {
   float alpha = 1;
-  /// If defined it gets the product, and `out` gets the product's GELU. It is laid out like `out`, which is
-  /// contiguous with rows that are multiples of 8. Needs a bias.
-  Tensor before_gelu;
+  Epilogue epilogue = Epilogue::none;
+  /// Either may be undefined. They are laid out like `out`, which then is contiguous, is overwritten, and has
+  /// rows that are multiples of 8.
+  Tensor before_gelu, addend;
   /// If their scales are defined, a and b are views of these codes, and b is stored transposed.
   Fp8Matrix fp8_a, fp8_b;
 
   bool is_fp8() const { return fp8_a.scale.defined(); }
 };
 
-/// With the best plan there is. Takes no GELU and no fp8.
+/// Whether cuBLASLt has an algorithm for it that has not failed. The first call tunes and checks them.
+bool has_plan(const Product& product);
+
+/// With the best plan there is. One with an epilogue, an addend or fp8 needs has_plan().
 void multiply(const Product& product);
 
 /// Without cuBLASLt or tensor cores, for what cuBLASLt refuses or gets wrong. Takes no bias.

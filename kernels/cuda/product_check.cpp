@@ -62,6 +62,8 @@ double fp8_drift(const float* left, const float* right, int64_t depth) {
   return drift;
 }
 
+double gelu_of(double x) { return x / (1 + std::exp(-1.5957691216 * x * (1 + 0.044715 * x * x))); }
+
 }  // namespace
 
 Product with_telling_operands(Product product) {
@@ -87,11 +89,11 @@ Product with_telling_operands(Product product) {
 
 std::string product_mismatch(const Product& product, int times) {
   const int64_t depth = product.a.size(2);
-  const bool gelu = product.before_gelu.defined();
   const Tensor& out = product.out.tensor;
   const MatrixSample a(product.a, kSide, depth, product.fp8_a), b(product.b.t(), kSide, depth, product.fp8_b),
       got(out, kSide, kSide);
-  const MatrixSample linear = gelu ? MatrixSample(product.before_gelu, kSide, kSide) : got;
+  const auto sample_of = [&](const Tensor& x) { return x.defined() ? MatrixSample(x, kSide, kSide) : got; };
+  const MatrixSample before_gelu = sample_of(product.before_gelu), addend = sample_of(product.addend);
   std::vector<float> bias(kSide);
   if (product.bias.defined()) bias = clone(sample_along(product.bias, 0, kSide)).to_vector();
 
@@ -103,7 +105,8 @@ std::string product_mismatch(const Product& product, int times) {
     const int64_t column = at % got.shape[2], row = at / got.shape[2] % got.shape[1];
     const int64_t matrix = at / got.shape[2] / got.shape[1];
     const float *left = a.row(matrix, row), *right = b.row(matrix, column);
-    double sum = bias[column], magnitude = std::abs(sum), lowest = sum, highest = sum;
+    const double added = product.addend.defined() ? addend.row(matrix, row)[column] : 0;
+    double sum = bias[column] + added, magnitude = std::abs(sum), lowest = sum, highest = sum;
     for (int64_t i = 0; i < depth; ++i) {
       const double term = double{product.alpha} * left[i] * right[i];
       sum += term;
@@ -120,16 +123,21 @@ std::string product_mismatch(const Product& product, int times) {
     const double drift = 0x1p-16 * magnitude +
                          0x1p-23 * static_cast<double>(times * depth) * (highest - lowest) +
                          (product.is_fp8() ? times * fp8_drift(left, right, depth) : 0);
-    const double allowed = rounding * (std::abs(sum) + std::abs(bias[column])) + drift + tiny;
-    const double value = linear.row(matrix, row)[column];
-    if (!(std::abs(value - sum) <= allowed)) return fmt::format("it gave {:g} in place of {:g}", value, sum);
-    if (!gelu) continue;
-    // The epilogue may use the GPU's tanh instruction, which has 11 good bits.
-    const double expected = sum / (1 + std::exp(-1.5957691216 * sum * (1 + 0.044715 * sum * sum)));
-    const double activated = got.row(matrix, row)[column];
-    if (!(std::abs(activated - expected) <= 2 * allowed + 0x1p-10 * std::abs(sum))) {
-      return fmt::format("its GELU gave {:g} in place of {:g}", activated, expected);
-    }
+    const double allowed =
+        rounding * (std::abs(sum) + std::abs(bias[column]) + std::abs(added)) + drift + tiny;
+    const double value = got.row(matrix, row)[column], input = before_gelu.row(matrix, row)[column];
+    const auto differs = [](double x, double expected, double margin) {
+      return std::abs(x - expected) <= margin ? ""
+                                              : fmt::format("it gave {:g} in place of {:g}", x, expected);
+    };
+    // The epilogues may use the GPU's tanh instruction, which has 11 good bits.
+    const double coarse = 2 * allowed + 0x1p-10 * std::abs(sum), step = 0x1p-20;
+    std::string fault =
+        product.epilogue == Epilogue::gelu_backward
+            ? differs(value, sum * (gelu_of(input + step) - gelu_of(input - step)) / (2 * step), 2 * coarse)
+            : differs(product.epilogue == Epilogue::gelu ? input : value, sum, allowed);
+    if (fault.empty() && product.epilogue == Epilogue::gelu) fault = differs(value, gelu_of(sum), coarse);
+    if (!fault.empty()) return fault;
   }
   return {};
 }

@@ -146,15 +146,16 @@ TEST_P(DeferredLoss, UsesItsOperandsAsTheyWereOrIsRefused) {
   kernels::fill(constant, 100);
   EXPECT_FLOAT_EQ(shifted.item(), head.plain().item() + 2);
   kernels::fill(loss.value(), 0);
-  EXPECT_TRUE(refuses([&] { both.item(); }, {"arithmetic", "changed before the loss was read"}));
+  EXPECT_TRUE(refuses([&] { both.item(); }, {"arithmetic", "changed before the result was read"}));
 
   const float before = head.plain().item();
   const Variable doubled = head.fused() * 2, read = (head.fused() + head.fused()) / 2, bare = head.fused();
   read.value();
   kernels::fill(head.w.value(), 1);
   EXPECT_FLOAT_EQ(read.item(), before);
-  EXPECT_TRUE(refuses([&] { doubled.item(); }, {"linear_cross_entropy", "changed before the loss was read"}));
-  EXPECT_TRUE(refuses([&] { bare * 2; }, {"linear_cross_entropy", "changed before the loss was read"}));
+  EXPECT_TRUE(
+      refuses([&] { doubled.item(); }, {"linear_cross_entropy", "changed before the result was read"}));
+  EXPECT_TRUE(refuses([&] { bare * 2; }, {"linear_cross_entropy", "changed before the result was read"}));
   EXPECT_TRUE(refuses([&] { doubled.backward(); }, {"linear_cross_entropy", "written in place"}));
 }
 

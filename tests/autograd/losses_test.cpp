@@ -313,8 +313,8 @@ TEST(FusedHead, RefusesAReadAfterItsInputsChanged) {
   const Variable w = Variable::parameter(Tensor::zeros({4, 2}));
   const Variable loss = linear_cross_entropy(Tensor::zeros({1, 2}), w, Tensor::from_vector<int32_t>({1}));
   kernels::fill(w.value(), 1);
-  EXPECT_TRUE(refuses([&] { loss.item(); }, {"changed before the loss was read"}));
-  EXPECT_TRUE(refuses([&] { loss.item(); }, {"changed before the loss was read"}));
+  EXPECT_TRUE(refuses([&] { loss.item(); }, {"changed before the result was read"}));
+  EXPECT_TRUE(refuses([&] { loss.item(); }, {"changed before the result was read"}));
 }
 
 }  // namespace

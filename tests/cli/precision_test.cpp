@@ -34,14 +34,20 @@ TEST_P(Fp8Run, IsTheSameAtEveryStageAndWithRecompute) {
     for (int step = 0; step < 4; ++step)
       EXPECT_NEAR(shop.metrics(stage)[step].loss, shop.metrics("1")[step].loss, 1e-4) << stage;
   }
-  const auto planned = [&](const char* recipe, const char* stage) {
-    return json_output(shop.run({"plan", "--model", "gpt2", "--precision", recipe, "--zero", stage,
-                                 "--seq-len", "16", "--json"}))
-        .get<double>("activations_bytes");
+  const auto more_in_fp8 = [&](const char* stage, const char* micro_batch) {
+    const auto planned = [&](const char* recipe) {
+      return json_output(shop.run({"plan", "--model", "gpt2", "--precision", recipe, "--zero", stage,
+                                   "--seq-len", "16", "--micro-batch", micro_batch, "--json"}))
+          .get<double>("activations_bytes");
+    };
+    return planned("fp8") - planned("bf16-master");
   };
-  // GPT-2's blocks have 85 million weights, which are kept in two forms unless they are sharded.
-  EXPECT_NEAR(planned("fp8", "1") - planned("bf16-master", "1"), 170e6, 15e6);
-  EXPECT_NEAR(planned("fp8", "3"), planned("bf16-master", "3"), 15e6);
+  EXPECT_NEAR(more_in_fp8("1", "1"), 0, 15e6);
+  EXPECT_NEAR(more_in_fp8("3", "1"), 0, 15e6);
+  // GPT-2's blocks have 85 million weights, which a long micro-batch keeps in two forms unless they are
+  // sharded.
+  EXPECT_NEAR(more_in_fp8("1", "384") - more_in_fp8("3", "384"), 170e6, 15e6);
+  EXPECT_LT(more_in_fp8("1", "384"), 0);
 }
 
 TEST(Fp8Card, WithoutItIsRefusedByName_cuda) {

@@ -37,7 +37,7 @@ set_source_files_properties(executor.cpp fiber.cpp PROPERTIES COMPILE_OPTIONS "-
 
 add_library(widegrad_emu_engine SHARED $<TARGET_OBJECTS:widegrad_emu_doubles>)
 wg_link_parts(widegrad_emu_engine ENGINE)
-wg_emulated_sources(widegrad_emu_engine ${WG_DEVICE_SOURCES})
+wg_emulated_sources(widegrad_emu_engine ${WG_DEVICE_SOURCES} gated_product.cu)
 target_link_libraries(widegrad_emu_engine PRIVATE widegrad_options)
 
 add_library(widegrad_emu SHARED)

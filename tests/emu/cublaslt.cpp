@@ -83,8 +83,8 @@ GemmProblem checked_problem(cublasLtHandle_t handle, cublasLtMatmulDesc_t op, cu
 }
 
 Fault fault_for(const GemmProblem& problem) {
-  return faults().cublas == Fault::none && problem.op.has_bias() ? faults().cublas_epilogues
-                                                                 : faults().cublas;
+  const bool has_epilogue = problem.op.epilogue != CUBLASLT_EPILOGUE_DEFAULT;
+  return faults().cublas == Fault::none && has_epilogue ? faults().cublas_epilogues : faults().cublas;
 }
 
 /// Checks a matrix's pointer and declares it as an operand, written unless the pointer is const.
@@ -112,7 +112,8 @@ void use_operands(const GemmCall& call, const MatmulAlgorithm& algorithm) {
   if (call.beta != 0) use_matrix("C", call.c, p.c, algorithm.alignment[2]);
   use_matrix("D", call.d, p.d, algorithm.alignment[3]);
   if (p.op.has_bias()) use_matrix("the bias", p.op.bias, p.bias(), algorithm.bias_alignment);
-  if (p.op.has_aux()) use_matrix("aux", p.op.aux, p.aux(), algorithm.aux_alignment);
+  if (p.op.writes_aux()) use_matrix("aux", p.op.aux, p.aux(), algorithm.aux_alignment);
+  if (p.op.has_gelu_gradient()) use_matrix<const void*>("aux", p.op.aux, p.aux(), algorithm.aux_alignment);
   for (const void* scale : {p.op.a_scale, p.op.b_scale}) {
     if (scale != nullptr) use_matrix("a scale", scale, {CUDA_R_32F, 1, 1, 1}, 4);
   }

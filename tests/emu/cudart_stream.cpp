@@ -66,10 +66,13 @@ void run_kernel(const detail::Launch& launch, const std::function<void()>& threa
 void detail::launch(const Launch& launch, cudaStream_t stream, std::initializer_list<const void*> pointers,
                     std::function<void()> thread) {
   check_geometry(launch);
-  Operation operation = make_operation(launch.name, WorkKind::kernel, [launch, thread = std::move(thread)] {
-    run_kernel(launch, thread);
-    return true;
-  });
+  Operation operation = make_operation(
+      launch.name, launch.flops > 0 ? WorkKind::gemm : WorkKind::kernel,
+      [launch, thread = std::move(thread)] {
+        run_kernel(launch, thread);
+        return true;
+      },
+      launch.flops);
   for (const void* pointer : pointers) {
     if (pointer != nullptr) operation.operands.push_back({static_cast<const std::byte*>(pointer), 0, false});
   }

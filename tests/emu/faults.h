@@ -24,7 +24,9 @@ struct Faults {
   Fault cudnn_ragged = Fault::none;  ///< Only plans with a slot for each document.
   Fault cublas = Fault::none;
   Fault cublas_epilogues = Fault::none;  ///< Only products with a bias or GELU.
+  Fault gated_product = Fault::none;     ///< The twin of the CUTLASS kernel.
   uint64_t cudnn_version = 0;            ///< In place of 9.25.0.
+  bool pins_at_most_2_gib = false;       ///< As Linux 6.11 is reported to.
   bool queries_block = false;  ///< cudaEventQuery never returns, as behind a thread stuck in the driver.
 };
 

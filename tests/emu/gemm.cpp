@@ -39,7 +39,8 @@ void check_epilogue(const GemmProblem& problem) {
   const MatmulDescriptor& op = problem.op;
   const uint32_t rest = op.epilogue & ~uint32_t{CUBLASLT_EPILOGUE_BIAS};
   WG_EMU_REQUIRE(op.epilogue == CUBLASLT_EPILOGUE_DEFAULT || op.epilogue == CUBLASLT_EPILOGUE_BIAS ||
-                     rest == CUBLASLT_EPILOGUE_GELU || rest == CUBLASLT_EPILOGUE_GELU_AUX,
+                     rest == CUBLASLT_EPILOGUE_GELU || rest == CUBLASLT_EPILOGUE_GELU_AUX ||
+                     op.has_gelu_gradient(),
                  "cuBLASLt: epilogue %u is not emulated", op.epilogue);
   const auto has_d_type = [&](int32_t type) { return type == -1 || type == problem.d.type; };
   if (op.has_bias()) {
@@ -73,7 +74,7 @@ void check_fp8(const GemmProblem& p) {
         "cuBLASLt: with fp8, columns and strides are multiples of 16 bytes, not %ld rows with ld %ld", m.rows,
         m.ld);
   }
-  WG_EMU_REQUIRE(!p.op.has_gelu(), "cuBLASLt: GELU after fp8 is not emulated");
+  WG_EMU_REQUIRE(!p.op.has_gelu() && !p.op.has_aux(), "cuBLASLt: GELU after fp8 is not emulated");
 }
 
 /// From NVIDIA's own conversions.
@@ -140,6 +141,11 @@ float truncating_dot(const float* left, int64_t stride, const float* right, int6
 
 float tanh_gelu(float x) { return 0.5F * x * (1 + std::tanh(0.7978845608F * (x + 0.044715F * x * x * x))); }
 
+float tanh_gelu_slope(float x) {
+  const float t = std::tanh(0.7978845608F * (x + 0.044715F * x * x * x));
+  return 0.5F * (1 + t) + 0.5F * x * (1 - t * t) * 0.7978845608F * (1 + 3 * 0.044715F * x * x);
+}
+
 void finish_column(const GemmCall& call, int64_t matrix, int64_t column, const std::vector<float>& sums) {
   const GemmProblem& p = call.problem;
   const auto factor = [](const void* scale) {
@@ -152,7 +158,10 @@ void finish_column(const GemmCall& call, int64_t matrix, int64_t column, const s
     if (call.coarse) value = rounded_to(p.d.type, value);
     if (p.op.has_bias())
       value += load_element(p.op.bias, p.bias_type(), element_index(p.bias(), matrix, row, 0));
-    if (p.op.has_aux()) store_element(p.op.aux, p.d.type, element_index(p.aux(), matrix, row, column), value);
+    if (p.op.has_gelu_gradient())
+      value *= tanh_gelu_slope(load_element(p.op.aux, p.d.type, element_index(p.aux(), matrix, row, column)));
+    if (p.op.writes_aux())
+      store_element(p.op.aux, p.d.type, element_index(p.aux(), matrix, row, column), value);
     if (p.op.has_gelu()) value = tanh_gelu(value);
     store_element(call.d, p.d.type, element_index(p.d, matrix, row, column), value);
   }

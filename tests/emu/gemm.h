@@ -40,7 +40,9 @@ struct MatmulDescriptor {
 
   bool has_bias() const { return (epilogue & CUBLASLT_EPILOGUE_BIAS) != 0; }
   bool has_gelu() const { return (epilogue & CUBLASLT_EPILOGUE_GELU) != 0; }
-  bool has_aux() const { return (epilogue & CUBLASLT_EPILOGUE_GELU_AUX) == CUBLASLT_EPILOGUE_GELU_AUX; }
+  bool has_gelu_gradient() const { return epilogue == CUBLASLT_EPILOGUE_DGELU; }
+  bool writes_aux() const { return (epilogue & CUBLASLT_EPILOGUE_GELU_AUX) == CUBLASLT_EPILOGUE_GELU_AUX; }
+  bool has_aux() const { return writes_aux() || has_gelu_gradient(); }
 };
 
 /// D = epilogue(alpha op(A) op(B) + beta C).

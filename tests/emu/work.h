@@ -35,6 +35,7 @@ struct Launch {
   const void* kernel;
   dim3 grid, block;
   size_t shared_bytes;
+  int64_t flops = 0;  ///< Above 0, it is counted among the matrix products.
 };
 
 void launch(const Launch& launch, cudaStream_t stream, std::initializer_list<const void*> pointers,

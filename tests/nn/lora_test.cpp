@@ -74,10 +74,16 @@ TEST_P(LoraOnDevice, StartsAsItsBaseAndKeepsThatInBf16) {
   const nn::GptConfig config = tiny_llama();
   nn::Gpt model = random_gpt(config, {.dtype = DType::bf16, .device = device()});
   const Tensor tokens = random_tokens({2, 6}, device(), 1);
-  const std::vector<float> before = model(tokens).value().to_vector();
+  const Tensor before = model(tokens).value();
   const std::byte* const memory = model.parameter("blocks.0.mlp.up.weight").value().bytes();
   nn::add_lora(model, {.rank = 4});
-  EXPECT_EQ(model(tokens).value().to_vector(), before);
+  const Tensor after = model(tokens).value();
+  // On a GPU the bare model's products add the stream before they round, and those with an adapter after.
+  EXPECT_LE(relative_error(after, before), device().is_cuda() ? 0x1p-6 : 0);
+  {
+    const nn::WithoutAdapter base(model);
+    EXPECT_EQ(model(tokens).value().to_vector(), after.to_vector());
+  }
   EXPECT_EQ(model.parameter("blocks.0.mlp.up.weight").value().bytes(), memory);
   EXPECT_EQ(model.parameter("blocks.0.mlp.up.gate.lora_b").shape(), (Shape{24, 4}));
 

@@ -40,10 +40,10 @@ function(expect_kernel pattern least_loads least_stores most_registers)
 endfunction()
 
 # Lb1E marks the instance for whole bf16 packs.
-expect_kernel("activate_kernel[A-Za-z0-9_]*Lb1ELb0E" 4 2 40)
-expect_kernel("activate_kernel[A-Za-z0-9_]*Lb1ELb1E" 4 2 48)  # with the peaks for fp8
+expect_kernel("activate_kernel[A-Za-z0-9_]*Lb1E" 4 2 40)
 expect_kernel("activate_backward_kernel[A-Za-z0-9_]*Lb1E" 4 2 64)
-expect_kernel(norm_kernelILb1E 16 8 64)
+expect_kernel(norm_kernelILb1ELb0E 16 8 64)
+expect_kernel(norm_kernelILb1ELb1E 16 4 64)  # in fp8, whose codes move in 8 bytes
 expect_kernel(norm_backward_kernelILb1E 5 1 80)
 expect_kernel(cross_entropy_kernelILb1ELb0E 8 4 64)
 expect_kernel(cross_entropy_kernelILb1ELb1E 8 4 64)  # with a soft cap

@@ -76,6 +76,14 @@ TEST(EarlierRun, KeepsItsSettingsItsCheckpointsAndAnIdWhenGivenOnlyItsData) {
   EXPECT_EQ(id(), first);
 }
 
+TEST(EarlierRun, InFp8KeepsItsExactPeaksThroughItsNextCheckpoint) {
+  const StoredShop once("stored/fp8"), twice("stored/fp8");
+  ASSERT_TRUE(exited(once.resume(), 0));
+  ASSERT_TRUE(exited(twice.resume({"--stop-after", "4"}), 0));
+  ASSERT_TRUE(exited(twice.resume(), 0, {"at step 4"}));
+  EXPECT_EQ(twice.state("stored/run"), once.state("stored/run"));
+}
+
 TEST(EarlierRun, KeepsItsTokensOrGoesOnUnderTodaysRulesWithoutThem) {
   const StoredShop shop("stored/chats");
   const std::string chats = read_file(shop / "stored/chats.jsonl");

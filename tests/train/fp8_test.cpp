@@ -37,8 +37,8 @@ nn::Gpt fp8_gpt(nn::GptConfig config, Device device, bool recompute = false) {
   return random_gpt(config, {.dtype = DType::bf16, .device = device, .recompute = recompute});
 }
 
-Gradients gradients_of(nn::Gpt& model) {
-  model.loss(random_tokens({3, 7}, model.device(), 1), random_tokens({3, 7}, model.device(), 2)).backward();
+Gradients gradients_of(nn::Gpt& model, const Shape& shape = {3, 7}) {
+  model.loss(random_tokens(shape, model.device(), 1), random_tokens(shape, model.device(), 2)).backward();
   return take_gradients(model);
 }
 
@@ -86,16 +86,19 @@ TEST_P(Fp8Products, TheResultAndTheInputsGradientComeFromTheQuantizedOperands) {
 TEST_P(Fp8Products, AWeightIsQuantizedAgainOnlyWhenItHasChanged) {
   const Tensor weight = random_tensor({16, 16}, DType::bf16, device(), 1);
   Fp8Weight kept;
-  const kernels::Quantized first = kept.forms(weight);
-  EXPECT_EQ(kept.forms(weight).plain.codes.bytes(), first.plain.codes.bytes());
+  EXPECT_FALSE(kept.of(weight, 127).forms.plain.codes.defined());  // so few rows would not save as much
+  const auto forms = [&](const Tensor& x) { return kept.of(x, 128).forms.plain; };
+  const kernels::Fp8Matrix first = forms(weight);
+  EXPECT_EQ(forms(weight).codes.bytes(), first.codes.bytes());
   kernels::fill(weight, 896);
-  EXPECT_EQ(kept.forms(weight).plain.scale.item(), 2);
-  EXPECT_EQ(kept.forms(Tensor::full({16, 16}, 448, DType::bf16, device())).plain.scale.item(), 1);
+  EXPECT_EQ(forms(weight).scale.item(), 2);
+  EXPECT_EQ(forms(Tensor::full({16, 16}, 448, DType::bf16, device())).scale.item(), 1);
 }
 
 TEST_P(Fp8Products, EachGraphFollowsTheWeightAtEveryLaunch) {
   if (device().is_cpu()) GTEST_SKIP() << "graphs need a GPU";
-  const Tensor weight = Tensor::full({16, 16}, 1, DType::fp32, device()), x = kernels::clone(weight);
+  const Tensor weight = Tensor::full({16, 16}, 1, DType::fp32, device()),
+               x = Tensor::full({128, 16}, 1, DType::fp32, device());
   const Tensor y = Tensor::empty_like(x);
   Fp8Weight kept;
   const auto forward = [&] { kernels::copy_into(y, fp8_linear(x, weight, {}, kept).value()); };
@@ -122,7 +125,8 @@ TEST_P(Fp8Products, AModelTrainsInFp8AndValidatesInBf16) {
     EXPECT_TRUE(nn::use_fp8(model).empty());
     EXPECT_TRUE(nn::ModelSpec(model.config()).custom_layers(model).empty());
     const Gradients narrow = gradients_of(model);
-    expect_coarser(narrow, plain);
+    nn::detail::use_exact_peaks(model);
+    expect_coarser(gradients_of(model), plain);
     // cuDNN's backward pass may sum in another order each time.
     if (device().is_cuda()) continue;
     nn::use_fp8(recomputing);
@@ -132,6 +136,27 @@ TEST_P(Fp8Products, AModelTrainsInFp8AndValidatesInBf16) {
     model.train();
     nn::use_fp8(model, false);
     EXPECT_EQ(gradients_of(model), plain);
+  }
+}
+
+// One model's error differs by a third from the next one's, so this takes the mean of several.
+TEST_P(Fp8Products, BoundsAndGuessesGiveGradientsAsTrueAsExactPeaksDo) {
+  const Shape enough_to_guess = {17, 16};
+  for (const nn::GptConfig& config : {tiny_gpt2(), tiny_llama()}) {
+    std::array<double, 2> errors = {};
+    for (uint64_t seed = 1; seed <= 8; ++seed) {
+      nn::Gpt model = fp8_gpt(config, device());
+      randomize(model, seed);
+      const Gradients plain = gradients_of(model, enough_to_guess);
+      nn::use_fp8(model);
+      for (double& error : errors) {
+        for (const auto& [name, values] : gradients_of(model, enough_to_guess))
+          error += relative_error(Tensor::from_vector(values), plain.at(name));
+        nn::detail::use_exact_peaks(model);
+      }
+    }
+    EXPECT_NE(errors[0], errors[1]);
+    EXPECT_NEAR(errors[0] / errors[1], 1, 0.2);
   }
 }
 

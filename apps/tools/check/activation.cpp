@@ -2,8 +2,8 @@
 #include <numbers>
 #include <optional>
 
+#include <widegrad/apps/tools/check/activation.h>
 #include <widegrad/apps/tools/check/trial.h>
-#include <widegrad/kernels/activation.h>
 
 namespace wg::check {
 namespace {
@@ -33,16 +33,7 @@ void add_activation(Table& table, const ActivationCase& c) {
     const int64_t in_width = gated ? 2 * c.width : c.width;
     const Operand x = trial.input({c.rows, in_width}, c.x, trial.dice.values(c.rows * in_width, c.deviation));
     const Operand dy = trial.input({c.rows, c.width}, c.x);
-    std::vector<double> y, grad(x.values.size()), bias_grad(in_width);
-    for (int64_t i = 0; i < c.rows * c.width; ++i) {
-      const int64_t at = i / c.width * in_width + i % c.width;
-      const auto f = c.kind == Activation::swiglu ? exact_silu : exact_gelu;
-      const double factor = gated ? x[at + c.width] : 1;
-      y.push_back(f(x[at]) * factor);
-      grad[at] = dy[i] * factor * slope(f, x[at]);
-      if (gated) grad[at + c.width] = dy[i] * f(x[at]);
-    }
-    for (int64_t i = 0; i < std::ssize(grad); ++i) bias_grad[i % in_width] += grad[i];
+    const auto [y, grad, bias_grad] = exact_activation(c.kind, c.width, x.values, dy.values);
 
     const Noise noise = {c.deviation};
     trial.expect("y", kernels::activate(c.kind, x.tensor), {c.rows, c.width}, c.x.dtype, y, noise);
@@ -80,6 +71,23 @@ void add_random_activation(Table& table, Dice& dice) {
 }
 
 }  // namespace
+
+ExactActivation exact_activation(Activation kind, int64_t width, const std::vector<double>& x,
+                                 const std::vector<double>& dy) {
+  const bool gated = is_gated(kind);
+  const int64_t in_width = gated ? 2 * width : width;
+  const auto f = kind == Activation::swiglu ? exact_silu : exact_gelu;
+  ExactActivation exact = {{}, std::vector<double>(x.size()), std::vector<double>(in_width)};
+  for (int64_t i = 0; i < std::ssize(dy); ++i) {
+    const int64_t at = i / width * in_width + i % width;
+    const double factor = gated ? x[at + width] : 1;
+    exact.y.push_back(f(x[at]) * factor);
+    exact.dx[at] = dy[i] * factor * slope(f, x[at]);
+    if (gated) exact.dx[at + width] = dy[i] * f(x[at]);
+  }
+  for (int64_t i = 0; i < std::ssize(x); ++i) exact.dbias[i % in_width] += exact.dx[i];
+  return exact;
+}
 
 const Family kActivation = {"activation", add_fixed_activations, add_random_activation};
 

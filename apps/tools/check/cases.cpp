@@ -4,8 +4,9 @@ namespace wg::check {
 namespace {
 
 constexpr const Family* kFamilies[] = {
-    &kCopy,   &kElementwise, &kReduce, &kRandom, &kEmbedding, &kActivation,  &kSoftmax,   &kNorm,  &kRotary,
-    &kMatmul, &kAttention,   &kExact,  &kTopk,   &kFp8,       &kConvolution, &kDeltaRule, &kGroups};
+    &kCopy,        &kElementwise, &kReduce, &kRandom,      &kEmbedding,   &kActivation, &kSoftmax,
+    &kNorm,        &kRotary,      &kMatmul, &kAttention,   &kExact,       &kTopk,       &kFp8,
+    &kConvolution, &kDeltaRule,   &kGroups, &kFusedMatmul, &kGatedProduct};
 
 }  // namespace
 

@@ -1,12 +1,15 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <optional>
 
+#include <widegrad/apps/tools/check/activation.h>
 #include <widegrad/apps/tools/check/trial.h>
 #include <widegrad/core/allocator.h>
 #include <widegrad/kernels/activation.h>
 #include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/fp8.h>
+#include <widegrad/kernels/norm.h>
 
 namespace wg::check {
 namespace {
@@ -84,7 +87,7 @@ void add_conversions(Table& table, Fp8 format) {
     std::vector<double> all(65536);
     for (uint32_t bits = 0; bits < all.size(); ++bits) all[bits] = float_from_bits(bits << 16);
     const Operand x = trial.input({256, 256}, {bf16}, all);
-    const Tensor peak = Tensor::full({1}, kernels::fp8_max(format), fp32, trial.device());
+    const Tensor peak = Tensor::full({}, kernels::fp8_max(format), fp32, trial.device());
     expect_quantized(trial, kernels::quantize(format, x.tensor, {true, true, peak}), x.values, 256,
                      peak.item());
   });
@@ -112,24 +115,131 @@ void add_quantize(Table& table, Fp8 format, int64_t rows, int64_t columns, Form 
       });
 }
 
-void add_activation_peaks(Table& table, kernels::Activation kind, int64_t rows, int64_t width) {
-  table.add(fmt::format("the peaks of activation {} on [{}, {}]", int(kind), rows, width), [=](Trial& trial) {
-    const Tensor x = trial.input({rows, width}, {bf16}).tensor;
-    const kernels::WithPeaks y = kernels::activate_with_peaks(kind, x);
-    const Tensor dy = trial.input(y.value.shape(), {bf16}).tensor;
-    for (const auto& [value, peaks] : {y, kernels::activate_backward_with_peaks(kind, {}, dy, x)}) {
-      const std::vector<double> values = value.to_vector<double>();
-      expect_quantized(trial, kernels::quantize(Fp8::e4m3, value, {true, true, peaks}), values, value.size(1),
-                       peak_of(values));
-    }
-  });
+/// `outlier` goes into a row that a guess does not read.
+void add_guess(Table& table, Fp8 format, Form form, double outlier) {
+  table.add(fmt::format("a guess at {} to {}, with an outlier of {}", form, fp8_name(format), outlier),
+            [=](Trial& trial) {
+              constexpr int64_t kRows = 531, kColumns = 72;
+              std::vector<double> values = trial.dice.values(kRows * kColumns), sampled, totals(kColumns);
+              values[519 * kColumns + 70] = outlier;
+              const Operand x = trial.input({kRows, kColumns}, form, values),
+                            sums = trial.output({kColumns}, adding(fp32));
+              for (int64_t i = 0; i < kRows * kColumns; ++i) {
+                if (i / kColumns % 16 == 0) sampled.push_back(x[i]);
+                totals[i % kColumns] += x[i];
+              }
+              const kernels::Quantized got =
+                  kernels::quantize(format, x.tensor, {true, true, {}, true, sums.sink()});
+              trial.expect("sums", sums, totals, {std::sqrt(kRows)});
+              if (!std::isfinite(outlier)) return trial.expect("scale", got.plain.scale, {}, fp32, {NAN});
+              expect_quantized(
+                  trial, got, x.values, kColumns,
+                  std::max(peak_of(x.values), (format == Fp8::e4m3 ? 2 : 64) * peak_of(sampled)));
+            });
+}
+
+/// Both forms hold the same codes, which are `want` after one rounding to their format.
+void expect_rounded(Trial& trial, std::string_view what, const kernels::Quantized& got,
+                    std::vector<double> want, int64_t columns) {
+  const Fp8 format = got.plain.format;
+  const int64_t rows = std::ssize(want) / columns, pitch = round_up(columns, 16),
+                turned_pitch = round_up(rows, 16);
+  const std::vector<double> plain = values_of(got.plain), turned = values_of(got.transposed);
+  const double scale = got.plain.scale.item();
+  std::vector<double> values, turned_values;
+  for (int64_t i = 0; i < rows * columns; ++i) {
+    values.push_back(plain[i / columns * pitch + i % columns]);
+    turned_values.push_back(turned[i % columns * turned_pitch + i / columns]);
+    // The error of fp32 arithmetic may tip a rounding. The reference is held to the range, which it has to
+    // fit.
+    const double exact = want[i] / scale, slack = 0x1p-17 * (std::abs(want[i]) + 1) / scale;
+    const bool fits = std::abs(exact) <= kernels::fp8_max(format) + slack;
+    want[i] =
+        !fits ? exact
+              : std::clamp(values[i], nearest_fp8(format, exact - slack), nearest_fp8(format, exact + slack));
+  }
+  const Shape shape = {rows * columns};
+  trial.expect(what, Tensor::from_vector(values, shape, fp64, trial.device()), shape, fp64, want, kNoNoise);
+  trial.expect("transposed", Tensor::from_vector(turned_values, shape, fp64, trial.device()), shape, fp64,
+               values, kNoNoise);
+  // The padding is zeros.
+  const auto total = [](const std::vector<double>& all) {
+    return std::transform_reduce(all.begin(), all.end(), 0.0, std::plus(),
+                                 [](double v) { return std::abs(v); });
+  };
+  trial.expect("padding",
+               Tensor::from_vector(std::vector{total(plain), total(turned)}, {2}, fp64, trial.device()), {2},
+               fp64, {total(values), total(values)}, kNoNoise);
+}
+
+void add_activation_in_fp8(Table& table, kernels::Activation kind, int64_t rows, int64_t width, Form form) {
+  table.add(
+      fmt::format("{} of [{}, {}] {} in fp8", activation_name(kind), rows, width, form), [=](Trial& trial) {
+        const int64_t in_width = is_gated(kind) ? 2 * width : width;
+        std::vector<double> values = trial.dice.values(rows * in_width);
+        values.back() = values[values.size() - width] = values[values.size() - 1 - in_width + width] =
+            20;  // beats a guess
+        const Operand x = trial.input({rows, in_width}, form, values), dy = trial.input({rows, width}, form);
+        const ExactActivation exact = exact_activation(kind, width, x.values, dy.values);
+        const Operand dbias = trial.output({in_width}, adding(fp32));
+        expect_rounded(trial, "y", kernels::quantize(Fp8::e4m3, {x.tensor, kind}, {true, true, {}, true}),
+                       exact.y, width);
+        for (const Sink& sums : {Sink(), dbias.sink()}) {
+          expect_rounded(
+              trial, "dx",
+              kernels::quantize(Fp8::e5m2, {x.tensor, kind, dy.tensor}, {true, true, {}, true, sums}),
+              exact.dx, in_width);
+        }
+        trial.expect("dbias", dbias, exact.dbias, {std::sqrt(rows)});
+      });
+}
+
+void add_norm_in_fp8(Table& table, kernels::NormKind kind, int64_t rows, int64_t width, Form form,
+                     bool affine) {
+  const bool centered = kind == kernels::NormKind::layer;
+  table.add(fmt::format("{} norm [{}, {}] {}{} in fp8", centered ? "layer" : "rms", rows, width, form,
+                        affine ? "" : ", with no gain,"),
+            [=](Trial& trial) {
+              const Operand gain = trial.input({width}, form), bias = trial.input({width}, form);
+              const auto reach = [&](int64_t i) {
+                return std::sqrt(width) * (affine ? std::abs(gain[i]) : 1) + (affine ? std::abs(bias[i]) : 0);
+              };
+              int64_t widest = 0;
+              for (int64_t i = 0; i < width; ++i) widest = reach(i) > reach(widest) ? i : widest;
+              // The first row all but reaches the bound.
+              std::vector<double> values = trial.dice.values(rows * width), want;
+              values[widest] = 1e4;
+              const Operand x = trial.input({rows, width}, form, values);
+              for (int64_t first = 0; first < rows * width; first += width) {
+                double mean = 0, variance = 1e-3F;
+                for (int64_t i = 0; centered && i < width; ++i) mean += x[first + i] / double(width);
+                for (int64_t i = 0; i < width; ++i)
+                  variance += std::pow(x[first + i] - mean, 2) / double(width);
+                for (int64_t i = 0; i < width; ++i) {
+                  const double unit = (x[first + i] - mean) / std::sqrt(variance);
+                  want.push_back(affine ? unit * gain[i] + bias[i] : unit);
+                }
+              }
+              const kernels::Fp8Matrix codes = kernels::norm({kind,
+                                                              1e-3F,
+                                                              x.tensor,
+                                                              {},
+                                                              affine ? gain.tensor : Tensor(),
+                                                              affine ? bias.tensor : Tensor(),
+                                                              {},
+                                                              true})
+                                                   .codes;
+              expect_rounded(trial, "y", {codes, kernels::transposed(codes)}, want, width);
+              trial.expect("scale", codes.scale, {}, fp32, {reach(widest) / 448}, {0, 0x1p-21});
+            });
 }
 
 void add_fp8_product(Table& table, Fp8 format, int64_t m, int64_t n, int64_t k, Form result,
-                     std::optional<Form> with_bias = {}) {
+                     std::optional<Form> with_bias = {}, bool with_addend = false) {
   table.add(
-      fmt::format("{}[{}, {}] @ e4m3[{}, {}].t{} to {}", fp8_name(format), m, k, n, k,
-                  with_bias ? " + bias " + to_string(*with_bias) : "", result),
+      fmt::format("{}[{}, {}] @ e4m3[{}, {}].t{}{} to {}", fp8_name(format), m, k, n, k,
+                  with_bias ? " + bias " + to_string(*with_bias) : "", with_addend ? " + addend" : "",
+                  result),
       [=](Trial& trial) {
         const kernels::Fp8Matrix a = kernels::quantize(format, trial.input({m, k}, {bf16}).tensor).plain;
         const kernels::Fp8Matrix b = kernels::quantize(Fp8::e4m3, trial.input({n, k}, {bf16}).tensor).plain;
@@ -137,14 +247,15 @@ void add_fp8_product(Table& table, Fp8 format, int64_t m, int64_t n, int64_t k, 
         const std::vector<double> left = values_of(a), right = values_of(b);
         const double scale = double{a.scale.item()} * b.scale.item();
         const int64_t pitch = a.codes.size(1);
-        std::vector<double> want(m * n);
+        const Operand addend = with_addend ? trial.input({m, n}, {result.dtype}) : Operand();
+        std::vector<double> want = with_addend ? addend.values : std::vector<double>(m * n);
         for (int64_t i = 0; i < m * n; ++i) {
           for (int64_t l = 0; l < k; ++l)
             want[i] += scale * left[i / n * pitch + l] * right[i % n * pitch + l];
           if (with_bias) want[i] += bias[i % n];
         }
         const Operand out = trial.output({m, n}, result);
-        kernels::fp8_matmul_into(out.sink(), a, b, bias.tensor);
+        kernels::fp8_matmul_into(out.sink(), a, b, bias.tensor, addend.tensor);
         // Between their additions in fp32, tensor cores keep 13 bits of an fp8 sum.
         trial.expect("out", out, want,
                      {std::sqrt(double(k) + 1), trial.device().is_cuda() ? 0x1p-8 : Noise().unit});
@@ -164,12 +275,24 @@ void add_fixed_fp8(Table& table) {
     add_fp8_product(table, format, 5, 16, 16, {fp16}, Form{fp16, shifted});
     add_fp8_product(table, format, 9, 16, 32, {fp32}, Form{fp32});
     add_fp8_product(table, format, 9, 13, 21, adding(fp32, padded));
+    add_fp8_product(table, format, 11, 32, 48, {bf16}, Form{bf16}, true);
+    add_fp8_product(table, format, 11, 32, 48, adding(fp32), {}, true);
+    for (const double outlier : {1.0, -1000.0, double(INFINITY)}) add_guess(table, format, {bf16}, outlier);
+    add_guess(table, format, {fp32, shifted}, 5000);
   }
   add_quantize(table, Fp8::e4m3, 96, 768, {bf16});
   for (const auto kind :
        {kernels::Activation::gelu, kernels::Activation::swiglu, kernels::Activation::geglu}) {
-    add_activation_peaks(table, kind, 131, 80);
-    add_activation_peaks(table, kind, 3, 10);
+    add_activation_in_fp8(table, kind, 259, 88, {bf16});
+    add_activation_in_fp8(table, kind, 19, 16, {bf16});
+    add_activation_in_fp8(table, kind, 3, 10, {bf16});
+    add_activation_in_fp8(table, kind, 5, 16, {fp16});
+  }
+  for (const auto kind : {kernels::NormKind::layer, kernels::NormKind::rms}) {
+    add_norm_in_fp8(table, kind, 19, 48, {bf16}, true);
+    add_norm_in_fp8(table, kind, 3, 1536, {bf16}, true);
+    add_norm_in_fp8(table, kind, 2, 4112, {fp32}, true);
+    add_norm_in_fp8(table, kind, 1, 16, {fp16, shifted}, false);
   }
 }
 

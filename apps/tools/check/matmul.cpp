@@ -39,15 +39,8 @@ void add_matmul(Table& table, const MatmulCase& c) {
 
     const Operand out = trial.output(out_shape, c.out);
     kernels::matmul_into(out.sink(), a.tensor, b.tensor, bias.tensor);
-    // Tensor cores truncate their running sum, so past some depth the error grows in step with it.
     const auto depth = static_cast<double>(c.k * batch.numel()) / static_cast<double>(c.out_batch.numel());
-    Noise noise = {std::sqrt(depth + 1) * std::max(1.0, depth / 1024)};
-    if (trial.device().is_cuda() && c.bias && c.out.dtype != fp32) {
-      // cuBLASLt may round the product and add the bias, which is at most 3.5, in a second kernel.
-      const double unit = noise.unit + rounding_error(c.out.dtype);
-      noise = {3.5 + noise.terms * noise.unit / unit, unit};
-    }
-    trial.expect("out", out, want, noise);
+    trial.expect("out", out, want, product_noise(trial, depth, c.bias.has_value(), c.out.dtype));
   });
 }
 
@@ -110,6 +103,15 @@ void add_random_matmul(Table& table, Dice& dice) {
 }
 
 }  // namespace
+
+Noise product_noise(const Trial& trial, double depth, bool has_bias, DType dtype) {
+  // Tensor cores truncate their running sum, so past some depth the error grows in step with it.
+  const Noise noise = {std::sqrt(depth + 1) * std::max(1.0, depth / 1024)};
+  if (!trial.device().is_cuda() || !has_bias || dtype == fp32) return noise;
+  // cuBLASLt may round the product and add the bias, which is at most 3.5, in a second kernel.
+  const double unit = noise.unit + rounding_error(dtype);
+  return {3.5 + noise.terms * noise.unit / unit, unit};
+}
 
 const Family kMatmul = {"matmul", add_fixed_matmuls, add_random_matmul};
 

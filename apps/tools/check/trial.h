@@ -114,6 +114,9 @@ class Trial {
   Outcome outcome_;
 };
 
+/// Of a matrix product with so many terms, whose result is in `dtype`.
+Noise product_noise(const Trial& trial, double depth, bool has_bias, DType dtype);
+
 /// The largest relative error of rounding to `dtype`.
 double rounding_error(DType dtype);
 double round_to(DType dtype, double value);
@@ -140,7 +143,7 @@ struct Family {
 };
 
 extern const Family kCopy, kElementwise, kReduce, kRandom, kEmbedding, kActivation, kSoftmax, kNorm, kRotary,
-    kMatmul, kAttention, kExact, kTopk, kFp8, kConvolution, kDeltaRule, kGroups;
+    kMatmul, kAttention, kExact, kTopk, kFp8, kConvolution, kDeltaRule, kGroups, kFusedMatmul, kGatedProduct;
 
 }  // namespace wg::check
 

@@ -44,7 +44,7 @@ TEST_F(Budget, OneMicroBatchOfGpt2) {
   // The budgets are just above the counts, so that one more pass over the activations per layer breaks them.
   EXPECT_LE(run.total(WorkKind::gemm).calls, 190);
   EXPECT_LE(run.total(WorkKind::kernel).calls, 172);
-  EXPECT_LE(run.total(WorkKind::kernel).bytes, 56.8e9);
+  EXPECT_LE(run.total(WorkKind::kernel).bytes, 42.3e9);
   EXPECT_LE(run.total(WorkKind::copy).bytes, 8 * kTokens + 1024);
   EXPECT_LE(run.peak_bytes, 23.5e9);
 }
@@ -52,8 +52,8 @@ TEST_F(Budget, OneMicroBatchOfGpt2) {
 TEST_F(Budget, AWholeStepOfGpt2) {
   const DryRun run = dry_run({});
   EXPECT_LE(run.total(WorkKind::kernel).calls, 1200);
-  EXPECT_LE(run.total(WorkKind::kernel).bytes, 425e9);
-  EXPECT_LE(run.total(WorkKind::gemm).bytes, 701e9);
+  EXPECT_LE(run.total(WorkKind::kernel).bytes, 308e9);
+  EXPECT_LE(run.total(WorkKind::gemm).bytes, 759e9);
 }
 
 TEST_F(Budget, RecomputingActivationsRepeatsNoProduct) {
@@ -71,14 +71,35 @@ TEST_F(Budget, OneMicroBatchOfQwen) {
   EXPECT_EQ(run.total(WorkKind::library).calls, 2 * 28);
   EXPECT_LE(run.total(WorkKind::gemm).calls, 355);
   EXPECT_LE(run.total(WorkKind::kernel).calls, 535);
-  EXPECT_LE(run.total(WorkKind::kernel).bytes, 162e9);
+  EXPECT_LE(run.total(WorkKind::kernel).bytes, 156.5e9);
   // Each kernel reads its bf16 operands once and writes its results once.
   constexpr int64_t kTokens = 16 * kLength, kBlocks = 28, kMlp = 8960, kQkv = 2048;
   expect_traffic(run, {"activate", "activate_backward"}, kTokens * kBlocks * (3 + 5) * kMlp);
-  expect_traffic(run, {"norm", "norm_backward"}, kTokens * (2 * kBlocks + 1) * (4 + 4) * 1536);
+  expect_traffic(run, {"norm", "norm_backward"}, kTokens * (2 * kBlocks + 1) * (2 + 4) * 1536);
   expect_traffic(run, {"rotary", "copy"}, kTokens * kBlocks * (2 + 2) * kQkv);
   expect_traffic(run, {"cross_entropy"}, kTokens * 2 * 151936);
   EXPECT_LE(run.peak_bytes, 58.5 * (1 << 30));
+}
+
+TEST_F(Budget, TheCandidatesTakeAllOfSwigluAndHalfItsTrafficIntoTheProducts) {
+  DryRunOptions options = {.model = "qwen2.5-1.5b-shape", .micro_batch = 16};
+  const DryRun plain = dry_run(options);
+  options.autotune = true;
+  const DryRun fused = dry_run(options);
+  expect_steady(fused);
+  EXPECT_EQ(fused.total(WorkKind::gemm).flops, plain.total(WorkKind::gemm).flops);
+  EXPECT_LE(fused.total(WorkKind::kernel).bytes, 1250e9);
+  EXPECT_LE(fused.total(WorkKind::gemm).bytes - plain.total(WorkKind::gemm).bytes,
+            0.51 * (plain.total(WorkKind::kernel).bytes - fused.total(WorkKind::kernel).bytes));
+  EXPECT_LE(fused.peak_bytes, plain.peak_bytes);
+}
+
+TEST_F(Budget, MuonTakesEachShapeOfGpt2AsOneStack) {
+  const DryRun plain = dry_run({.batch = 8}), muon = dry_run({.batch = 8, .muon = true});
+  expect_steady(muon);
+  const auto more = [&](WorkKind kind) { return muon.total(kind).calls - plain.total(kind).calls; };
+  EXPECT_EQ(more(WorkKind::gemm), 3 * 5 * 3);  // shapes, iterations and products
+  EXPECT_LE(more(WorkKind::kernel) + more(WorkKind::copy), 225);
 }
 
 TEST_F(Budget, AllOfA7BModelTrainsOnOneCardInTheLeanRecipe) {
@@ -122,9 +143,24 @@ TEST_F(Budget, Fp8TakesMostOfQwensProductsInNoMoreMemory) {
   EXPECT_EQ(fp8.total(WorkKind::gemm).flops, plain.total(WorkKind::gemm).flops);
   EXPECT_GE(fp8.counters.work.at("cuBLASLt GEMM in fp8").flops, 0.8 * plain.total(WorkKind::gemm).flops);
   EXPECT_LE(fp8.peak_bytes, plain.peak_bytes);
-  EXPECT_GE(plain.seconds / fp8.seconds, 1.3);
-  // Each of the 4 projections in 28 blocks: its weight once, and its input and gradient in 4 micro-batches.
-  EXPECT_EQ(fp8.counters.work.at("quantize").calls, 4 * 28 * (1 + 2 * 4));
+  EXPECT_GE(plain.seconds / fp8.seconds, 1.45);
+  // In each of 28 blocks, 4 weights once. In each of 4 micro-batches, 4 gradients and the 2 inputs that no
+  // norm makes.
+  EXPECT_EQ(fp8.counters.work.at("quantize").calls, 28 * (4 + 4 * (4 + 2)));
+  EXPECT_FALSE(fp8.counters.work.contains("activate") || fp8.counters.work.contains("activate_backward"));
+  options.batch = 512;
+  EXPECT_LE(dry_run(options).total(WorkKind::kernel).bytes, 3840e9);
+}
+
+TEST_F(Budget, Fp8TakesNoMoreMemoryAtAnyMicroBatch) {
+  for (const char* model : {"gpt2", "qwen2.5-1.5b-shape"}) {
+    for (const int64_t rows : {1, 6, 12}) {
+      DryRunOptions options = {.model = model, .batch = 2 * rows, .micro_batch = rows};
+      const int64_t plain = dry_run(options).peak_bytes;
+      options.precision = "fp8";
+      EXPECT_LE(dry_run(options).peak_bytes, plain) << model << " " << rows;
+    }
+  }
 }
 
 TEST_F(Budget, AccumulationTakesNoMoreMemory) {

@@ -87,6 +87,7 @@ WorkCount DryRun::total(WorkKind kind) const {
 DryRun dry_run(const DryRunOptions& options) {
   const Device gpu = Device::cuda();
   empty_cache(gpu);
+  kernels::set_autotune(options.autotune);
   const std::shared_ptr<dist::Communicator> communicator =
       options.ranks == 1 ? dist::Communicator::alone(gpu) : std::make_shared<PaperCommunicator>(options, gpu);
   train::Options training = {.batch = options.batch,

@@ -31,6 +31,7 @@ struct DryRunOptions {
   bool muon = false;
   bool recompute_activations = false;
   int64_t lora_rank = 0;
+  bool autotune = false;  ///< At the roofline every fused candidate wins.
 };
 
 /// One step in the steady state.

@@ -14,8 +14,8 @@ namespace {
 constexpr const char* kUsage =
     "usage: widegrad-dry-run [--model PRESET|DIR] [--precision NAME] [--optimizer adamw|muon] [--seq-len T]\n"
     "                        [--batch N] [--micro-batch N] [--recompute [activations]] [--cuda-graph]\n"
-    "                        [--lora-rank N] [--zero 1|2|3] [--offload] [--ranks N] [--link-gb-per-s N] "
-    "[--hop-us N]";
+    "                        [--autotune] [--lora-rank N] [--zero 1|2|3] [--offload] [--ranks N]\n"
+    "                        [--link-gb-per-s N] [--hop-us N]";
 
 DryRunOptions parse_options(std::span<char*> words) {
   DryRunOptions options;
@@ -51,6 +51,8 @@ DryRunOptions parse_options(std::span<char*> words) {
       options.lora_rank = number();
     } else if (flag == "--cuda-graph") {
       options.cuda_graph = true;
+    } else if (flag == "--autotune") {
+      options.autotune = true;
     } else if (flag == "--zero") {
       options.sharding.zero = number();
     } else if (flag == "--offload") {
