@@ -31,20 +31,22 @@ struct MuonMix {
   WG_HOST_DEVICE float operator()(float x, float y) const { return a * x + b * y; }
 };
 
-/// The part that sees a whole matrix, in bf16. Each line rounds once.
+/// The part that sees whole matrices, x [count, rows, columns] in bf16. Each line rounds once.
 void orthogonalise(const Tensor& x) {
   constexpr int kIterations = 5;
   constexpr float kA = 3.4445F, kB = -4.7750F, kC = 2.0315F;
   const Device device = x.device();
-  const Tensor squares = Tensor::empty({}, DType::fp32, device), norm = Tensor::empty({}, x.dtype(), device);
+  const int64_t count = x.size(0);
+  const Tensor squares = Tensor::empty({count, 1, 1}, DType::fp32, device);
+  const Tensor norm = Tensor::empty(squares.shape(), x.dtype(), device);
   kernels::map_into(squares, MuonSquare{}, x);
   kernels::map_into(norm, MuonNorm{}, squares);
   kernels::map_into(x, MuonDivide{}, x, norm);
 
   // The Gram matrix is taken on the shorter side.
-  const bool tall = x.size(0) > x.size(1);
-  const int64_t side = x.size(tall ? 1 : 0);
-  const Tensor gram = Tensor::empty({side, side}, x.dtype(), device);
+  const bool tall = x.size(1) > x.size(2);
+  const int64_t side = x.size(tall ? 2 : 1);
+  const Tensor gram = Tensor::empty({count, side, side}, x.dtype(), device);
   const Tensor gram_squared = Tensor::empty(gram.shape(), DType::fp32, device);
   const Tensor product = Tensor::empty(x.shape(), DType::fp32, device);
   for (int i = 1; i <= kIterations; ++i) {
@@ -53,7 +55,7 @@ void orthogonalise(const Tensor& x) {
     kernels::map_into(gram, MuonMix{kB, kC}, gram, gram_squared);
     kernels::matmul_into(product, tall ? x : gram, tall ? gram : x);
     // The last also scales the result to the size of AdamW's usual update.
-    const float scale = i < kIterations ? 1 : 0.2F * std::sqrt(static_cast<float>(x.size(tall ? 0 : 1)));
+    const float scale = i < kIterations ? 1 : 0.2F * std::sqrt(static_cast<float>(x.size(tall ? 1 : 2)));
     kernels::map_into(x, MuonMix{scale * kA, scale}, x, product);
   }
 }
@@ -64,7 +66,7 @@ Rule muon(const MuonOptions& options) {
   WG_REQUIRE(options.momentum >= 0 && options.momentum < 1,
              "muon: the momentum is {}; it must be at least 0 and below 1", options.momentum);
   const MuonMomentum momentum = {static_cast<float>(1 - options.momentum), options.nesterov};
-  return matrix_rule(make_rule("muon", momentum, "momentum"), DType::bf16, orthogonalise);
+  return stack_rule(make_rule("muon", momentum, "momentum"), DType::bf16, orthogonalise);
 }
 
 }  // namespace wg::optim

@@ -3,6 +3,7 @@
 
 #include <widegrad/autograd/leaves.h>
 #include <widegrad/optim/gradients.h>
+#include <widegrad/optim/matrices.h>
 #include <widegrad/optim/offload.h>
 #include <widegrad/optim/shards.h>
 
@@ -51,14 +52,22 @@ int64_t reduced_bytes(const dist::Layout& layout, bool offloaded) {
   return most;
 }
 
-/// A bucket of matrices, a rank's share of a bucket for each rank, and work on the largest parameter in fp32.
-int64_t matrix_bytes(const dist::Layout& layout, const std::vector<Rule>& rules) {
+/// A bucket of matrices, a rank's share of a round, and the work on a stack: Muon takes 4 bytes for each
+/// element of a long matrix, and 10 for a square one's.
+int64_t matrix_bytes(const dist::Layout& layout, const std::vector<Rule>& rules, Device device) {
   int64_t most = 0;
-  for (const dist::Bucket& bucket : layout.buckets) {
-    if (bucket.frozen || !rules.at(bucket.rule).direction) continue;
-    int64_t largest = 0;
-    for (const size_t p : bucket.parameters) largest = std::max(largest, layout.parameters[p].shape.numel());
-    most = std::max(most, 2 * bucket.elements * size_of(rules[bucket.rule].matrix_dtype) + 4 * largest);
+  for (const std::vector<size_t>& round : detail::matrix_rounds(layout, rules, device)) {
+    int64_t bucket = 0, all = 0, largest = 0, width = 0;
+    for (const size_t b : round) {
+      const dist::Bucket& each = layout.buckets[b];
+      bucket = std::max(bucket, each.elements);
+      all += each.elements;
+      width = std::max<int64_t>(width, size_of(rules[each.rule].matrix_dtype));
+      for (const size_t p : each.parameters) largest = std::max(largest, layout.parameters[p].shape.numel());
+    }
+    const int64_t share = std::max(bucket, all / layout.ranks);
+    most = std::max(most, (bucket + share) * width +
+                              std::max(4 * largest, 10 * std::min(share, detail::most_stacked(device))));
   }
   return most;
 }
@@ -95,7 +104,7 @@ Footprint footprint(const dist::Layout& layout, const Recipe& recipe, const std:
   }
   const int64_t in_pass = (sharding.zero >= 3 ? gathered_bytes(layout, recipe.param_dtype) : 0) +
                           (sharding.zero >= 2 ? reduced_bytes(layout, offloaded) : 0);
-  const int64_t in_update = detail::kSlicesInFlight * slice + matrix_bytes(layout, rules);
+  const int64_t in_update = detail::kSlicesInFlight * slice + matrix_bytes(layout, rules, device);
   result.buffers = std::max(in_pass, in_update) + chunks * int64_t{sizeof(kernels::Chunk) + sizeof(float)};
   return result;
 }

@@ -102,22 +102,19 @@ void Updater::run(const GradientStore& gradients) {
 
   // In the order of the next forward pass, which can begin while later buckets are still being gathered.
   UpdateQueue queue(ranks.device());
-  std::vector<size_t> of_matrices;
+  const std::vector<std::vector<size_t>> rounds = matrix_rounds(layout, setup_.rules, ranks.device());
+  auto round = rounds.begin();
   for (size_t b = slices_.size(); b-- > 0;) {
     if (layout.buckets[b].frozen) continue;
     const Rule& rule = setup_.rules[layout.buckets[b].rule];
     if (rule.direction) {
-      // With a bucket for each rank, all have work, and none holds much more than one bucket's matrices.
-      of_matrices.push_back(b);
-      if (std::ssize(of_matrices) == layout.ranks)
-        update_matrices(std::exchange(of_matrices, {}), gradients, queue);
+      if (round->back() == b) update_matrices(*round++, gradients, queue);
       continue;
     }
     for (const Slice& slice : slices_[b])
       queue.push(operands(b, slice, gradients.shard(b), true), rule.apply);
     queue.then([this, b] { shards_.publish(b); });
   }
-  update_matrices(of_matrices, gradients, queue);
   queue.finish();
 
   if (tally.defined()) kernels::total_rows(tally, chunk_tallies_);
@@ -138,9 +135,22 @@ void Updater::update_matrices(const std::vector<size_t>& buckets, const Gradient
   const auto zeros_like = [&](size_t b) {
     return Tensor::zeros({setup_.layout.buckets[b].elements}, rule_of(b).matrix_dtype, ranks.device());
   };
-  std::vector<Matrix> own = share_matrices(setup_.layout, setup_.parameters, buckets);
-  std::erase_if(own, [&](const Matrix& matrix) { return matrix.owner != ranks.rank(); });
-  std::vector<Tensor> values(own.size());
+  const auto stacks = own_stacks(setup_.layout, setup_.parameters, buckets, ranks.rank(), ranks.device());
+  std::vector<Tensor> values;
+  values.reserve(stacks.size());
+  for (const std::vector<Matrix>& stack : stacks) {
+    values.push_back(Tensor::empty(stack[0].shape.inserted(0, std::ssize(stack)),
+                                   rule_of(stack[0].bucket).matrix_dtype, ranks.device()));
+  }
+  // Calls visit(in the bucket, in its stack) for each of this rank's matrices in a bucket.
+  const auto each_own = [&](size_t b, const Tensor& whole, const auto& visit) {
+    for (size_t s = 0; s < stacks.size(); ++s) {
+      for (int64_t i = 0; i < std::ssize(stacks[s]); ++i) {
+        const Matrix& matrix = stacks[s][i];
+        if (matrix.bucket == b) visit(whole.carve(matrix.offset, matrix.shape), values[s].select(0, i));
+      }
+    }
+  };
 
   for (const size_t b : buckets) {
     const Tensor whole = zeros_like(b);
@@ -158,20 +168,15 @@ void Updater::update_matrices(const std::vector<size_t>& buckets, const Gradient
     }
     queue.flush();
     ranks.all_gather(whole, fmt::format("matrix bucket {}", b)).wait();
-    for (size_t i = 0; i < own.size(); ++i) {
-      if (own[i].bucket == b) values[i] = kernels::clone(whole.carve(own[i].offset, own[i].shape));
-    }
+    each_own(b, whole, [](const Tensor& sent, const Tensor& own) { kernels::copy_into(own, sent); });
   }
 
-  for (size_t i = 0; i < own.size(); ++i) rule_of(own[i].bucket).direction(values[i]);
+  for (size_t s = 0; s < stacks.size(); ++s) rule_of(stacks[s][0].bucket).direction(values[s]);
 
   const Rule descent = sgd();
   for (const size_t b : buckets) {
     const Tensor whole = zeros_like(b);
-    for (size_t i = 0; i < own.size(); ++i) {
-      if (own[i].bucket == b)
-        kernels::copy_into(whole.carve(own[i].offset, own[i].shape), std::exchange(values[i], {}));
-    }
+    each_own(b, whole, [](const Tensor& sent, const Tensor& own) { kernels::copy_into(sent, own); });
     ranks.reduce_scatter(whole, fmt::format("direction bucket {}", b)).wait();
     for (const Slice& slice : slices_[b]) {
       kernels::Update update = operands(b, slice, ranks.shard(whole), false);
