@@ -3,6 +3,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <widegrad/core/cuda/check.h>
+#include <widegrad/core/format.h>
 #include <widegrad/core/runtime.h>
 
 namespace wg {
@@ -75,6 +76,14 @@ class CudaRuntime final : public detail::GpuRuntime {
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
       return nullptr;
+    }
+    if (pinned && status == cudaErrorInvalidValue && bytes > int64_t{2} << 30) {
+      cudaGetLastError();
+      throw Error(
+          fmt::format("cudaMallocHost refused a block of {}. Linux 6.11 is reported to pin no more than 2 "
+                      "GiB at once; use "
+                      "another kernel, or more ranks, whose shards are smaller",
+                      format_bytes(bytes)));
     }
     cuda::check(status, pinned ? "cudaMallocHost" : "cudaMalloc");
     return static_cast<std::byte*>(data);

@@ -191,6 +191,7 @@ std::shared_ptr<Communicator> connect_nccl(std::unique_ptr<Roster> roster, const
     // NCCL refuses two ranks on a GPU only if it takes them to be on one machine.
     setenv("NCCL_HOSTID", fmt::format("widegrad-rank-{}", roster->rank()).c_str(), /*replace=*/1);
     setenv("NCCL_MNNVL_ENABLE", "0", /*replace=*/1);  // or it looks for NVLink between those machines
+    insist_on("NCCL_NET", "Socket", "ranks that share a GPU only pose as machines on a network");
     setenv("NCCL_MAX_CTAS", "2", /*replace=*/0);
   }
   insist_on("NCCL_COMM_BLOCKING", "1", "a collective has to be on its stream when the call returns");

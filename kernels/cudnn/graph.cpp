@@ -124,6 +124,9 @@ class Definition {
 
   void forward() {
     auto options = masked_options<fe::graph::SDPA_attributes>("attention");
+    // From 9.21 the frontend prefers its unified engine, which does not see the band within a mask of one's
+    // own.
+    if (p_.packing == Packing::masked) options.set_implementation(fe::AttentionImplementation_t::COMPOSITE);
     const auto [out, stats] = graph_.sdpa(q_, k_, v_, options.set_generate_stats(true));
     lay_out_like_out(out, kOut)->set_output(true);
     lay_out_stats(stats)->set_output(true);

@@ -24,7 +24,8 @@ cudnn::AbsentDevice absent_gpu(int capability, int processors, int shared_bytes)
            "maxThreadsPerSM": 2048, "totalGlobalMem": 85029158912, "smClockRateKHz": 1410000,
            "memClockRateKHz": 1593000, "l2CacheSize": 41943040, "maxBlockSize": [1024, 1024, 64],
            "maxGridSize": [2147483647, 65535, 65535], "supportCoopLaunch": 1, "pciDeviceId": 0, "isTccDriver": 0,
-           "cudaDeviceId": 0, "driverVer": 13000}})",
+           "cudaDeviceId": 0, "driverVer": 13000, "smCountOrigin": 0, "oversizedSharedMemoryPerBlock": 0,
+           "memoryBusWidth": 5120}})",
           10 * capability, processors, shared_bytes)};
 }
 
@@ -123,6 +124,10 @@ TEST_F(CudnnPlans, BuildForEachMaskWhereTheDocsSay) {
   add_row("Not causal", both_passes({false}));
   add_row("Not causal, with a window", both_passes({false, 256}));
   add_row("Documents, in whole rows", both_passes({.packing = Packing::masked}));
+  add_row("The same with a window", both_passes({true, 256, Packing::masked}));
+  cudnn::Problem repeatable = problem_of(kGpt2, true, {.packing = Packing::masked});
+  repeatable.deterministic = true;
+  add_row("Documents, in whole rows, with `--deterministic`", {repeatable});
   add_row("Documents, ragged", both_passes({.packing = Packing::ragged}));
   // These two repeat the last forward plan but for its strides.
   cudnn::Problem separate = problem_of(kGpt2, true, {.packing = Packing::ragged}, false);
@@ -140,9 +145,9 @@ TEST_F(CudnnPlans, BuildForEachMaskWhereTheDocsSay) {
   std::ifstream file(WG_CUDA_DOCS);
   const std::string docs(std::istreambuf_iterator<char>(file), {});
   ASSERT_NE(docs.find("with cuDNN 9.19"), std::string::npos);
-  if (cudnnGetVersion() / 100 != 919)
-    GTEST_SKIP() << "the docs are for cuDNN 9.19, and this one gives\n" << table;
-  EXPECT_NE(docs.find(table), std::string::npos) << "docs/cuda.md lacks\n" << table;
+  if (cudnnGetVersion() < 91900)
+    GTEST_SKIP() << "the docs are for cuDNN 9.19 on, and this one gives\n" << table;
+  EXPECT_NE(docs.find(table), std::string::npos) << "docs/contributing/backends.md lacks\n" << table;
 }
 
 TEST_F(CudnnPlans, EachTensorKeepsALayoutOfItsOwn) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tests/emu/capture.h"
+#include "tests/emu/faults.h"
 #include "tests/emu/memory.h"
 
 namespace wg::emu {
@@ -13,6 +14,8 @@ namespace {
 cudaError_t allocate_in(Space space, void** pointer, size_t bytes, const char* call) {
   const QueueLock lock = lock_queues();
   if (const cudaError_t status = check_capture_mode(call)) return status;
+  if (space == Space::pinned && faults().pins_at_most_2_gib && bytes > size_t{2} << 30)
+    return failure(cudaErrorInvalidValue);
   *pointer = bytes == 0 ? nullptr : allocate(bytes, space);
   if (*pointer == nullptr && bytes != 0) return failure(cudaErrorMemoryAllocation);
   ++counters().allocations;

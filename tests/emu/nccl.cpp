@@ -239,6 +239,9 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
     const char* host = std::getenv("NCCL_HOSTID");
     WG_EMU_REQUIRE(host == nullptr || is_off("NCCL_MNNVL_ENABLE"),
                    "NCCL: ranks that pose as machines need NCCL_MNNVL_ENABLE=0");
+    const char* network = std::getenv("NCCL_NET");
+    WG_EMU_REQUIRE(host == nullptr || (network != nullptr && std::string_view(network) == "Socket"),
+                   "NCCL: ranks that pose as machines need NCCL_NET=Socket, or they would try InfiniBand");
     const uint64_t gpu = std::hash<std::string_view>()(host == nullptr ? "" : host) + physical_device();
     group->exchange = std::make_unique<Exchange>(exchange, rank, size, gpu);
     if (!group->exchange->open()) return nccl_failure(ncclSystemError, "the maker of the unique id has gone");
