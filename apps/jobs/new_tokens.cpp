@@ -41,6 +41,11 @@ bool never_learned(const OpenJob& open, const data::Dataset& examples, int32_t e
   constexpr int64_t kExamples = 4;
   constexpr double kMargin = 0.5;
   const data::Batch some = some_examples(examples, kExamples);
+  // A program's own data set may have targets of any kind.
+  if (some.targets.dtype() != DType::int32 || some.targets.shape() != some.inputs.shape() ||
+      std::ranges::count(some.targets.to_vector<int32_t>(), end_of_turn) == 0) {
+    return false;
+  }
   const data::TensorDataset ends(
       some.inputs, where(eq(some.targets, end_of_turn), some.targets, kIgnoreTarget).value(), some.fields);
 
@@ -87,7 +92,7 @@ NewTokens train_new_tokens(OpenJob& open, const TrainingData& data,
     // A model whose own files stop at that token may have been tuned on it, so its row is never replaced.
     const bool can_copy =
         tokenizer.end_of_text() && std::ranges::count(open.own_tokenizer.stop_ids(), *end) == 0;
-    const bool can_help = !open.job.dataset && (model.lora ? model.lora->weights.empty() : can_copy);
+    const bool can_help = model.lora ? model.lora->weights.empty() : can_copy;
     if (*end >= known || (can_help && never_learned(open, data.train(), *end, communicator))) {
       ids.merge(marks_in(data.train(), tokenizer));
       ids.insert(*end);

@@ -3,6 +3,7 @@
 #include <sstream>
 #include <thread>
 
+#include <widegrad/apps/jobs/job.h>
 #include <widegrad/apps/text/built_in_formats.h>
 #include <widegrad/core/file.h>
 #include <widegrad/nn/hugging_face.h>
@@ -61,6 +62,21 @@ std::vector<Json> json_lines(const Exit& exit) {
   std::istringstream text(exit.out);
   for (std::string line; std::getline(text, line);) lines.push_back(Json::parse(line, "a line"));
   return lines;
+}
+
+TEST(Tuning, AProgramsOwnRowsOfChatsTeachABaseToStopToo) {
+  const TuningShop shop;
+  shop.pretrain();
+  const auto rows = std::make_shared<data::TensorDataset>(
+      Tensor::from_vector(std::vector<int32_t>{'x', 'o', 'k'}, {1, 3}, DType::int32),
+      Tensor::from_vector(std::vector<int32_t>{'o', 'k', kTurnEnd}, {1, 3}, DType::int32));
+  train::Job job{.model = (shop / "base").string(), .out = shop / "run", .lora = {.rank = 2}};
+  job.dataset = rows;
+  job.chat_format = "model";
+  job.steps = 1;
+  job.machine.device = "cpu";
+  train::Training training(job);
+  EXPECT_EQ(training.model().parameter(nn::TokenRows::parameter_for("token_embedding.")).size(0), 1);
 }
 
 TEST(Tuning, ABaseLearnsToStopWithLoraAndItsExportsSaySo) {
