@@ -18,6 +18,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr hn::ScalableTag<float> kFloats;
 constexpr hn::RebindToSigned<decltype(kFloats)> kWords;
+constexpr hn::RebindToUnsigned<decltype(kFloats)> kUnsigned;
 constexpr hn::Rebind<uint16_t, decltype(kFloats)> kHalves;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 using Floats = hn::Vec<decltype(kFloats)>;
@@ -81,7 +82,8 @@ HWY_INLINE void store(BFloat16* y, int64_t count, Floats value) {
   const Words rounded = wide + all_bits(0x7fff) + (hn::ShiftRight<16>(wide) & all_bits(1));
   const Words kept =
       hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(value)), wide | all_bits(0x400000), rounded);
-  store_lanes(kHalves, &y->bits, count, hn::DemoteTo(kHalves, hn::ShiftRight<16>(kept) & all_bits(0xffff)));
+  store_lanes(kHalves, &y->bits, count,
+              hn::TruncateTo(kHalves, hn::BitCast(kUnsigned, hn::ShiftRight<16>(kept))));
 }
 
 HWY_INLINE void store(Float16* y, int64_t count, Floats value) {

@@ -25,6 +25,7 @@ constexpr int64_t kStripRowStride = kPanelDepth + 16, kStripSize = kTileRows * k
 /// A word is one value, widened to fp32.
 struct Widened {
   static constexpr int64_t kPerWord = 1;
+  static constexpr DType kAsStored = DType::fp32;  ///< Rows of this dtype are words as they lie.
 
   template <class Body>
   static HWY_INLINE void visit(DType dtype, const Body& body) {
@@ -48,6 +49,7 @@ struct Widened {
 /// sum in one instruction.
 struct Paired {
   static constexpr int64_t kPerWord = 2;
+  static constexpr DType kAsStored = DType::bf16;
 
   template <class Body>
   static HWY_INLINE void visit(DType /*dtype*/, const Body& body) {
@@ -199,11 +201,17 @@ void pack_band(float* strips, const Matrix& a, int64_t m, int64_t k) {
   });
 }
 
-/// c [kTileRows, kPanelWidth] (+)= strip @ panel, with word l of the strip's row i at i * RowStep + l *
-/// DepthStep.
-template <class Word, int64_t RowStep, int64_t DepthStep>
-HWY_NOINLINE void multiply_tile(float* c, int64_t c_stride, bool accumulate, const float* strip,
-                                const float* panel, int64_t words) {
+/// Where kTileRows rows of a are: word l of row i is 4 * DepthStep * l bytes into row i.
+struct Strip {
+  const std::byte* data;
+  int64_t row_bytes;
+};
+
+/// c [kTileRows, kPanelWidth] (+)= strip @ panel.
+template <class Word, int64_t DepthStep>
+HWY_NOINLINE void multiply_tile(float* c, int64_t c_stride, bool accumulate, Strip strip, const float* panel,
+                                int64_t words) {
+  const int64_t row_bytes = DepthStep == 1 ? strip.row_bytes : int64_t{sizeof(float)};
   Floats sums[kTileRows][kTileVectors];
 #pragma GCC unroll 8
   for (int64_t i = 0; i < kTileRows; ++i) {
@@ -213,13 +221,15 @@ HWY_NOINLINE void multiply_tile(float* c, int64_t c_stride, bool accumulate, con
     for (int64_t j = 0; j < kTileVectors; ++j) sums[i][j] = all(0);
   }
 #pragma GCC unroll 4
-  for (int64_t l = 0; l < words; ++l, strip += DepthStep, panel += kPanelWidth) {
+  for (int64_t l = 0; l < words; ++l, strip.data += DepthStep * sizeof(float), panel += kPanelWidth) {
     Floats b[kTileVectors];
 #pragma GCC unroll 8
     for (int64_t j = 0; j < kTileVectors; ++j) b[j] = hn::Load(kFloats, panel + j * kLanes);
 #pragma GCC unroll 8
     for (int64_t i = 0; i < kTileRows; ++i) {
-      const Floats a = all(strip[i * RowStep]);
+      float word = 0;
+      std::memcpy(&word, strip.data + i * row_bytes, sizeof word);
+      const Floats a = all(word);
 #pragma GCC unroll 8
       for (int64_t j = 0; j < kTileVectors; ++j) sums[i][j] = Word::multiply_add(a, b[j], sums[i][j]);
     }
@@ -250,10 +260,9 @@ void deliver(const Destination& out, const float* sums, int64_t stride, int64_t 
 
 /// The product of at most kTileRows rows, which `strip` holds, with every panel.
 template <class Word>
-void multiply_strip(const Product& p, const float* strip, const float* panels, int64_t packed_words,
+void multiply_strip(const Product& p, Strip strip, const float* panels, int64_t packed_words,
                     Prefetcher& next, Prefetcher& next_b) {
-  const auto tile =
-      p.a.column_stride == 1 ? multiply_tile<Word, kStripRowStride, 1> : multiply_tile<Word, 1, kTileRows>;
+  const auto tile = p.a.column_stride == 1 ? multiply_tile<Word, 1> : multiply_tile<Word, kTileRows>;
   const int64_t words = (p.k + Word::kPerWord - 1) / Word::kPerWord;
   const bool delivers = p.out.data != nullptr;
   Prefetcher destination({p.out.data, p.out.dtype, p.out.stride, 1}, delivers ? p.m : 0, p.n,
@@ -296,15 +305,23 @@ void multiply_packed(const Product& p, const float* panels, int64_t packed_k, co
     part.accumulate = p.accumulate || l > 0;
     for (int64_t first = 0; first < p.m; first += band) {
       const int64_t rows = std::min(band, p.m - first), following = std::min(band, p.m - first - rows);
-      pack_band<Word>(strips, p.a.from(first, l), rows, part.k);
+      const Matrix a = p.a.from(first, l);
+      // Whole rows of whole words need no packing.
+      const bool in_place =
+          a.column_stride == 1 && a.dtype == Word::kAsStored && rows == kTileRows && part.k % kPer == 0;
+      if (!in_place) pack_band<Word>(strips, a, rows, part.k);
       Prefetcher next(p.a.from(following > 0 ? first + rows : 0, l), following, following > 0 ? part.k : 0,
                       std::max<int64_t>((rows / kTileRows) * (p.n / kPanelWidth), 1));
       for (int64_t i = 0; i < rows; i += kTileRows) {
         part.m = std::min(kTileRows, rows - i);
         part.c = transient ? p.c : p.c + (first + i) * p.c_stride;
         part.out = l + part.k == p.k ? p.out.from(first + i, 0) : Destination();
-        multiply_strip<Word>(part, strips + i / kTileRows * kStripSize, panels + l / kPer * kPanelWidth,
-                             (packed_k + kPer - 1) / kPer, next, next_b);
+        const Strip strip =
+            in_place ? Strip{a.data, a.row_stride * size_of(a.dtype)}
+                     : Strip{reinterpret_cast<const std::byte*>(strips + i / kTileRows * kStripSize),
+                             kStripRowStride * int64_t{sizeof(float)}};
+        multiply_strip<Word>(part, strip, panels + l / kPer * kPanelWidth, (packed_k + kPer - 1) / kPer, next,
+                             next_b);
       }
     }
   }
