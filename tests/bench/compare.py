@@ -4,7 +4,7 @@ The contenders take turns, so that a machine whose speed drifts treats them alik
 repeats of that repeat's ratio. Steps include the forward and backward passes, clipping and AdamW.
 
 cases:
-  small, gpt2   speed and peak memory beside PyTorch eager and torch.compile
+  small, gpt2   speed and peak memory beside PyTorch eager and torch.compile, in fp32 and with autocast
   llama         the same for SmolLM2-135M's shape
   muon          the same with Muon: small on the CPU, and gpt2-512 on a GPU
   gpt2-512      the same on a GPU, with 512 sequences of 1,024 tokens per step; also qwen-0.5b and qwen-1.5b
@@ -68,6 +68,7 @@ JOBS = {
     },
 }
 FP8_CASES = ("qwen-1.5b", "qwen-7b")
+AUTOTUNED_CASES = ("gpt2", "llama", "gpt2-512", "qwen-0.5b", "qwen-1.5b")
 AVX2_ONLY = {
     "WIDEGRAD_NO_AVX512": "1",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -75,7 +76,7 @@ AVX2_ONLY = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",
 }
-MODES = ("eager", "compile")
+MODES = ("eager", "compile", "autocast", "compile-autocast")
 PEFT_MODES = ("fp32", "bf16", "autocast", "compile", "compile-bf16")
 MIB = 1 << 20
 
@@ -100,10 +101,10 @@ def print_table(contenders, results, baselines):
     rivals = [results[name] for name in baselines if name in results]
     fastest = [max(result.tokens_per_s for result in turn) for turn in zip(*rivals)]
     leanest = [min(result.peak_bytes for result in turn) for turn in zip(*rivals)]
-    print(f"{'':24}{'tokens/s':>10}{'range':>20}{'ratio':>7}{'peak MiB':>10}{'ratio':>7}")
+    print(f"{'':26}{'tokens/s':>10}{'range':>20}{'ratio':>7}{'peak MiB':>10}{'ratio':>7}")
     for name in contenders:
         if name not in results:
-            print(f"{name:24}{'failed':>10}")
+            print(f"{name:26}{'failed':>10}")
             continue
         speeds = [result.tokens_per_s for result in results[name]]
         peaks = [result.peak_bytes for result in results[name]]
@@ -113,7 +114,7 @@ def print_table(contenders, results, baselines):
         )
         spread = f"{min(speeds):,.0f}-{max(speeds):,.0f}"
         memory = f"{median(peaks) / MIB:10,.0f}{peak_ratio:>7}"
-        print(f"{name:24}{median(speeds):10,.0f}{spread:>20}{speed_ratio:>7}{memory}")
+        print(f"{name:26}{median(speeds):10,.0f}{spread:>20}{speed_ratio:>7}{memory}")
 
 
 def race(title, contenders, baselines, repeats):
@@ -138,6 +139,11 @@ def beside_pytorch(name, runner, args):
     flags = ["--cuda-graph"] if args.cuda_graph else []
     flags += (["--optimizer", "muon"] if job.muon else []) + (["--offload"] if job.offload_by else [])
     ours = {f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags) for p in precisions(args, name)}
+    if args.autotune and name in AUTOTUNED_CASES:
+        ours["Widegrad --autotune"] = functools.partial(runner.widegrad, job, "bf16-master", flags=[*flags, "--autotune"])
+    if args.against:
+        for p in precisions(args, name):
+            ours[f"--against {p}"] = functools.partial(runner.widegrad, job, p, flags=flags, binary=args.against)
     theirs = {f"PyTorch {mode}": functools.partial(runner.pytorch, job, mode) for mode in args.modes}
     baseline = "PyTorch's best" if theirs else "the first"
     race(f"{job}; ratios to {baseline}", ours | theirs, theirs or list(ours)[:1], args.repeats)
@@ -152,9 +158,13 @@ def beside_peft(name, runner, args):
         f"Widegrad {p}": functools.partial(runner.widegrad, job, p, flags=flags, model=weights)
         for p in precisions(args)
     }
+    if args.against:
+        for p in precisions(args):
+            ours[f"--against {p}"] = functools.partial(ours[f"Widegrad {p}"], binary=args.against)
     peft = functools.partial(runner.transformers, job, model, LORA_RANK)
     theirs = {f"PEFT {mode}": functools.partial(peft, mode) for mode in args.peft_modes}
-    race(f"{job}, LoRA of rank {LORA_RANK}; ratios to PEFT's best", ours | theirs, theirs, args.repeats)
+    baseline = "PEFT's best" if theirs else "the first"
+    race(f"{job}, LoRA of rank {LORA_RANK}; ratios to {baseline}", ours | theirs, theirs or list(ours)[:1], args.repeats)
 
 
 def beside_transformers(runner, args):
@@ -239,9 +249,11 @@ def parse_arguments():
     parser.add_argument("--steps", type=positive, help="timed steps per run, in place of the case's own")
     parser.add_argument("--batch", type=positive, help="sequences per step, in place of the case's own")
     parser.add_argument("--precisions", nargs="+", metavar="NAME", help="default: bf16-master, with fp32 or fp8")
-    parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES), help="PyTorch's; default: both")
+    parser.add_argument("--modes", nargs="*", choices=MODES, help="PyTorch's; default: all that suit")
     parser.add_argument("--peft-modes", nargs="*", choices=PEFT_MODES, help="transformers' too; default: all that suit")
     parser.add_argument("--cuda-graph", action="store_true", help="let Widegrad capture its step")
+    parser.add_argument("--autotune", action="store_true", help="also run Widegrad with its fused candidates, on a GPU")
+    parser.add_argument("--against", type=Path, metavar="BINARY", help="another build of Widegrad, to take turns with")
     parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2 on a wider processor")
     args = parser.parse_args()
 
@@ -261,9 +273,11 @@ def parse_arguments():
         parser.error(f"the case {gpu_only[0]} needs a GPU")
     if "ranks" in args.cases and (args.threads % 2 or (args.batch or 0) % 2):
         parser.error("the case ranks needs even --threads and --batch")
+    # Without instructions for bf16, PyTorch takes minutes for a step in it.
+    has_bf16 = args.device == "cuda" or (not args.avx2 and "bf16" in Path("/proc/cpuinfo").read_text())
+    if args.modes is None:
+        args.modes = MODES if has_bf16 and args.device == "cpu" else MODES[:2]  # a GPU always has autocast
     if args.peft_modes is None:
-        # Without instructions for bf16, PyTorch takes minutes for a step in it.
-        has_bf16 = args.device == "cuda" or (not args.avx2 and "bf16" in Path("/proc/cpuinfo").read_text())
         args.peft_modes = PEFT_MODES if has_bf16 else ("fp32", "compile")
     if args.avx2:
         os.environ.update(AVX2_ONLY)

@@ -61,9 +61,9 @@ def gpu_bytes_in_use():
 class Runner:
     def __init__(self, binary, device, threads, folder):
         self.binary, self.device, self.threads, self.folder = binary, device, threads, Path(folder)
-        self.torch_version = None
+        self.torch_version, self.log = None, ""
 
-    def widegrad(self, job, precision, ranks=1, flags=(), model=None, threads=None):
+    def widegrad(self, job, precision, ranks=1, flags=(), model=None, threads=None, binary=None):
         run = self.folder / "run"
         metrics = run / "metrics.jsonl"
         resident = {}
@@ -104,7 +104,12 @@ class Runner:
         if model:
             settings |= {"model": model, "tokenizer": "bytes"}
             del settings["vocab-size"]
-        _, peak = self._run([self.binary, "train", *flags], settings, sample)
+        tuned = "--autotune" in flags
+        program = [*(["env", "WIDEGRAD_LOG=debug"] if tuned else []), binary or self.binary, "train", *flags]
+        _, peak = self._run(program, settings, sample)
+        for line in self.log.splitlines():
+            if "whether to fuse" in line or "failed its check" in line:
+                print(f"  {line}")  # the times are those of the kernels apart, and then of the fused one
         steps = [json.loads(line) for line in metrics.read_text().splitlines()[:count]]
         shutil.rmtree(run)
         return Result(statistics.harmonic_mean(step["tokens_per_s"] for step in steps[job.untimed :]), peak, resident)
@@ -173,6 +178,7 @@ class Runner:
             process.returncode = os.waitstatus_to_exitcode(finished[1])
             output.seek(0)
             errors.seek(0)
+            self.log = errors.read()
             if process.returncode != 0 and not ended:
-                raise RunFailed(f"{' '.join(command)}\nexited with {process.returncode}:\n{errors.read()[-2000:]}")
+                raise RunFailed(f"{' '.join(command)}\nexited with {process.returncode}:\n{self.log[-2000:]}")
             return output.read(), gpu_peak - gpu_idle if gpu else finished[2].ru_maxrss << 10

@@ -1,7 +1,7 @@
 """Trains GPT-2 or a Llama in PyTorch for a few steps, as a careful user would, and prints its speed as JSON.
 
 compare.py runs this. It uses the fastest stock parts: scaled_dot_product_attention and fused AdamW, and on a GPU
-bf16 autocast and a vocabulary padded to a multiple of 64.
+bf16 autocast and a vocabulary padded to a multiple of 64. On a CPU, the mode says whether to use autocast.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def main():
     for name in ("micro-batch", "kv-heads", "mlp-width", "qkv-bias", "untied", "muon", "offload-by"):
         parser.add_argument(f"--{name}", type=int, default=0)
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
-    parser.add_argument("--mode", choices=("eager", "compile"), required=True)
+    parser.add_argument("--mode", choices=("eager", "compile", "autocast", "compile-autocast"), required=True)
     args = parser.parse_args()
 
     gpu = args.device == "cuda"
@@ -78,13 +78,13 @@ def main():
         optimizers.append(torch.optim.Muon(matrices, lr=1e-4, adjust_lr_fn="match_rms_adamw"))
     windows = torch.randint(97, 123, (args.untimed + args.timed, args.batch, args.length + 1))
     torch.set_default_device(None)  # It intercepts every call.
-    loss_of = model if args.mode == "eager" else model.compiled() if args.kv_heads else torch.compile(model)
+    loss_of = model if "compile" not in args.mode else model.compiled() if args.kv_heads else torch.compile(model)
     micro_batch = min(args.micro_batch or args.batch, args.batch)
 
     def train(batches):
         for batch in batches:
             for part in batch.split(micro_batch):
-                with torch.autocast(args.device, torch.bfloat16, enabled=gpu):
+                with torch.autocast(args.device, torch.bfloat16, enabled=gpu or "autocast" in args.mode):
                     loss = loss_of(part[:, :-1].contiguous(), part[:, 1:].contiguous())
                 (loss * (len(part) / len(batch))).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)

@@ -4,8 +4,9 @@
 #   run.sh [REPORT]           Checks this machine's GPU, within eight minutes, and writes one report
 #                             (default: widegrad-report.txt). Exits 0 only if there is a GPU and nothing failed.
 #   run.sh ranks [REPORT]     Only the part of that which compares two and three ranks with one.
-#   run.sh bench [ARGS...]    Measures GPT-2, Qwen2.5, fp8, offload, LoRA and Muon beside torch.compile, within ten
-#                             minutes. With ARGS it runs bench/compare.py on those instead, for as long as it takes.
+#   run.sh bench [ARGS...]    Measures GPT-2, Qwen2.5, the fused candidates, fp8, offload, LoRA and Muon beside
+#                             torch.compile, within ten minutes.
+#                             With ARGS it runs bench/compare.py on those instead, for as long as it takes.
 #   run.sh widegrad ARGS...   Runs the widegrad command.
 #
 # NVIDIA's libraries come from LD_LIBRARY_PATH, CUDA_HOME, the nvidia-* wheels of $PYTHON (default: python3), or
@@ -235,9 +236,9 @@ if [[ ${1:-} == bench ]]; then
     "${compare[@]}" "${@:2}"
     exit
   fi
-  # Each table is printed as its case ends.
+  # Each table is printed as its case ends. The first three time every candidate of --autotune.
   timeout --foreground --signal INT --kill-after 10 590 "${compare[@]}" gpt2-512 qwen-0.5b qwen-1.5b lora-8b \
-    qwen-7b muon --repeats 1 --modes compile --peft-modes compile
+    qwen-7b muon --repeats 1 --autotune --modes compile --peft-modes compile
   status=$?
   ((status != 124 && status != 137)) || echo "run.sh: out of time; name the cases that are left, as in run.sh bench qwen-7b" >&2
   exit "$status"
