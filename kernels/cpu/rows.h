@@ -3,7 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <new>
+#include <memory>
 #include <vector>
 
 #include <widegrad/core/allocator.h>
@@ -22,14 +22,18 @@ inline int64_t grain_for(int64_t elements) { return ceil_div(16384, std::max<int
 /// Uninitialised floats that start on a cache line.
 class Scratch : wg::detail::Scoped {
  public:
-  explicit Scratch(int64_t count) : data_(new (kLine) float[count]) {}
-  ~Scratch() { operator delete[](data_, kLine); }
+  // glibc's heap does not reuse what an aligned allocation frees once small ones settle beside it, and grew
+  // by over 100 MiB in a step. So this aligns within a plain one.
+  explicit Scratch(int64_t count)
+      : memory_(std::make_unique_for_overwrite<float[]>(count + kLine / sizeof(float))) {}
 
-  operator float*() const { return data_; }
+  operator float*() const {
+    return memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kLine / sizeof(float);
+  }
 
  private:
-  static constexpr std::align_val_t kLine{64};
-  float* data_;
+  static constexpr size_t kLine = 64;
+  std::unique_ptr<float[]> memory_;
 };
 
 /// A contiguous tensor's elements; none for an undefined one.
