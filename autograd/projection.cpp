@@ -3,6 +3,7 @@
 #include <widegrad/autograd/graph.h>
 #include <widegrad/autograd/projection.h>
 #include <widegrad/autograd/saved.h>
+#include <widegrad/kernels/copy.h>
 #include <widegrad/kernels/fused_matmul.h>
 #include <widegrad/kernels/reduce.h>
 

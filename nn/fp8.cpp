@@ -71,9 +71,9 @@ std::vector<std::string> use_fp8(Module& model, bool on) {
   return left;
 }
 
-void detail::use_exact_peaks(Module& model) {
+void detail::use_exact_peaks(Module& model, bool on) {
   for (const auto& [name, linear] : linears_of(model)) {
-    if (linear->product().is_fp8()) linear->set_product(std::make_unique<ProductInFp8>(*linear, true));
+    if (linear->product().is_fp8()) linear->set_product(std::make_unique<ProductInFp8>(*linear, on));
   }
 }
 

@@ -15,7 +15,7 @@ bool uses_fp8(const Module& model);
 
 namespace detail {
 /// Scales every operand of the products that are in fp8 by its own peak, and not by a bound or a guess.
-void use_exact_peaks(Module& model);
+void use_exact_peaks(Module& model, bool on = true);
 }  // namespace detail
 
 /// One sentence on those names, for a log. Empty if there are none.

@@ -5,6 +5,7 @@
 #include <widegrad/apps/jobs/new_tokens.h>
 #include <widegrad/apps/jobs/trainer_options.h>
 #include <widegrad/apps/train/evaluate.h>
+#include <widegrad/autograd/modes.h>
 #include <widegrad/autograd/ops.h>
 
 namespace wg::train {

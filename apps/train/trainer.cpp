@@ -242,7 +242,7 @@ std::optional<StepMetrics> Trainer::Loop::run() {
   if (folder_ && folder_->origin() != nullptr) save();  // a branch then needs nothing of its parent
   if (!model_.is_training()) model_.train();
   if (lends_fp8_ && !nn::uses_fp8(model_)) nn::use_fp8(model_);
-  if (!manifest_.fp8_bounds) nn::detail::use_exact_peaks(model_);
+  nn::detail::use_exact_peaks(model_, !manifest_.fp8_bounds);
   const wg::detail::ScopeExit as_it_came([&] {
     if (lends_fp8_) nn::use_fp8(model_, false);
   });

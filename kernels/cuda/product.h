@@ -37,7 +37,8 @@ void multiply(const Product& product);
 void multiply_plainly(const Product& product);
 
 /// `product`, with random operands in the same layouts if its own could not show a fault: those of a masked
-/// batch are zero, and those of an overflowed step not finite. Waits for the device.
+/// batch are zero, those of an overflowed step are not finite, and an addend may drown a small product. Waits
+/// for the device.
 Product with_telling_operands(Product product);
 
 /// Compares a sample of a finished product with fp64 arithmetic, given that it was added `times` times to

@@ -68,7 +68,8 @@ double gelu_of(double x) { return x / (1 + std::exp(-1.5957691216 * x * (1 + 0.0
 
 Product with_telling_operands(Product product) {
   const int64_t depth = product.a.size(2);
-  if (MatrixSample(product.a, kSide, depth, product.fp8_a).is_finite_and_not_zero() &&
+  if (!product.addend.defined() &&
+      MatrixSample(product.a, kSide, depth, product.fp8_a).is_finite_and_not_zero() &&
       MatrixSample(product.b.t(), kSide, depth, product.fp8_b).is_finite_and_not_zero()) {
     return product;
   }

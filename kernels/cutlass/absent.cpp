@@ -3,6 +3,7 @@
 
 namespace wg::kernels::cuda {
 
+std::string cutlass_version() { return {}; }
 bool has_gated_product(Device /*device*/) { return false; }
 void gated_product(const GatedProduct& /*product*/) { refuse("this build has no CUTLASS"); }
 

@@ -5,6 +5,7 @@
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
+#include <cutlass/version.h>
 
 #include <widegrad/kernels/cutlass/gated_epilogue.cuh>
 
@@ -28,6 +29,14 @@ constexpr bool deals_out_sums_as_expected() {
     }
   }
   return true;
+}
+
+/// Tiles that run at one time form a patch, whose operands stay in the second-level cache. The scheduler pads
+/// both ways to whole patches, so this is the largest side that adds little work.
+int patch_side(int64_t down, int64_t across) {
+  int side = 8;
+  while (round_up(down, side) * round_up(across, side) * 32 > down * across * 33) side /= 2;
+  return side;
 }
 
 /// A GatedEpilogue with the members that CUTLASS asks of an epilogue that uses no shared memory.
@@ -69,8 +78,8 @@ struct DirectEpilogue {
 /// `Columns` is the type of b's n, and `TileColumns` a tile's share of it.
 template <bool kBackward, class Columns, class TileColumns, class StrideOfB>
 struct Kernel {
-  // Two blocks share each tile of a.
-  using Cluster = cute::Shape<_1, _2, _1>;
+  // Two blocks share each tile of b.
+  using Cluster = cute::Shape<_2, _1, _1>;
   using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element, ByRows, kPack, Element, StrideOfB, kPack,
       float, cute::Shape<Side, TileColumns, _64>, Cluster, cutlass::gemm::collective::StageCount<6>,
@@ -90,8 +99,10 @@ struct Kernel {
         {elements(p.a), {depth, _1(), 0}, elements(p.b), stride},
         GatedEpilogue<kBackward>(p),
         {device.index(), static_cast<int>(device_info(device).processors)}};
-    // Tiles that run at one time then form a patch, whose operands stay in the second-level cache.
-    arguments.scheduler.max_swizzle_size = 8;
+    // One order for every shape, so that the check on fewer rows tries the launch that training gets.
+    arguments.scheduler.raster_order = decltype(arguments.scheduler.raster_order)::AlongN;
+    arguments.scheduler.max_swizzle_size = patch_side(
+        ceil_div(p.a.size(0), 2 * kGatedTile), ceil_div(p.width(), GatedEpilogue<kBackward>::kColumns));
     const typename Gemm::Params params = Gemm::to_underlying_arguments(arguments, nullptr);
 
     cudaLaunchAttribute cluster = {};
@@ -113,6 +124,8 @@ using Forward = Kernel<false, cute::Shape<int, int>, cute::Shape<_64, _2>,
 using Backward = Kernel<true, int, Side, cute::Stride<_1, int64_t, int64_t>>;
 
 }  // namespace
+
+std::string cutlass_version() { return fmt::format("{}.{}.{}", CUTLASS_MAJOR, CUTLASS_MINOR, CUTLASS_PATCH); }
 
 bool has_gated_product(Device device) { return device_info(device).compute_capability == 90; }
 

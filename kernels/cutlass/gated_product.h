@@ -16,6 +16,9 @@ struct GatedProduct {
   int64_t width() const { return hidden.size(1) / 2; }
 };
 
+/// Empty in a build without it.
+std::string cutlass_version();
+
 /// False on any other card, and in a build without CUTLASS.
 bool has_gated_product(Device device);
 void gated_product(const GatedProduct& product);

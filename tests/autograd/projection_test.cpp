@@ -87,5 +87,18 @@ TEST_P(FusedBlock, ANormForFp8StillGivesItsValueToWhateverReadsIt) {
   }
 }
 
+TEST_P(FusedBlock, ANormsBoundLeavesRoomForAWideModelWithAnOutlierGain) {
+  constexpr int64_t kColumns = 4096;
+  const Tensor x = random_tensor({4, kColumns}, DType::bf16, device(), 1);
+  const Tensor gain = Tensor::full({kColumns}, 1, DType::bf16, device());
+  kernels::fill(gain.slice(0, 0, 1), 100);
+  const kernels::Fp8Matrix codes =
+      kernels::norm({.kind = NormKind::rms, .x = x, .gain = gain, .in_fp8 = true}).codes;
+  const Variable got = cast(Variable(kernels::decode(codes)), DType::fp32) * codes.scale.item();
+  // Rounding to e4m3 alone leaves an error of 0.027.
+  EXPECT_LT(relative_error(slice(got, 1, 1, kColumns).value(), slice(rms_norm(x, gain), 1, 1, kColumns).value()),
+            0.03);
+}
+
 }  // namespace
 }  // namespace wg::testing

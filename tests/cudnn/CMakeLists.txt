@@ -23,7 +23,7 @@ set_target_properties(widegrad_mock_driver PROPERTIES NO_SONAME ON UNITY_BUILD O
 add_library(cudnn_test_objects OBJECT description.cpp plans_test.cpp)
 target_link_libraries(cudnn_test_objects PRIVATE widegrad_test_options)
 target_compile_definitions(cudnn_test_objects PRIVATE WG_MOCK_DRIVER="$<TARGET_FILE:widegrad_mock_driver>"
-                                                      WG_CUDA_DOCS="${PROJECT_SOURCE_DIR}/docs/contributing/backends.md")
+                                                      WG_CUDA_DOCS="${PROJECT_SOURCE_DIR}/kernels/README.md")
 target_compile_options(cudnn_test_objects PRIVATE ${WG_CUDA_INCLUDE_FLAGS})
 wg_test_program(cudnn_test cudnn_test_objects "widegrad;${WG_CUDNN_LIBRARY}")
 add_dependencies(cudnn_test widegrad_mock_driver)

@@ -147,7 +147,7 @@ TEST_F(CudnnPlans, BuildForEachMaskWhereTheDocsSay) {
   ASSERT_NE(docs.find("with cuDNN 9.19"), std::string::npos);
   if (cudnnGetVersion() < 91900)
     GTEST_SKIP() << "the docs are for cuDNN 9.19 on, and this one gives\n" << table;
-  EXPECT_NE(docs.find(table), std::string::npos) << "docs/contributing/backends.md lacks\n" << table;
+  EXPECT_NE(docs.find(table), std::string::npos) << "kernels/README.md lacks\n" << table;
 }
 
 TEST_F(CudnnPlans, EachTensorKeepsALayoutOfItsOwn) {

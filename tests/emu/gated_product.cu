@@ -47,6 +47,8 @@ void launch_gated(const GatedProduct& p) {
 
 }  // namespace
 
+std::string cutlass_version() { return "emulated"; }
+
 bool has_gated_product(Device device) { return device_info(device).compute_capability == 90; }
 
 void gated_product(const GatedProduct& p) {

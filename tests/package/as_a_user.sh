@@ -108,8 +108,8 @@ fetched() {
   git -C origin -c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false commit -qm sources
 
   # This is also the test of a build with no CUDA toolkit. It is barely optimised, only to be quick.
-  local options=(-DWIDEGRAD_URL="file://$work/origin" -DCMAKE_CUDA_COMPILER=NOTFOUND -DCMAKE_UNITY_BUILD=ON
-    -DCMAKE_UNITY_BUILD_BATCH_SIZE=32 -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS_NONE=-Og)
+  local options=(-DWIDEGRAD_URL="file://$work/origin" -DCMAKE_CUDA_COMPILER=NOTFOUND
+    -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS_NONE=-Og)
   cp -r "$source/tests/package/engine" app
   build_project app "${options[@]}"
   check_engine app/build/engine

@@ -108,6 +108,7 @@ void add_fixed_gated(Table& table) {
     add_product_with_activation(table, kind, {1, 8, 8, {bf16}});
     add_product_with_activation(table, kind, {128, 128, 64, {bf16}});
     add_product_with_activation(table, kind, {139, 200, 72, {bf16}});
+    add_product_with_activation(table, kind, {521, 16, 8, {bf16}});
     add_product_with_activation(table, kind, {20, 24, 16, {bf16}, true});
     add_product_with_activation(table, kind, {7, 12, 16, {bf16}});
     add_product_with_activation(table, kind, {7, 16, 16, {fp16}});

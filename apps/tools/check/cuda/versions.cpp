@@ -6,6 +6,7 @@
 #include <widegrad/apps/tools/check/versions.h>
 #include <widegrad/core/error.h>
 #include <widegrad/kernels/cuda/cublaslt_loader.h>
+#include <widegrad/kernels/cutlass/gated_product.h>
 
 namespace wg::check {
 
@@ -26,10 +27,13 @@ std::vector<Version> detail::cuda_versions() {
   } catch (const Error& error) {
     cublaslt = error.what();
   }
+  const std::string cutlass = kernels::cuda::cutlass_version();
   return {{"NVIDIA driver", driver == 0 ? "none" : "for CUDA up to " + of_cuda(driver)},
           {"CUDA runtime", of_cuda(runtime)},
           {"cuBLASLt", cublaslt},
           {"cuDNN", of_library(cudnnGetVersion())},
+          {"CUTLASS", cutlass.empty() ? "none, so gated_product checks only the kernels apart"
+                                      : cutlass + ", for sm_90"},
           {"NCCL", of_library(nccl)}};
 }
 
