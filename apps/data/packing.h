@@ -1,4 +1,4 @@
-// How tokens become a language model's rows: docs/sources.md has the rules.
+// How tokens become a language model's rows: docs/data.md has the rules.
 #pragma once
 
 #include <cstdint>

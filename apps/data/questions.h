@@ -1,4 +1,4 @@
-// Files of multiple-choice questions, as docs/evaluation.md describes them. Internal.
+// Files of multiple-choice questions, as docs/fine-tuning.md describes them. Internal.
 #pragma once
 
 #include <widegrad/apps/data/data_files.h>

@@ -1,4 +1,4 @@
-// A run's data, made as `widegrad train` makes it: docs/sources.md has the rules.
+// A run's data, made as `widegrad train` makes it: docs/data.md has the rules.
 #pragma once
 
 #include <optional>

@@ -20,7 +20,7 @@ struct TokenOptions {
 
 struct TokenSplit;
 
-/// The rows that `widegrad train` makes, as docs/sources.md describes: windows of text, or packed records
+/// The rows that `widegrad train` makes, as docs/data.md describes: windows of text, or packed records
 /// with the field kDocumentsField. Inputs and targets are int32, and a target in a prompt or in padding is
 /// kIgnoreTarget. Sources has the options that these calls leave at their defaults.
 class TokenDataset : public Dataset {

@@ -1,4 +1,4 @@
-// manifest.json: what a checkpoint holds, and what it takes to go on from it. docs/checkpoints.md has the
+// manifest.json: what a checkpoint holds, and what it takes to go on from it. README.md here has the
 // format.
 #pragma once
 

@@ -1,5 +1,5 @@
 // What a run records of itself, as types. This is the one place that knows the names under which a manifest
-// holds it: docs/checkpoints.md lists them.
+// holds it: README.md here lists them.
 #pragma once
 
 #include <widegrad/apps/data/packing.h>

@@ -1,4 +1,4 @@
-// ChatFormat: how a model's conversations become text. docs/chats.md has the rules.
+// ChatFormat: how a model's conversations become text. docs/fine-tuning.md has the rules.
 #pragma once
 
 #include <functional>

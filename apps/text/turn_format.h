@@ -1,4 +1,4 @@
-// A chat format that is described by the text around each turn, and needs no Jinja. docs/chats.md has the
+// A chat format that is described by the text around each turn, and needs no Jinja. README.md here has the
 // keys.
 #pragma once
 

@@ -8,7 +8,7 @@
 
 namespace wg::train {
 
-/// It is a function of the losses so far, which a checkpoint carries. docs/checkpoints.md has the rule.
+/// It is a function of the losses so far, which a checkpoint carries. apps/run/README.md has the rule.
 class LossWatch {
  public:
   LossWatch() = default;

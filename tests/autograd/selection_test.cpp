@@ -1,5 +1,5 @@
 // Masks, indices and the ops that select by them, at their edges. Expected values are PyTorch 2.10's, except
-// where docs/pytorch.md says that they differ.
+// where docs/library.md says that they differ.
 #include <cmath>
 
 #include <widegrad/autograd/ops.h>

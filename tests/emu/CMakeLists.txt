@@ -1,5 +1,5 @@
 # widegrad_emu_engine is the engine with its .cu files compiled as C++, and with the doubles in this folder in place of
-# NVIDIA's libraries. widegrad_emu is apps and the command on top of it. docs/gpu-testing.md explains them.
+# NVIDIA's libraries. widegrad_emu is apps and the command on top of it. README.md explains them.
 
 add_library(widegrad_emu_options INTERFACE)
 target_include_directories(widegrad_emu_options INTERFACE ${PROJECT_SOURCE_DIR})

@@ -1,4 +1,4 @@
-// Every line of the table in docs/pytorch.md, spelled as it is there and doing what PyTorch's does.
+// Every line of docs/library.md's table for PyTorch, spelled as it is there and doing what PyTorch's does.
 #include <cmath>
 #include <sstream>
 

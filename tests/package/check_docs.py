@@ -26,6 +26,15 @@ def holds(path, code):
     return all("".join(part.split()) in "".join(whole.split()) for part, whole in forms)
 
 
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 units = json.loads((build / "compile_commands.json").read_text(encoding="utf-8"))
 compiled = set().union(*(sources_in(Path(unit["file"]).resolve()) for unit in units))
 manual = [path for path in compiled if root / "tests/manual" in path.parents]
@@ -33,7 +42,9 @@ tests = [path.read_text(encoding="utf-8") for path in compiled if root / "tests"
 compiled |= {root / name for text in tests for name in re.findall(r'#include "(tests/.+\.h)"', text)}
 
 problems, quotes = [], 0
-for page in [*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("third_party/*.md")]:
+folders = ("apps", "docs", "kernels", "nn", "tests", "third_party")
+for page in [*root.glob("*.md"), *(page for folder in folders for page in root.glob(f"{folder}/**/*.md"))]:
+    name = page.relative_to(root)
     text = page.read_text(encoding="utf-8")
     for path, language, code in re.findall(r"(?:<!-- from (\S+) -->\s*)?```(\S*)\n(.*?)```", text, re.S):
         is_cpp = language in ("cpp", "c++", "cuda")
@@ -41,13 +52,13 @@ for page in [*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("third_p
             continue
         quotes += 1
         if not any(file.exists() and holds(file, code) for file in ([root / path] if path else manual)):
-            problems.append(f"{page.name}: this is not in {path or 'a compiled file of tests/manual/'}:\n{code}")
+            problems.append(f"{name}: this is not in {path or 'a compiled file of tests/manual/'}:\n{code}")
         elif path and is_cpp and root / path not in compiled:
-            problems.append(f"{page.name}: the build does not compile {path}")
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.S)
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", prose):
-        if not (page.parent / target).exists():
-            problems.append(f"{page.name}: the link to {target} is broken")
+            problems.append(f"{name}: the build does not compile {path}")
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", re.sub(r"`[^`\n]*`", "", prose_of(page))):
+        linked = page.parent / target if target else page
+        if not linked.exists() or (anchor and anchor not in anchors_of(linked)):
+            problems.append(f"{name}: the link to {target}#{anchor} is broken")
 if quotes == 0:
     problems.append("no quoted code was found")
 print("\n".join(problems) or f"{quotes} quotes match their files")

@@ -55,7 +55,7 @@ def test_the_audit_of_gpt2_agrees_with_pytorch(widegrad, hub_model, repository, 
     models = [transformers.GPT2LMHeadModel.from_pretrained(folder, dtype=dtype, **fused)
               for dtype in (torch.float32, torch.bfloat16)]
     ours, theirs = collections.Counter(), collections.Counter()
-    for page in ("architecture", "tutorial", "data", "tokenizers"):
+    for page in ("architecture", "tutorial", "data", "models"):
         ids = tokenizer.encode((repository / "docs" / f"{page}.md").read_text()[:2000])
         data, window = one_window(ids[:256], tmp_path)
         audit = audit_of(widegrad, folder, data, 256, "bf16-master")
@@ -75,7 +75,7 @@ def test_a_wide_stream_is_closer_to_fp32_than_autocast(binary, repository, tmp_p
     monkeypatch.setenv("WIDEGRAD_BUILD", str(binary.parents[1]))
     recipes = importlib.import_module("recipes")
     text = "".join((repository / "docs" / f"{page}.md").read_text()[:6144]
-                   for page in ("architecture", "optimizer", "data", "checkpoints"))
+                   for page in ("architecture", "library", "data", "checkpoints"))
     totals = {name: sum(each) for name, each in recipes.gradient_errors(text, ["bf16-wide"], tmp_path).items()}
     print(f"bf16-wide has {totals['bf16-wide'] / totals[recipes.AUTOCAST]:.2f} of autocast's error")
     assert totals["bf16-wide"] < totals[recipes.AUTOCAST]
