@@ -96,8 +96,9 @@ TEST_P(FusedBlock, ANormsBoundLeavesRoomForAWideModelWithAnOutlierGain) {
       kernels::norm({.kind = NormKind::rms, .x = x, .gain = gain, .in_fp8 = true}).codes;
   const Variable got = cast(Variable(kernels::decode(codes)), DType::fp32) * codes.scale.item();
   // Rounding to e4m3 alone leaves an error of 0.027.
-  EXPECT_LT(relative_error(slice(got, 1, 1, kColumns).value(), slice(rms_norm(x, gain), 1, 1, kColumns).value()),
-            0.03);
+  EXPECT_LT(
+      relative_error(slice(got, 1, 1, kColumns).value(), slice(rms_norm(x, gain), 1, 1, kColumns).value()),
+      0.03);
 }
 
 }  // namespace
