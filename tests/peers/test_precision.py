@@ -81,8 +81,18 @@ def test_a_wide_stream_is_closer_to_fp32_than_autocast(binary, repository, tmp_p
     assert totals["bf16-wide"] < totals[recipes.AUTOCAST]
 
 
-def rounded(x, dtype):
-    most, peak = torch.tensor(torch.finfo(dtype).max), x.abs().max().clamp(min=1e-12)
+def peak_of(x, headroom):
+    """The largest magnitude or, of many rows, a guess at it that is not too low."""
+    rows = x.abs().flatten(0, -2)
+    return rows.max() if len(rows) < 256 else torch.maximum(rows.max(), headroom * rows[::16].max())
+
+
+def bound_of(norm):
+    return (len(norm.weight) ** 0.5 * norm.weight.abs() + norm.bias.abs()).max().detach()
+
+
+def rounded(x, dtype, peak):
+    most, peak = torch.tensor(torch.finfo(dtype).max), peak.clamp(min=1e-12)
     return (x * (most / peak)).clamp(-most, most).to(dtype).float() * (peak / most)
 
 
@@ -90,28 +100,32 @@ class Fp8Product(torch.autograd.Function):
     """x @ weight, as GPT-2 stores its weights."""
 
     @staticmethod
-    def forward(context, x, weight):
-        x, weight = rounded(x, torch.float8_e4m3fn), rounded(weight, torch.float8_e4m3fn)
+    def forward(context, x, weight, peak):
+        x, weight = rounded(x, torch.float8_e4m3fn, peak), rounded(weight, torch.float8_e4m3fn, weight.abs().max())
         context.save_for_backward(x, weight)
         return x @ weight
 
     @staticmethod
     def backward(context, dy):
-        (x, weight), dy = context.saved_tensors, rounded(dy, torch.float8_e5m2)
-        return dy @ weight.T, x.flatten(0, -2).T @ dy.flatten(0, -2)
+        (x, weight), dy = context.saved_tensors, rounded(dy, torch.float8_e5m2, peak_of(dy, 64))
+        return dy @ weight.T, x.flatten(0, -2).T @ dy.flatten(0, -2), None
 
 
-def test_fp8_follows_a_simulation(widegrad, tmp_path):
+@pytest.mark.parametrize("length", [32, 256])
+def test_fp8_follows_a_simulation(widegrad, tmp_path, length):
     """The model is small, since once a value lies between two codes, all that follows differs by fp8's noise."""
     torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=256, n_positions=32, n_embd=32, n_layer=1, n_head=4)
+    config = transformers.GPT2Config(vocab_size=256, n_positions=length, n_embd=32, n_layer=1, n_head=4)
     model = transformers.GPT2LMHeadModel(config).eval()
     model.save_pretrained(tmp_path / "model")
-    data, window = one_window(torch.randint(256, (32,)).tolist(), tmp_path)
+    data, window = one_window(torch.randint(256, (length,)).tolist(), tmp_path)
     exact = gradients(model, window)
-    for layer in model.modules():
-        if isinstance(layer, transformers.Conv1D):
-            layer.forward = lambda x, layer=layer: Fp8Product.apply(x, layer.weight) + layer.bias
+    block = model.transformer.h[0]
+    norms = {block.attn.c_attn: block.ln_1, block.attn.c_proj: None, block.mlp.c_fc: block.ln_2, block.mlp.c_proj: None}
+    for layer, norm in norms.items():
+        layer.forward = lambda x, layer=layer, norm=norm: layer.bias + Fp8Product.apply(
+            x, layer.weight, bound_of(norm) if norm else peak_of(x.detach(), 2)
+        )
     expected = errors(gradients(model, window), exact)
-    audit = audit_of(widegrad, tmp_path / "model", data, 32, "fp32,products=fp8")
+    audit = audit_of(widegrad, tmp_path / "model", data, length, "fp32,products=fp8")
     assert {name: each["error"] for name, each in audit["parameters"].items()} == pytest.approx(expected, rel=1e-3)
