@@ -73,7 +73,7 @@ TEST(DoctorFindings, GoOnPastFailures_cuda) {
       doctor_with("WIDEGRAD_EMU_MEMORY", "1000", {"--only", "rotary", "collectives", "--ranks", "2"});
   EXPECT_TRUE(exited(exit, 1));
   for (const char* line :
-       {"rotary       FAILED", "collectives  FAILED", "out of memory", "2 of 2 checks failed"}) {
+       {"rotary         FAILED", "collectives    FAILED", "out of memory", "2 of 2 checks failed"}) {
     EXPECT_NE(exit.out.find(line), std::string::npos) << exit.out;
   }
 }
